@@ -1,0 +1,110 @@
+"""Compiles a Numba function once per installation, and loads it from a cache afterwards."""
+
+import contextlib
+import functools
+import hashlib
+import os
+import shutil
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+_LOCK_SECONDS = 300
+
+
+def compiled(function: Callable[..., Any], signature: str, announce: str = "") -> Callable[..., Any]:
+    """The machine code of `function`, which allocates nothing and runs without the GIL.
+
+    The result checks no types: callers must pass exactly what `signature` says. `announce` names
+    the work on standard error if it has to be compiled.
+    """
+    import filelock
+
+    root = _cache_root()
+    if root is None:
+        return _build(function, signature, None, announce)
+    folder = root / f"{function.__name__}-{_source_digest(function)}"
+    with contextlib.ExitStack() as stack:
+        # The lock only saves a second process the work: Numba's own writes are atomic.
+        with contextlib.suppress(OSError, NotImplementedError):
+            stack.enter_context(filelock.FileLock(f"{folder}.lock", timeout=_LOCK_SECONDS))
+        try:
+            return _build(function, signature, folder, announce)
+        except Exception:  # a damaged cache or a full disk; a true fault shows again below
+            shutil.rmtree(folder, ignore_errors=True)
+            return _build(function, signature, None, announce)
+
+
+def _build(function: Callable[..., Any], signature: str, folder: Path | None, announce: str) -> Any:
+    import numba
+    from numba.core import event
+
+    with _numba_cache_in(folder):
+        dispatcher = numba.njit(
+            cache=folder is not None, nogil=True, error_model="numpy", no_cfunc_wrapper=True, _nrt=False
+        )(function)
+
+    class Announcer(event.Listener):
+        started = 0.0
+
+        def on_start(self, compiling: Any) -> None:
+            if announce and compiling.data["dispatcher"] is dispatcher:
+                keep = f"once, into {folder.parent}" if folder else "without a cache: set PACELINE_CACHE_DIR"
+                print(f"paceline: compiling {announce} {keep} ...", file=sys.stderr, flush=True)
+                self.started = time.perf_counter()
+
+        def on_end(self, compiling: Any) -> None:
+            if announce and compiling.data["dispatcher"] is dispatcher:
+                print(f"paceline: compiled in {time.perf_counter() - self.started:.0f} s", file=sys.stderr)
+
+    with event.install_listener("numba:compile", Announcer()):
+        entry_point = dispatcher.compile(signature)
+    _DISPATCHERS.append(dispatcher)
+    return entry_point
+
+
+_DISPATCHERS: list[Any] = []  # they own the machine code behind the entry points
+
+
+@contextlib.contextmanager
+def _numba_cache_in(folder: Path | None) -> Iterator[None]:
+    from numba.core import config
+
+    previous = config.CACHE_DIR
+    config.CACHE_DIR = str(folder or previous)
+    try:
+        yield
+    finally:
+        config.CACHE_DIR = previous
+
+
+def _source_digest(function: Callable[..., Any]) -> str:
+    """Numba notices edits to one file only, so the folder's name covers all that the function may call."""
+    digest = hashlib.sha256()
+    neighbours = Path(function.__code__.co_filename).parent.glob("*.py")
+    for source in sorted({*neighbours, Path(__file__).with_name("codes.py")}):
+        digest.update(source.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+@functools.cache
+def _cache_root() -> Path | None:
+    """The first folder that we can write to and others can't. Never the installation itself."""
+    import platformdirs
+
+    user = os.getuid() if hasattr(os, "getuid") else None
+    temporary = Path(tempfile.gettempdir(), f"paceline-{user}")
+    for candidate in (os.environ.get("PACELINE_CACHE_DIR"), platformdirs.user_cache_dir("paceline"), temporary):
+        if not candidate:
+            continue
+        with contextlib.suppress(OSError):
+            folder = Path(candidate)
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if folder == temporary and user is not None and folder.lstat().st_uid != user:
+                continue
+            tempfile.TemporaryFile(dir=folder).close()
+            return folder
+    return None

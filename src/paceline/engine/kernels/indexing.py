@@ -1,0 +1,43 @@
+"""Gather and scatter along the middle axis of [outer, length, inner]. False means a bad index."""
+
+import numpy as np
+
+from paceline.engine.kernels.copying import copy_item
+from paceline.engine.kernels.memory import Row, arguments, floats, kernel, pointer
+
+
+@kernel
+def gather(row: Row) -> bool:
+    """out[i, k, j] = x[i, index[i, k, j], j], for items of `size` bytes."""
+    out, x, index, size, outer, length, picks, inner = arguments(row, 8)
+    at = 0
+    for i in range(outer):
+        for _ in range(picks):
+            for j in range(inner):
+                source = pointer(index, np.int64)[at]
+                if not 0 <= source < length:
+                    return False
+                copy_item(out + at * size, x + ((i * length + source) * inner + j) * size, size)
+                at += 1
+    return True
+
+
+@kernel
+def scatter(row: Row) -> bool:
+    """out[i, index[i, k, j], j] = x[i, k, j], or += for items made of float32."""
+    out, x, index, size, outer, length, picks, inner, adds = arguments(row, 9)
+    at = 0
+    for i in range(outer):
+        for _ in range(picks):
+            for j in range(inner):
+                place = pointer(index, np.int64)[at]
+                if not 0 <= place < length:
+                    return False
+                target, source = out + ((i * length + place) * inner + j) * size, x + at * size
+                if adds:
+                    for part in range(size >> 2):
+                        floats(target)[part] += floats(source)[part]
+                else:
+                    copy_item(target, source, size)
+                at += 1
+    return True

@@ -1,0 +1,116 @@
+"""Elementary functions on vectors, to a few units in the last place, keeping NaN and infinity."""
+
+import math
+
+from paceline.engine.kernels.memory import inline, kernel
+from paceline.engine.kernels.simd import (
+    Vector,
+    absolute,
+    copysign,
+    exponent,
+    mantissa,
+    mul_add,
+    power_of_two,
+    sqrt,
+    where,
+)
+
+# ln 2 in two parts, the first so short that its product with an exponent is exact.
+_LN2_HIGH = 355 / 512
+_LN2_LOW = math.log(2) - _LN2_HIGH
+_ROUNDER = 1.5 * 2**23  # adding and subtracting this rounds a float32 to an integer
+
+
+@inline
+def maximum(x: Vector, y: Vector) -> Vector:
+    return where(y != y, y, where(x < y, y, x))
+
+
+@inline
+def minimum(x: Vector, y: Vector) -> Vector:
+    return where(y != y, y, where(y < x, y, x))
+
+
+@inline
+def _reduce_exponential(x: Vector) -> tuple[Vector, Vector]:
+    """(k, p) such that e^x = 2^k (1 + p), by Taylor's series on |r| <= ln 2 / 2. NaN gives a NaN p."""
+    k = mul_add(where(x == x, x, 0.0), 1 / math.log(2), _ROUNDER) - _ROUNDER
+    r = mul_add(k, -_LN2_LOW, mul_add(k, -_LN2_HIGH, x))
+    p = mul_add(mul_add(mul_add(r, 1 / 5040, 1 / 720), r, 1 / 120), r, 1 / 24)
+    p = mul_add(mul_add(p, r, 1 / 6), r, 1 / 2)
+    return k, mul_add(p * r, r, r)
+
+
+@inline
+def exp(x: Vector) -> Vector:
+    k, p = _reduce_exponential(where(x < -104.0, -104.0, where(89.0 < x, 89.0, x)))
+    # Scaling in two steps lets the result overflow to infinity and underflow to a true zero.
+    half = mul_add(k, 0.5, _ROUNDER) - _ROUNDER
+    return (p + 1.0) * power_of_two(half) * power_of_two(k - half)
+
+
+@inline
+def _bounded_expm1(x: Vector) -> Vector:
+    k, p = _reduce_exponential(x)
+    scale = power_of_two(k)
+    return mul_add(scale, p, scale - 1.0)
+
+
+@kernel
+def expm1(x: Vector) -> Vector:
+    return where(20.0 < absolute(x), exp(x) - 1.0, _bounded_expm1(x))
+
+
+@inline
+def tanh(x: Vector) -> Vector:
+    size = absolute(x)
+    grown = _bounded_expm1(where(10.0 < size, 10.0, size) * 2.0)
+    return copysign(grown / (grown + 2.0), x)
+
+
+@kernel
+def log(x: Vector) -> Vector:
+    """With x = 2^k m and s = (m - 1) / (m + 1): log x = k ln 2 + 2 artanh s."""
+    m, k = mantissa(x), exponent(x)
+    high = math.sqrt(2) < m
+    m, k = where(high, m * 0.5, m), where(high, k + 1.0, k)
+    s = (m - 1.0) / (m + 1.0)
+    t = s * s
+    series = mul_add(mul_add(mul_add(t, 2 / 9, 2 / 7), t, 2 / 5), t, 2 / 3)
+    result = mul_add(k, _LN2_HIGH, mul_add(k, _LN2_LOW, mul_add(series * t, s, s + s)))
+    result = where(x < math.inf, result, x)
+    return where(x == 0.0, -math.inf, where(x < 0.0, math.nan, result))
+
+
+@kernel
+def log1p(x: Vector) -> Vector:
+    """The quotient undoes the rounding of 1 + x (Goldberg 1991, theorem 4)."""
+    u = x + 1.0
+    return where(u == 1.0, x, where(u == math.inf, u, log(u) * (x / (u - 1.0))))
+
+
+@kernel
+def erf(x: Vector) -> Vector:
+    """Abramowitz and Stegun's 7.1.26, and Taylor's series near zero, where that loses precision."""
+    square = x * x
+    t = 1.0 / mul_add(absolute(x), 0.3275911, 1.0)
+    p = mul_add(mul_add(mul_add(t, 1.061405429, -1.453152027), t, 1.421413741), t, -0.284496736)
+    far = copysign(1.0 - mul_add(p, t, 0.254829592) * t * exp(-square), x)
+    q = mul_add(mul_add(mul_add(square, -1 / 1320, 1 / 216), square, -1 / 42), square, 1 / 10)
+    near = mul_add(mul_add(q, square, -1 / 3), square, 1.0) * x * (2 / math.sqrt(math.pi))
+    return where(square < 0.25, near, far)
+
+
+@kernel
+def erfinv(x: Vector) -> Vector:
+    """The single-precision polynomials of Giles (2010), "Approximating the erfinv function"."""
+    w = -log((1.0 - x) * (1.0 + x))
+    t = w - 2.5
+    centre = mul_add(mul_add(mul_add(t, 2.81022636e-08, 3.43273939e-07), t, -3.5233877e-06), t, -4.39150654e-06)
+    centre = mul_add(mul_add(mul_add(centre, t, 0.00021858087), t, -0.00125372503), t, -0.00417768164)
+    centre = mul_add(mul_add(centre, t, 0.246640727), t, 1.50140941)
+    t = sqrt(w) - 3.0
+    tail = mul_add(mul_add(mul_add(t, -0.000200214257, 0.000100950558), t, 0.00134934322), t, -0.00367342844)
+    tail = mul_add(mul_add(mul_add(tail, t, 0.00573950773), t, -0.0076224613), t, 0.00943887047)
+    tail = mul_add(mul_add(tail, t, 1.00167406), t, 2.83297682)
+    return where(w < 5.0, centre, where(w == math.inf, w, tail)) * x

@@ -1,0 +1,57 @@
+"""Raw memory for Numba code: a table's addresses become typed pointers."""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import njit, types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+Row = Any
+Pointer = Any
+
+_OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
+kernel = njit(**_OPTIONS)
+inline = njit(forceinline=True, **_OPTIONS)
+
+
+@intrinsic
+def pointer(_: Any, address: Any, element: Any) -> Any:
+    """`address` as a pointer to `element`, a NumPy scalar type."""
+    result = types.CPointer(element.instance_type)
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], context.get_value_type(result))
+
+    return result(types.int64, element), emit
+
+
+@intrinsic
+def floats(_: Any, address: Any) -> Any:
+    """`address` as a pointer to float32."""
+
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], ir.FloatType().as_pointer())
+
+    return types.CPointer(types.float32)(types.int64), emit
+
+
+@intrinsic(prefer_literal=True)
+def arguments(_: Any, row: Any, count: Any) -> Any:
+    """The `count` numbers that follow the first in `row`."""
+    result = types.UniTuple(types.int64, count.literal_value)
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        cells = [builder.load(cgutils.gep(builder, args[0], i + 1)) for i in range(result.count)]
+        return context.make_tuple(builder, result, cells)
+
+    return result(row, count), emit
+
+
+@intrinsic
+def copy_bytes(_: Any, target: Any, source: Any, count: Any) -> Any:
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
+        to, origin = (builder.inttoptr(address, cgutils.voidptr_t) for address in args[:2])
+        cgutils.raw_memcpy(builder, to, origin, args[2], 1)
+
+    return types.void(types.int64, types.int64, types.int64), emit

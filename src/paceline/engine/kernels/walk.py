@@ -1,0 +1,60 @@
+"""The one compiled entry point: runs the rows of a tape's table in order."""
+
+import numpy as np
+
+from paceline.engine.codes import ROW_WIDTH, Kernel
+from paceline.engine.jit import compiled
+from paceline.engine.kernels import copying, elementwise, indexing, matmul, reductions, stateful
+from paceline.engine.kernels.memory import pointer
+from paceline.engine.kernels.simd import FLUSH_DENORMALS, get_float_mode, set_float_mode
+
+
+def walk(table: int, rows: int) -> int:
+    """Runs `rows` rows from the address `table`. Gives the number of the row that failed, or -1."""
+    mode = get_float_mode()
+    set_float_mode(mode | FLUSH_DENORMALS)
+    for number in range(rows):
+        row = pointer(table + 8 * ROW_WIDTH * number, np.int64)
+        kernel, passed = row[0], True
+        if kernel == Kernel.MAP:
+            elementwise.map_floats(row)
+        elif kernel == Kernel.MAP_EXACT:
+            elementwise.map_exact(row)
+        elif kernel == Kernel.COPY:
+            copying.copy(row)
+        elif kernel == Kernel.TRANSPOSE:
+            copying.transpose(row)
+        elif kernel == Kernel.CONVERT:
+            copying.convert(row)
+        elif kernel == Kernel.REDUCE:
+            reductions.reduce_floats(row)
+        elif kernel == Kernel.REDUCE_EXACT:
+            reductions.reduce_exact(row)
+        elif kernel == Kernel.ARG_EXTREME:
+            reductions.arg_extreme(row)
+        elif kernel == Kernel.SORT:
+            reductions.sort(row)
+        elif kernel == Kernel.MATMUL:
+            matmul.matmul(row)
+        elif kernel == Kernel.DOTS:
+            matmul.dots(row)
+        elif kernel == Kernel.UNIFORM:
+            stateful.uniform(row)
+        elif kernel == Kernel.ADAM:
+            stateful.adam(row)
+        elif kernel == Kernel.RMSPROP:
+            stateful.rmsprop(row)
+        elif kernel == Kernel.GATHER:
+            passed = indexing.gather(row)
+        elif kernel == Kernel.SCATTER:
+            passed = indexing.scatter(row)
+        else:
+            passed = reductions.all_true(row)
+        if not passed:
+            set_float_mode(mode)
+            return number
+    set_float_mode(mode)
+    return -1
+
+
+run_rows = compiled(walk, "int64(int64, int64)", announce="the engine's kernels for this processor")

@@ -1,0 +1,226 @@
+"""Array expressions that turn into kernel calls, so that lowering rules read like their formulas.
+
+An expression is lazy: its instructions wait in its buffer until a program takes them.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from paceline.engine.codes import DTYPE_CODES, Kernel, Op
+from paceline.engine.program import Buffer, Instruction, Unsupported, View, merge_dimensions
+
+Operand = Any  # an Array or a Python number
+
+_WIDEST_VECTOR = 16
+
+
+class Array(View):
+    __slots__ = ()
+
+    def __add__(self, other: Operand) -> "Array":
+        return apply(Op.ADD, self, other)
+
+    def __sub__(self, other: Operand) -> "Array":
+        return apply(Op.SUB, self, other)
+
+    def __rsub__(self, other: Operand) -> "Array":
+        return apply(Op.SUB, other, self)
+
+    def __mul__(self, other: Operand) -> "Array":
+        return self if type(other) is int and other == 1 else apply(Op.MUL, self, other)
+
+    def __truediv__(self, other: Operand) -> "Array":
+        return apply(Op.DIV, self, other)
+
+    def __rtruediv__(self, other: Operand) -> "Array":
+        return apply(Op.DIV, other, self)
+
+    def __neg__(self) -> "Array":
+        return self * -1
+
+    def __lt__(self, other: Operand) -> "Array":
+        return apply(Op.LT, self, other)
+
+    def __le__(self, other: Operand) -> "Array":
+        return apply(Op.LE, self, other)
+
+    def __gt__(self, other: Operand) -> "Array":
+        return apply(Op.LT, other, self)
+
+    def __ge__(self, other: Operand) -> "Array":
+        return apply(Op.LE, other, self)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def to(self, dtype: torch.dtype) -> "Array":
+        return convert(self, dtype)
+
+    def contiguous(self) -> "Array":
+        return self if self.is_contiguous else self.clone()
+
+    def clone(self) -> "Array":
+        result = Array.empty(self.shape, self.dtype)
+        result.buffer.pending += copy(result, self)
+        return result
+
+    def reshape(self, shape: Sequence[int]) -> "Array":
+        return self.contiguous().viewed_as(shape)
+
+    def sum(self, dims: Sequence[int]) -> "Array":
+        return reduce(Op.ADD, self, dims)
+
+    def mean(self, dims: Sequence[int]) -> "Array":
+        total = self.sum(dims)
+        return total / (self.size // total.size)
+
+
+def produce(kernel: Kernel, shape: Sequence[int], dtype: torch.dtype, inputs: list[View], *numbers: int) -> Array:
+    result = Array.empty(shape, dtype)
+    result.buffer.pending.append(Instruction(kernel, [result], inputs, list(numbers)))
+    return result
+
+
+def constant(value: float, dtype: torch.dtype) -> Array:
+    try:
+        tensor = torch.tensor(value, dtype=dtype)
+    except (RuntimeError, OverflowError) as error:
+        raise Unsupported(f"{value} does not fit {dtype}") from error
+    return Array.of(tensor, Buffer(dtype.itemsize, tensor.untyped_storage(), value))
+
+
+def as_array(x: Operand, dtype: torch.dtype) -> Array:
+    return x.to(dtype) if isinstance(x, Array) else constant(x, dtype)
+
+
+def copy(target: View, source: View) -> list[Instruction]:
+    """Instructions that copy `source`, broadcast, into `target`, which has its dtype."""
+    size = target.dtype.itemsize
+    dims = merge_dimensions([target, source.expand(target.shape)])
+    if size == 4 and len(dims) == 2:
+        (columns, (out_step, down)), (rows, (across, x_step)) = dims
+        if down == across == 1 and min(rows, columns) >= _WIDEST_VECTOR:
+            return [Instruction(Kernel.TRANSPOSE, [target], [source], [rows, columns, out_step, x_step])]
+    if len(dims) == 2 and dims[1][0] < 4 < dims[0][0]:
+        dims.reverse()  # the longer loop goes inside
+    dims = [(1, [0, 0])] * (3 - len(dims)) + dims
+    outer, inner = dims[:-3], dims[-3:]
+    if math.prod(length for length, _ in outer) > 256:
+        raise Unsupported("too many strided dimensions")
+    numbers = [size, *(length for length, _ in inner), *(s[i] * size for i in (0, 1) for _, s in inner)]
+    instructions = []
+    for index in itertools.product(*(range(length) for length, _ in outer)):
+        skips = [sum(at * s[i] for at, (_, s) in zip(index, outer, strict=True)) for i in (0, 1)]
+        to, origin = (v.strided(v.shape, v.strides, skip) for v, skip in zip((target, source), skips, strict=True))
+        instructions.append(Instruction(Kernel.COPY, [to], [origin], numbers))
+    return instructions
+
+
+def convert(x: Array, dtype: torch.dtype) -> Array:
+    """`x` as `dtype`, through a wider type where there is no direct kernel and no rounding on the way."""
+    single, double, long = torch.float32, torch.float64, torch.int64
+    if x.dtype == dtype:
+        return x
+    if 0 in x.strides and x.size > 1:
+        distinct = x.strided([1 if s == 0 else n for n, s in zip(x.shape, x.strides, strict=True)], x.strides)
+        if distinct.size < x.size:
+            return convert(distinct, dtype).expand(x.shape)
+    sources = {
+        torch.bool: [single],
+        single: [torch.bool, torch.uint8, long, double],
+        double: [single, long],
+        long: [other for other in DTYPE_CODES if other != single],
+    }
+    if x.dtype in sources.get(dtype, ()):
+        codes = DTYPE_CODES[dtype], DTYPE_CODES[x.dtype]
+        return produce(Kernel.CONVERT, x.shape, dtype, [x.contiguous()], x.size, *codes)
+    if dtype == torch.bool:
+        return apply(Op.NE, x, 0).to(dtype) if x.dtype == double else x.to(single).to(dtype)
+    if dtype not in sources:
+        raise Unsupported(f"conversion to {dtype}")
+    return x.to(double if x.dtype == single else long).to(dtype)
+
+
+def promote(*operands: Operand) -> torch.dtype:
+    """PyTorch's type promotion: dimensions outrank 0-dimensional tensors, which outrank numbers."""
+    ranked: list[Any] = []
+    for ndim in (1, 0):
+        dtypes = [x.dtype for x in operands if isinstance(x, Array) and min(x.ndim, 1) == ndim]
+        if dtypes:
+            ranked.append(torch.empty([0] * ndim, dtype=functools.reduce(torch.promote_types, dtypes)))
+    ranked += [x for x in operands if not isinstance(x, Array)]
+    result = torch.result_type(ranked[0], ranked[0])
+    for other in ranked[1:]:
+        result = torch.promote_types(result, torch.result_type(ranked[0], other))
+    return result
+
+
+def apply(op: Op, *operands: Operand) -> Array:
+    """An element-wise function, with broadcasting. Truth values come out as 0 and 1 in a wider type."""
+    dtype = promote(*(operands[1:] if op == Op.WHERE else operands))
+    if not dtype.is_floating_point and op > Op.WHERE:
+        dtype = torch.get_default_dtype()
+    if dtype == torch.bool:
+        dtype = torch.float32
+    elif not dtype.is_floating_point and dtype != torch.int64:
+        for number in (x for x in operands if not isinstance(x, Array)):
+            constant(number, dtype)  # PyTorch would wrap one that doesn't fit
+        dtype = torch.int64
+    if dtype != torch.float32 and (op > Op.SQRT or dtype not in DTYPE_CODES):
+        raise Unsupported(f"{op.name.lower()} of {dtype}")
+
+    shape = np.broadcast_shapes(*(x.shape for x in operands if isinstance(x, Array)))
+    result = Array.empty(shape, dtype)
+    inputs = [as_array(x, dtype).expand(shape) for x in operands]
+    inputs += [constant(0, dtype).expand(shape)] * (3 - len(inputs))
+    for i, x in enumerate(inputs):
+        dims = merge_dimensions([result, *inputs[: i + 1]])
+        if len(dims) > 2 or (dims and dims[-1][1][-1] > 1):
+            inputs[i] = x.clone()
+    dims = merge_dimensions([result, *inputs])
+    (rows, steps), (columns, strides) = [(1, [0] * 4)] * (2 - len(dims)) + dims
+    varying = sum(stride << i for i, stride in enumerate(strides[1:]))
+    numbers = [op, rows, columns, *(step * dtype.itemsize for step in steps), varying, DTYPE_CODES[dtype]]
+    kernel = Kernel.MAP if dtype == torch.float32 else Kernel.MAP_EXACT
+    result.buffer.pending.append(Instruction(kernel, [result], list(inputs), numbers))
+    return result
+
+
+def where(condition: Array, x: Operand, y: Operand) -> Array:
+    return apply(Op.WHERE, condition, x, y)
+
+
+def around(x: View, first: int, last: int) -> tuple[int, int, int]:
+    """The sizes before, within and after the dimensions `first` to `last`."""
+    return math.prod(x.shape[:first]), math.prod(x.shape[first : last + 1]), math.prod(x.shape[last + 1 :])
+
+
+def reduce(op: Op, x: Array, dims: Sequence[int]) -> Array:
+    """Folds `dims` with ADD, MIN or MAX, keeping them with length 1. MUL stands for the sum of squares."""
+    dims = sorted(x.axis(dim) for dim in dims) if x.ndim else []
+    shape = [1 if dim in dims else length for dim, length in enumerate(x.shape)]
+    dims = [dim for dim in dims if x.shape[dim] > 1]
+    if x.dtype != torch.float32:
+        x = x if x.dtype == torch.float64 else x.to(torch.int64)
+        if op == Op.MUL:
+            x, op = x * x, Op.ADD
+    if not dims:
+        return x * x if op == Op.MUL else x
+    if around(x, dims[0], dims[-1])[1] != math.prod(x.shape[dim] for dim in dims):
+        x = x.permute([dim for dim in range(x.ndim) if dim not in dims] + dims)
+        dims = list(range(x.ndim - len(dims), x.ndim))
+    kernel = Kernel.REDUCE if x.dtype == torch.float32 else Kernel.REDUCE_EXACT
+    sizes = around(x, dims[0], dims[-1])
+    return produce(kernel, shape, x.dtype, [x.contiguous()], op, *sizes, DTYPE_CODES[x.dtype])
+
+
+def float32_only(*arrays: View) -> None:
+    for array in arrays:
+        if array.dtype != torch.float32:
+            raise Unsupported(f"{array.dtype} operands")

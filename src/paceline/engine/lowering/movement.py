@@ -1,0 +1,142 @@
+"""Lowering rules that create, copy, join and index arrays."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from paceline.engine.codes import Kernel
+from paceline.engine.lowering.algebra import Array, Operand, around, as_array, copy, float32_only, promote, where
+from paceline.engine.lowering.rules import RULES, lowers
+from paceline.engine.program import Instruction, Unsupported
+
+_OUT_OF_RANGE = (IndexError, "an index is out of range")
+
+# A number as a result fills the whole output.
+RULES.update(dict.fromkeys(["zeros", "zeros_like", "new_zeros", "zero"], lambda *_, **__: 0))
+RULES.update(dict.fromkeys(["ones", "ones_like", "new_ones"], lambda *_, **__: 1))
+RULES.update(dict.fromkeys(["full", "full_like", "fill"], lambda _, value, **__: value))
+RULES.update(dict.fromkeys(["clone", "_to_copy", "scalar_tensor"], lambda x, **_: x))
+RULES.update(
+    dict.fromkeys(["empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"], lambda *_, **__: None)
+)
+RULES["new_full"] = lambda _, shape, value, **__: value
+RULES["copy"] = lambda target, source, non_blocking=False: source
+
+
+@lowers("cat")
+def concatenate(parts: Sequence[Array], dim: int = 0) -> Array:
+    shape = list(parts[0].shape)
+    shape[dim] = sum(part.shape[dim] for part in parts)
+    result, start = Array.empty(shape, promote(*parts)), 0
+    for part in parts:
+        result.buffer.pending += copy(result.narrow(dim, start, part.shape[dim]), part.to(result.dtype))
+        start += part.shape[dim]
+    return result
+
+
+@lowers("stack")
+def stack(parts: Sequence[Array], dim: int = 0) -> Array:
+    return concatenate([part.unsqueeze(dim) for part in parts], dim)
+
+
+def _zeros(shape: Sequence[int], dtype: torch.dtype) -> Array:
+    return as_array(0, dtype).expand(shape).clone()
+
+
+@lowers("slice_backward")
+def slice_backward(grad: Array, shape: Sequence[int], dim: int, start: int, end: int, step: int) -> Array:
+    result = _zeros(shape, grad.dtype)
+    first = slice(start, end, step).indices(shape[dim])[0]
+    result.buffer.pending += copy(result.narrow(dim, first, grad.shape[dim], step), grad)
+    return result
+
+
+@lowers("select_backward")
+def select_backward(grad: Array, shape: Sequence[int], dim: int, index: int) -> Array:
+    result = _zeros(shape, grad.dtype)
+    result.buffer.pending += copy(result.select(dim, index % shape[dim]), grad)
+    return result
+
+
+def _sizes(x: Array, dim: int, index: Array) -> list[int]:
+    """Item size, outer, length, picks and inner. An index without `x`'s last dimensions moves whole rows."""
+    if x.ndim == 0 or any(x.shape[i] != length for i, length in enumerate(index.shape) if i != dim):
+        raise Unsupported("an index of another shape")
+    outer, picks, inner = around(index, dim, dim)
+    return [x.dtype.itemsize * around(x, dim, index.ndim - 1)[2], outer, x.shape[dim], picks, inner]
+
+
+def _pick(x: Array, dim: int, index: Array) -> Array:
+    sizes = _sizes(x, dim, index)
+    result = Array.empty(index.shape + x.shape[index.ndim :], x.dtype)
+    inputs = [x.contiguous(), index.to(torch.int64).contiguous()]
+    result.buffer.pending.append(Instruction(Kernel.GATHER, [result], [*inputs], sizes, error=_OUT_OF_RANGE))
+    return result
+
+
+def _place(x: Array, dim: int, index: Array, source: Array, adds: bool) -> Array:
+    if adds:
+        float32_only(x)
+    numbers, result = [*_sizes(x, dim, index), adds], x.clone()
+    inputs = [source.contiguous(), index.to(torch.int64).contiguous()]
+    result.buffer.pending.append(Instruction(Kernel.SCATTER, [result], [*inputs], numbers, error=_OUT_OF_RANGE))
+    return result
+
+
+@lowers("gather")
+def gather(x: Array, dim: int, index: Array, sparse_grad: bool = False) -> Array:
+    return _pick(x, x.axis(dim), _same_rank(x, index))
+
+
+@lowers("scatter.src", "scatter.value")
+def scatter(x: Array, dim: int, index: Array, source: Operand, adds: bool = False) -> Array:
+    source = as_array(source, x.dtype)
+    source = source.strided(index.shape, source.strides) if source.ndim else source.expand(index.shape)
+    return _place(x, x.axis(dim), _same_rank(x, index), source, adds)
+
+
+@lowers("scatter_add")
+def scatter_add(x: Array, dim: int, index: Array, source: Array) -> Array:
+    return scatter(x, dim, index, source, adds=True)
+
+
+def _same_rank(x: Array, index: Array) -> Array:
+    if index.ndim != x.ndim:
+        raise Unsupported("an index of another rank")
+    return index
+
+
+def _along(x: Array, dim: int, index: Array) -> tuple[int, Array]:
+    dim = x.axis(dim)
+    return dim, index.reshape([index.size]).expand([*x.shape[:dim], index.size])
+
+
+@lowers("index_select")
+def index_select(x: Array, dim: int, index: Array) -> Array:
+    return _pick(x, *_along(x, dim, index))
+
+
+@lowers("index_add")
+def index_add(x: Array, dim: int, index: Array, source: Array, alpha: float = 1) -> Array:
+    return _place(x, *_along(x, dim, index), source * alpha, adds=True)
+
+
+@lowers("index.Tensor")
+def index(x: Array, indices: Sequence[Array | None]) -> Array:
+    *skipped, last = indices
+    if any(skipped) or last is None:
+        raise Unsupported("several index tensors")
+    return index_select(x, len(skipped), where(last < 0, last + x.shape[len(skipped)], last))
+
+
+@lowers("embedding")
+def embedding(table: Array, index: Array, *_: Any) -> Array:
+    return index_select(table, 0, index)
+
+
+@lowers("embedding_dense_backward")
+def embedding_backward(grad: Array, index: Array, rows: int, padding: int, scale_by_frequency: bool) -> Array:
+    if padding >= 0 or scale_by_frequency:
+        raise Unsupported("padding_idx or scale_grad_by_freq")
+    return index_add(_zeros([rows, grad.shape[-1]], grad.dtype), 0, index, grad)

@@ -1,0 +1,39 @@
+"""Lowering rules for `engine.primitives`."""
+
+from paceline.engine.codes import Kernel
+from paceline.engine.lowering.algebra import Array, float32_only
+from paceline.engine.lowering.rules import lowers
+from paceline.engine.program import Instruction, Unsupported
+
+
+def _flat_floats(*arrays: Array) -> None:
+    float32_only(*arrays)
+    if not all(array.is_contiguous for array in arrays):
+        raise Unsupported("tensors that are not contiguous")
+
+
+@lowers("paceline.uniform")
+def uniform(out: Array, stream: Array) -> Instruction:
+    _flat_floats(out)
+    return Instruction(Kernel.UNIFORM, [out, stream], [], [out.size])
+
+
+@lowers("paceline.adam")
+def adam(
+    weights: Array, means: Array, squares: Array, step: Array, grads: Array, settings: Array, decoupled: bool
+) -> Instruction:
+    _flat_floats(weights, means, squares, step)
+    inputs = grads.contiguous(), settings
+    return Instruction(Kernel.ADAM, [weights, means, squares, step], [*inputs], [weights.size, decoupled])
+
+
+@lowers("paceline.rmsprop")
+def rmsprop(weights: Array, squares: Array, step: Array, grads: Array, settings: Array) -> Instruction:
+    _flat_floats(weights, squares, step)
+    return Instruction(Kernel.RMSPROP, [weights, squares, step], [grads.contiguous(), settings], [weights.size])
+
+
+@lowers("paceline.require")
+def require(condition: Array, message: str) -> Instruction:
+    inputs, error = condition.contiguous(), (ValueError, message)
+    return Instruction(Kernel.REQUIRE, [], [inputs], [condition.size], essential=True, error=error)

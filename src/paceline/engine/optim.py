@@ -1,0 +1,206 @@
+"""Optimisers that can be captured, with the arguments, results and saved state of `torch.optim`'s."""
+
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from paceline.engine import primitives
+
+
+class CapturableOptimizer(Optimizer):
+    """Reads `param_groups` before every run of a tape, so a new learning rate needs no new capture."""
+
+    _averages: ClassVar[tuple[str, ...]]
+
+    # The wrappers that these come in import torch._dynamo, which takes over a second.
+    state_dict = inspect.unwrap(Optimizer.state_dict)
+    _add_param_group = inspect.unwrap(Optimizer.add_param_group)
+    _load_state_dict = inspect.unwrap(Optimizer.load_state_dict)
+
+    def __init__(self, params: Iterable[Any], defaults: dict[str, Any]) -> None:
+        if any(not 0 <= number < float("inf") for number in self._numbers(defaults)):
+            raise ValueError(f"{type(self).__name__}'s settings must be finite and not negative: {defaults}")
+        super().__init__(params, defaults)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._allocate()
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        self._add_param_group(param_group)
+        self._allocate()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._load_state_dict(state_dict)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for weights in parameters_of(self):
+            if set_to_none:
+                weights.grad = None
+            elif weights.grad is not None:
+                weights.grad.detach().zero_()
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        self._read_settings()
+        if recording := primitives.state.recording:
+            recording.before_each_run(self._read_settings)
+            recording.watch.guard(self._structure, f"the parameters of {type(self).__name__}")
+        with torch.no_grad():
+            for group, settings in zip(self.param_groups, self._settings, strict=True):
+                for weights in group["params"]:
+                    if weights.grad is not None:
+                        state = self.state[weights]
+                        averages = [state[name] for name in self._averages]
+                        self._update(weights, *averages, state["step"], weights.grad, settings)
+        return loss
+
+    def _allocate(self) -> None:
+        """State is made ahead of the first step: a tape can only use tensors that already exist."""
+        for weights in parameters_of(self):
+            state = self.state[weights]
+            state["step"] = torch.as_tensor(state.get("step", 0), dtype=torch.float32, device="cpu")
+            for name in self._averages:
+                state.setdefault(name, torch.zeros_like(weights))
+        self._settings = [torch.tensor(self._numbers(group), dtype=torch.float64) for group in self.param_groups]
+        self._cells = [tensor.numpy() for tensor in self._settings]
+        self._last_read: list[tuple[float, ...]] = []
+
+    def _read_settings(self) -> None:
+        numbers = [*map(self._numbers, self.param_groups)]
+        if numbers != self._last_read:
+            for cells, group in zip(self._cells, numbers, strict=True):
+                cells[:] = group
+            self._last_read = numbers
+
+    def _structure(self) -> list[Any]:
+        hooks = self._optimizer_step_pre_hooks, self._optimizer_step_post_hooks
+        return [[group["params"] for group in self.param_groups], self._settings, [*self.state.values()], *hooks]
+
+    @staticmethod
+    def _numbers(group: dict[str, Any]) -> tuple[float, ...]:
+        raise NotImplementedError
+
+    def _update(self, *tensors: Tensor) -> None:
+        raise NotImplementedError
+
+
+class Adam(CapturableOptimizer):
+    _averages = ("exp_avg", "exp_avg_sq")
+    _decoupled = False
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+    ) -> None:
+        if max(betas) >= 1:
+            raise ValueError(f"betas must be below 1, not {betas}")
+        super().__init__(params, {"lr": lr, "betas": tuple(betas), "eps": eps, "weight_decay": weight_decay})
+
+    @staticmethod
+    def _numbers(group: dict[str, Any]) -> tuple[float, ...]:
+        return float(group["lr"]), *group["betas"], group["eps"], group["weight_decay"]
+
+    def _update(self, *tensors: Tensor) -> None:
+        primitives.adam_(*tensors, self._decoupled)
+
+
+class AdamW(Adam):
+    _decoupled = True
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+    ) -> None:
+        super().__init__(params, lr, betas, eps, weight_decay)
+
+
+class RMSprop(CapturableOptimizer):
+    _averages = ("square_avg",)
+
+    def __init__(
+        self, params: Iterable[Any], lr: float = 1e-2, alpha: float = 0.99, eps: float = 1e-8, weight_decay: float = 0
+    ) -> None:
+        super().__init__(params, {"lr": lr, "alpha": alpha, "eps": eps, "weight_decay": weight_decay})
+
+    @staticmethod
+    def _numbers(group: dict[str, Any]) -> tuple[float, ...]:
+        return float(group["lr"]), group["alpha"], group["eps"], group["weight_decay"]
+
+    def _update(self, *tensors: Tensor) -> None:
+        primitives.rmsprop_(*tensors)
+
+
+_EQUIVALENTS: dict[type, type[Optimizer]] = {
+    torch.optim.Adam: Adam,
+    torch.optim.AdamW: AdamW,
+    torch.optim.RMSprop: RMSprop,
+}
+
+
+def make_optimizer(optimizer_class: type[Optimizer], params: Iterable[Any], **settings: Any) -> Optimizer:
+    """The capturable equivalent of `optimizer_class` if there is one for these settings, else the class itself."""
+    equivalent = _EQUIVALENTS.get(optimizer_class)
+    if equivalent and settings.keys() <= inspect.signature(equivalent).parameters.keys():
+        optimizer_class = equivalent
+    return optimizer_class(params, **settings)
+
+
+def minimize(loss: Tensor, optimizer: Optimizer, max_grad_norm: float | Tensor | None = None) -> None:
+    """One step of `optimizer` on `loss`, which must be finite. Only its parameters get gradients.
+
+    An optimiser that can't be captured steps eagerly, after a captured backward pass.
+    """
+    primitives.check(loss.detach().abs() < float("inf"), "the loss is NaN or infinite, so this step was not taken")
+    parameters = parameters_of(optimizer)
+    for weights in parameters:
+        weights.grad = None
+    trainable = [weights for weights in parameters if weights.requires_grad]
+    if not trainable or not loss.requires_grad:
+        return
+    loss.backward(inputs=trainable)
+    grads = {weights: weights.grad for weights in trainable if weights.grad is not None}
+    if max_grad_norm is not None and grads:
+        norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm([*grads.values()])))
+        torch._foreach_mul_([*grads.values()], (max_grad_norm / (norm + 1e-6)).clamp(max=1.0))
+    if isinstance(optimizer, CapturableOptimizer):
+        optimizer.step()
+        return
+
+    def step_eagerly(*values: Tensor) -> None:
+        for weights in parameters_of(optimizer):
+            weights.grad = None
+        for weights, grad in zip(grads, values, strict=True):
+            weights.grad = grad
+        optimizer.step()
+
+    if recording := primitives.state.recording:
+        recording.watch.guard(lambda: parameters_of(optimizer), f"the parameters of {type(optimizer).__name__}")
+    step_eagerly.__qualname__ = f"{type(optimizer).__name__}.step"
+    primitives.uncaptured(step_eagerly, *grads.values())
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [weights for group in optimizer.param_groups for weights in group["params"]]
+
+
+@torch.no_grad()
+def polyak_update(source: nn.Module, target: nn.Module, tau: float | Tensor) -> None:
+    """Moves `target`'s parameters the fraction `tau` toward `source`'s, and copies its running statistics."""
+    for new, old in zip(source.parameters(), target.parameters(), strict=True):
+        old.lerp_(new, tau)
+    for new, old in zip(source.buffers(), target.buffers(), strict=True):
+        old.copy_(new)

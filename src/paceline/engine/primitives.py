@@ -1,0 +1,96 @@
+"""The engine's own operations. The eager code here is the reference for their kernels."""
+
+import math
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from paceline.engine.codes import SPLITMIX
+
+
+class _ThreadState(threading.local):
+    recording: Any = None
+    """The `Recording` in progress on this thread."""
+    steady: object = None
+    """Stands for the current stretch of `engine.steady`."""
+
+
+state = _ThreadState()
+_library = torch.library.Library("paceline", "DEF")
+
+
+def _primitive(arguments: str) -> Callable[[Callable[..., None]], Any]:
+    def define(function: Callable[..., None]) -> Any:
+        _library.define(f"{function.__name__}({arguments}) -> ()")
+        _library.impl(function.__name__, function, "CompositeExplicitAutograd")
+        return getattr(torch.ops.paceline, function.__name__).default
+
+    return define
+
+
+@_primitive("Tensor(a!) out, Tensor(b!) stream")
+def uniform_(out: Tensor, stream: Tensor) -> None:
+    """Fills `out` from the open interval (0, 1). `stream` holds a key and the count drawn so far."""
+    increment, first, second = map(np.uint64, SPLITMIX)
+    key, drawn = stream.numpy().view(np.uint64)
+    z = key + (drawn + np.arange(out.numel(), dtype=np.uint64)) * increment
+    z = (z ^ (z >> np.uint64(30))) * first
+    z = (z ^ (z >> np.uint64(27))) * second
+    out.copy_(torch.from_numpy(((z >> np.uint64(41)) + 0.5) * 2.0**-23).view(out.shape))
+    stream.numpy()[1] += out.numel()
+
+
+@_primitive(
+    "Tensor(a!) weights, Tensor(b!) means, Tensor(c!) squares, Tensor(d!) step, "
+    "Tensor grads, Tensor settings, bool decoupled"
+)
+def adam_(
+    weights: Tensor, means: Tensor, squares: Tensor, step: Tensor, grads: Tensor, settings: Tensor, decoupled: bool
+) -> None:
+    """Kingma and Ba (2015), with the weight decay of Loshchilov and Hutter (2019) if `decoupled`."""
+    rate, beta1, beta2, eps, decay = settings.tolist()
+    steps = step.add_(1).item()
+    if decay and decoupled:
+        weights.mul_(1 - rate * decay)
+    elif decay:
+        grads = grads.add(weights, alpha=decay)
+    means.lerp_(grads, 1 - beta1)
+    squares.mul_(beta2).addcmul_(grads, grads, value=1 - beta2)
+    scale = squares.sqrt().div_(math.sqrt(1 - beta2**steps)).add_(eps)
+    weights.addcdiv_(means, scale, value=-rate / (1 - beta1**steps))
+
+
+@_primitive("Tensor(a!) weights, Tensor(b!) squares, Tensor(c!) step, Tensor grads, Tensor settings")
+def rmsprop_(weights: Tensor, squares: Tensor, step: Tensor, grads: Tensor, settings: Tensor) -> None:
+    rate, alpha, eps, decay = settings.tolist()
+    step.add_(1)
+    if decay:
+        grads = grads.add(weights, alpha=decay)
+    squares.mul_(alpha).addcmul_(grads, grads, value=1 - alpha)
+    weights.addcdiv_(grads, squares.sqrt().add_(eps), value=-rate)
+
+
+@_primitive("Tensor condition, str message")
+def require(condition: Tensor, message: str) -> None:
+    if not condition.all():
+        raise ValueError(message)
+
+
+def check(condition: Tensor, message: str) -> None:
+    """Raises `ValueError(message)` unless `condition` is true everywhere. Unlike `assert`, it can be captured."""
+    require(condition.bool(), message)
+
+
+def uncaptured(function: Callable[..., None], *tensors: Tensor) -> None:
+    """Calls `function(*tensors)` in Python at this point of every run, from within the tape.
+
+    It may read `tensors`, and read or change tensors that outlive the captured call.
+    """
+    if state.recording is None:
+        function(*tensors)
+    else:
+        state.recording.add_python_call(function, tensors)
