@@ -1,0 +1,49 @@
+"""Reinforcement learning with the interface of Stable-Baselines3, many times faster."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from paceline.version import __version__
+
+if TYPE_CHECKING:
+    from paceline import engine
+    from paceline.algorithms import PPO, SAC
+    from paceline.errors import PacelineError
+    from paceline.experience import Replay, Transition
+    from paceline.policies import BaseFeaturesExtractor, Policy
+    from paceline.schedules import Schedule
+    from paceline.training import Agent, Callback, Sampler, StepProcessor, evaluate
+
+__all__ = [
+    "PPO",
+    "SAC",
+    "Agent",
+    "BaseFeaturesExtractor",
+    "Callback",
+    "PacelineError",
+    "Policy",
+    "Replay",
+    "Sampler",
+    "Schedule",
+    "StepProcessor",
+    "Transition",
+    "__version__",
+    "engine",
+    "evaluate",
+]
+
+_PACKAGES = ("errors", "schedules", "engine", "envs", "experience", "policies", "training", "algorithms")
+
+
+def __getattr__(name: str) -> Any:
+    """Imports on first use, so that `paceline --help` doesn't wait for PyTorch."""
+    if name in _PACKAGES:
+        return importlib.import_module(f"paceline.{name}")
+    if name in __all__:
+        modules = [importlib.import_module(f"paceline.{package}") for package in _PACKAGES]
+        return next(vars(module)[name] for module in modules if name in vars(module))
+    raise AttributeError(f"module 'paceline' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

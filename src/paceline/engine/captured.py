@@ -5,7 +5,7 @@ import functools
 import operator
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -224,19 +224,30 @@ def capture(function: Callable[..., Any], *, generator: Generator | None = None,
     return Captured(function, generator, eager)
 
 
-@contextlib.contextmanager
-def steady() -> Iterator[None]:
-    """A promise that, in this block, Python state changes only just before a call to `recheck`.
+def steady() -> contextlib.AbstractContextManager[None]:
+    """A promise that, in this block, Python state changes only within `unsteady` or before `recheck`.
 
     Tapes of Paceline's own code then check their guards once, not on every call.
     """
-    outer, state.steady = state.steady, object()
-    try:
-        yield
-    finally:
-        state.steady = outer and object()
+    return _Stretch(object())
+
+
+def unsteady() -> contextlib.AbstractContextManager[None]:
+    """Suspends the promise of `steady`, for a user's code."""
+    return _Stretch(None)
 
 
 def recheck() -> None:
-    """Has every tape check its guards again. Call it after running a user's code in `steady`."""
+    """Has every tape check its guards again."""
     state.steady = state.steady and object()
+
+
+class _Stretch:
+    def __init__(self, token: object) -> None:
+        self._token = token
+
+    def __enter__(self) -> None:
+        self._outer, state.steady = state.steady, self._token
+
+    def __exit__(self, *_: object) -> None:
+        state.steady = self._outer and object()

@@ -217,7 +217,8 @@ class Watch:
         in_instance = name in getattr(owner, "__dict__", ()) and not isinstance(owner, type)
         if in_instance or not isinstance(found, FunctionType | property | classmethod | staticmethod):
             if not in_instance and inspect.ismethoddescriptor(found) and not isinstance(found, MemberDescriptorType):
-                return self.follow(getattr(found, "func", None)) or _MISSING  # type: ignore[func-returns-value]
+                self._read(getattr(found, "func", None), owner)  # such as a cached_property
+                return _MISSING
             return self._variable(owner, name, functools.partial(getattr, owner, name, None), label)
         if hasattr(owner, "__dict__") and not isinstance(owner, type | nn.Module):
             self._variable(owner, name, functools.partial(vars(owner).get, name), label)

@@ -1,0 +1,81 @@
+"""The one way in which the rest of Paceline sees environments."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+from gymnasium import Space
+
+from paceline.errors import SpaceError
+from paceline.spaces import Layout, Tree
+
+
+class Envs(ABC):
+    """A batch of environments that start their next episode by themselves.
+
+    `reset` and `step` write into the arrays below, which are never replaced and never an env's own.
+    """
+
+    observation: Tree
+    """What to act on next. After an ending it is the new episode's first."""
+    next_observation: Tree
+    """What the last action led to. After an ending it is the final observation."""
+    stepped: np.ndarray
+    """False for an env that made no transition in the last call, and after `reset`."""
+
+    def __init__(self, num_envs: int, observation_space: Space, action_space: Space, name: str) -> None:
+        self.num_envs = num_envs
+        self.observation_space, self.action_space = observation_space, action_space
+        self.name = name
+        self.observation_layout = Layout(observation_space, "observation")
+        self.action_layout = Layout(action_space, "action")
+        self.observation = self.observation_layout.allocate(num_envs)
+        self.next_observation = self.observation_layout.allocate(num_envs)
+        self.reward = np.zeros(num_envs)
+        self.terminated, self.truncated, self.stepped = (np.zeros(num_envs, bool) for _ in range(3))
+
+    def reset(self, seed: int | None = None) -> None:
+        """Env i gets the seed `seed + i`."""
+        self._reset(seed)
+        self.terminated[:] = self.truncated[:] = self.stepped[:] = False
+
+    @abstractmethod
+    def _reset(self, seed: int | None) -> None: ...
+
+    @abstractmethod
+    def step(self, action: Tree) -> list[int]:
+        """Gives the envs whose episode ended."""
+
+    @abstractmethod
+    def info(self, index: int) -> dict[str, Any]:
+        """One env's info from the last step: after an ending, that of the final step."""
+
+    @abstractmethod
+    def call(self, method: str, *args: Any) -> Any:
+        """Calls a method of the first env, through its wrappers. Raises AttributeError if it has none."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def _write(self, target: Tree, index: Any, observation: Tree) -> None:
+        """`target[index] = observation`, without NumPy's silent broadcasting and truncation."""
+        layout = self.observation_layout
+        for name, array, part in zip(layout.leaves, layout.flatten(target), layout.flatten(observation), strict=True):
+            part, expected = np.asarray(part), array[index].shape
+            if part.shape != expected:
+                raise SpaceError(f"{self.name} gave {name} of shape {part.shape}, but its space says {expected}.")
+            array[index] = part if part.dtype.kind in "biuf" else 0
+            if part.dtype != array.dtype and not _survives(part, array[index]):
+                raise SpaceError(f"{self.name} gave {name} = {part}, which its space's {array.dtype} can't hold.")
+
+
+def _survives(value: np.ndarray, stored: np.ndarray) -> bool:
+    return value.dtype.kind in "biuf" and (stored.dtype.kind == "f" or bool((value == stored).all()))
+
+
+def copy_info(info: dict[str, Any]) -> dict[str, Any]:
+    """A copy that the env can't change by reusing its dict or arrays."""
+    return {
+        key: copy_info(value) if isinstance(value, dict) else value.copy() if isinstance(value, np.ndarray) else value
+        for key, value in info.items()
+    }

@@ -1,0 +1,88 @@
+"""Ordinary Gymnasium environments, stepped one after another."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from paceline.envs.protocol import Envs, copy_info
+from paceline.errors import EnvError
+from paceline.spaces import Tree, map_tree, require_same
+
+
+class SerialEnvs(Envs):
+    def __init__(self, envs: Sequence[gym.Env]) -> None:
+        first = envs[0]
+        name = first.spec.id if first.spec else type(first.unwrapped).__name__
+        for kind in ("observation", "action"):
+            if not hasattr(first, f"{kind}_space"):
+                raise EnvError(f"{name} has no {kind}_space. Set it in __init__.")
+            for env in envs[1:]:
+                require_same(kind, getattr(env, f"{kind}_space"), getattr(first, f"{kind}_space"))
+        if len({id(env.unwrapped) for env in envs}) < len(envs):
+            raise EnvError(f"The same {name} object is in the batch twice. The factory must make a new env each time.")
+        super().__init__(len(envs), first.observation_space, first.action_space, name)
+        self.envs = list(envs)
+        self._infos: list[dict[str, Any]] = [{} for _ in envs]
+        # An observation of just this shape and dtype needs no further checks.
+        self._plain = (self.observation_space.shape, self.observation_space.dtype)
+        self._all_stepped = False
+
+    def _reset(self, seed: int | None) -> None:
+        for i in range(self.num_envs):
+            self._start_episode(i, None if seed is None else seed + i)
+        self._all_stepped = False
+
+    def _start_episode(self, i: int, seed: int | None = None) -> None:
+        result = self.envs[i].reset() if seed is None else self.envs[i].reset(seed=seed)
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+            raise EnvError(f"{self.name}.reset must return (observation, info), as in Gymnasium.")
+        self._write(self.observation, i, result[0])
+
+    def step(self, action: Tree) -> list[int]:
+        if not self._all_stepped:
+            self.stepped[:] = self._all_stepped = True
+        ended = []
+        for i, env in enumerate(self.envs):
+            # A copy, since the env may keep or change its action.
+            if type(action) is not np.ndarray:
+                result = env.step(map_tree(lambda part: part[i].copy(), action))  # noqa: B023
+            else:
+                result = env.step(action[i] if action.ndim == 1 else action[i].copy())
+            try:
+                observation, self.reward[i], self.terminated[i], self.truncated[i], self._infos[i] = result
+            except (TypeError, ValueError):
+                observation = self._unpack_unusual(i, result)
+            if type(observation) is np.ndarray and (observation.shape, observation.dtype) == self._plain:
+                self.observation[i] = self.next_observation[i] = observation
+            else:
+                self._write(self.next_observation, i, observation)
+                self._write(self.observation, i, observation)
+            if result[2] or result[3]:
+                ended.append(i)
+                self._infos[i] = copy_info(self._infos[i])
+                self._start_episode(i)
+        return ended
+
+    def _unpack_unusual(self, i: int, result: Any) -> Tree:
+        """Takes a reward or flag that comes as an array of one element."""
+        try:
+            observation, *numbers, self._infos[i] = result
+            self.reward[i], self.terminated[i], self.truncated[i] = (np.asarray(x).item() for x in numbers)
+        except (TypeError, ValueError):
+            raise EnvError(
+                f"{self.name}.step must return (observation, reward, terminated, truncated, info), "
+                f"with one number for the reward. It returned {result!r:.200}"
+            ) from None
+        return observation
+
+    def info(self, index: int) -> dict[str, Any]:
+        return self._infos[index]
+
+    def call(self, method: str, *args: Any) -> Any:
+        return self.envs[0].get_wrapper_attr(method)(*args)
+
+    def close(self) -> None:
+        for env in self.envs:
+            env.close()

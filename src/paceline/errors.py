@@ -1,0 +1,49 @@
+"""The errors that a user can cause, and mend. The command line prints these without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class PacelineError(Exception):
+    pass
+
+
+class SettingError(PacelineError, ValueError):
+    """An impossible value."""
+
+
+class UnknownSettingError(SettingError, TypeError):
+    """A name that is no setting."""
+
+
+class SpaceError(PacelineError, ValueError):
+    """A space that isn't supported, or a value that doesn't fit its space."""
+
+
+class EnvError(PacelineError, ValueError):
+    """An environment that can't be made, or that gave something impossible."""
+
+
+class FileError(PacelineError, ValueError):
+    """A file that is damaged, of another kind, or in the way."""
+
+
+class MissingFileError(FileError, FileNotFoundError):
+    pass
+
+
+class MissingExtraError(PacelineError, ImportError):
+    def __init__(self, feature: str, extra: str) -> None:
+        super().__init__(f'{feature} needs an extra. In Paceline\'s folder, run: pip install ".[{extra}]"')
+
+
+class TooLargeError(PacelineError, MemoryError):
+    """More than this machine's memory holds."""
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest of `known`, or lists them if they are few."""
+    by_lower = {each.lower(): each for each in known}
+    if nearest := difflib.get_close_matches(name.lower(), by_lower, n=1, cutoff=0.6):
+        return f"Did you mean {by_lower[nearest[0]]!r}?"
+    return f"Choose from: {', '.join(sorted(by_lower.values()))}." if 0 < len(by_lower) <= 50 else ""

@@ -1,0 +1,244 @@
+"""Replay: a store, a way to pick from it, and n-step returns."""
+
+import itertools
+import warnings
+from typing import Any, Self
+
+import numpy as np
+from gymnasium import Space
+
+from paceline import archive, spaces
+from paceline.envs import Envs
+from paceline.errors import SettingError, SpaceError
+from paceline.experience.batch import Batch, Reader
+from paceline.experience.draws import Prioritized, Seed, Uniform, new_stream
+from paceline.experience.store import Store
+from paceline.experience.transition import Transition
+from paceline.spaces import Tree, map_tree
+
+_MAX_READERS = 8
+
+
+class Replay:
+    """The last `capacity` transitions, shared evenly among `n_envs` envs.
+
+    Args:
+        n_steps, gamma: Batches sum up to this many discounted rewards, never past an episode's end.
+        replace: Whether one batch may hold a transition twice.
+        alpha: Above 0, transitions are drawn in proportion to their priority to this power.
+        beta: The exponent of the importance weights that correct for that.
+    """
+
+    _INDEX_BYTES = 0
+
+    def __init__(
+        self,
+        capacity: int,
+        observation_space: Space,
+        action_space: Space,
+        n_envs: int = 1,
+        *,
+        n_steps: int = 1,
+        gamma: float = 0.99,
+        replace: bool = True,
+        alpha: float = 0.0,
+        beta: float = 0.4,
+        seed: Seed = None,
+    ) -> None:
+        for name, count in {"capacity": capacity, "n_envs": n_envs, "n_steps": n_steps}.items():
+            if not (1 <= count < np.inf and count == int(count)):
+                raise SettingError(f"{name} must be a whole number of at least 1, not {count}.")
+        if not (0 <= gamma <= 1 and 0 <= beta <= 1 and 0 <= alpha < np.inf):
+            raise SettingError("gamma and beta must be from 0 to 1, and alpha must not be negative.")
+        if alpha and not replace:
+            raise SettingError("Prioritised draws are with replacement: leave out replace=False or alpha.")
+        self.n_steps, self.gamma, self.beta = int(n_steps), gamma, beta
+        self._options: dict[str, Any] = {"replace": replace, "alpha": alpha}
+        index_bytes = self._INDEX_BYTES + (32 if alpha else 0 if replace else 4)
+        length, n_envs = max(int(capacity) // int(n_envs), 1), int(n_envs)
+        self.store = Store(length, observation_space, action_space, n_envs, index_bytes=index_bytes)
+        self._stream = new_stream(seed)
+        self._draw = Prioritized(self.store, self._stream, alpha) if alpha else Uniform(self.store, self._stream, replace)
+        self._readers: dict[int, Reader] = {}
+        self._single = self.store.blank_transition()
+        self._append_single = self.store.attach(self._single, np.arange(n_envs) == 0)
+        self._plain_shapes = observation_space.shape, action_space.shape, observation_space.shape
+        self._slots_by_age: tuple[int, np.ndarray | None] = -1, None
+
+    def __len__(self) -> int:
+        return len(self.store)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} with {len(self):,} of {self.capacity:,} transitions>"
+
+    @property
+    def capacity(self) -> int:
+        return self.store.length * self.store.n_envs
+
+    @property
+    def is_prioritized(self) -> bool:
+        return bool(self._options["alpha"])
+
+    def connect(self, envs: Envs) -> None:
+        """An agent is about to fill this replay from `envs`."""
+
+    def append(
+        self, observation: Tree, action: Tree, reward: float, next_observation: Tree, terminated: bool, truncated: bool = False
+    ) -> None:
+        """Adds one transition, with the action as the env got it. For a replay of several envs, see `add`."""
+        single, store = self._single, self.store
+        if store.n_envs > 1:
+            raise SettingError(f"This replay holds {store.n_envs} envs. Use add for a step of all, or extend for episodes.")
+        shapes = getattr(observation, "shape", ()), getattr(action, "shape", ()), getattr(next_observation, "shape", ())
+        if shapes == self._plain_shapes:
+            single.observation[0], single.action[0], single.next_observation[0] = observation, action, next_observation
+        else:
+            _assign(store.observations, single.observation, observation)
+            _assign(store.actions, single.action, action)
+            _assign(store.observations, single.next_observation, next_observation)
+        single.reward[0], single.terminated[0], single.truncated[0] = reward, terminated, truncated
+        self._append_single()
+
+    def add(self, transition: Transition) -> None:
+        """Adds one step of the envs, as a `Sampler` does."""
+        self.store.add(transition)
+
+    def extend(
+        self, observations: Tree, actions: Tree, rewards: Any, next_observations: Tree, terminated: Any, truncated: Any = None
+    ) -> None:
+        """Adds many transitions, such as demonstrations, given in the order in which they happened.
+
+        With several envs, whole episodes are dealt out among them.
+        """
+        store, rewards = self.store, np.asarray(rewards, np.float32)
+        terminated = np.asarray(terminated, bool)
+        truncated = np.zeros_like(terminated) if truncated is None else np.array(truncated, bool)
+        before, taken, after = (
+            layout.as_batch(value)[0]
+            for layout, value in [(store.observations, observations), (store.actions, actions), (store.observations, next_observations)]
+        )
+        steps = Transition(before, taken, rewards, after, terminated, truncated, np.zeros(rewards.size, np.int64))
+        for name, array in zip([*store.columns, *store.pool], itertools.chain(*store.arrays_of(steps)), strict=True):
+            if array.shape != (rewards.size, *store.columns[name].shape[1:]) or not np.isfinite(array).all():
+                raise SpaceError(f"{name} needs finite values for each of the {rewards.size} rewards, and has shape {array.shape}.")
+        store.cut()
+        truncated[-1:] |= ~terminated[-1:]
+        lanes: list[list[int]] = [[] for _ in range(store.n_envs)]
+        for start, stop in itertools.pairwise([0, *(np.flatnonzero(terminated | truncated) + 1)]):
+            min(lanes, key=len).extend(range(start, stop))
+        for time in range(max(map(len, lanes))):
+            envs = [env for env, lane in enumerate(lanes) if time < len(lane)]
+            row = steps.take(np.array([lanes[env][time] for env in envs]))
+            row.env_index = np.array(envs)
+            store.add(row)
+
+    def __getitem__(self, index: int) -> Transition:
+        """One transition, without a batch dimension. 0 is the oldest and -1 the newest."""
+        store = self.store
+        if not -len(store) <= index < len(store):
+            raise IndexError(f"index {index} is outside a replay of {len(store)} transitions")
+        rows = min(store.written, store.length)
+        if len(store) == rows * store.n_envs:
+            slot = ((store.written - rows) * store.n_envs + index % len(store)) % len(store.links)
+        else:  # some slots are empty, so they must be counted, once after each change
+            if self._slots_by_age[0] != store.written or self._slots_by_age[1] is None:
+                self._slots_by_age = store.written, store.filled_slots()
+            slot = self._slots_by_age[1][index]  # type: ignore[index]
+        parts = vars(store.read(np.array([slot])))
+        return Transition(**{name: map_tree(lambda array: array[0], part) for name, part in parts.items() if name != "infos"})
+
+    def sample(self, batch_size: int) -> Batch:
+        """A batch of NumPy arrays that are the caller's to keep."""
+        return self.draw(batch_size).arrays.map(np.ndarray.copy)
+
+    def draw(self, batch_size: int) -> Reader:
+        """The same without copies: the reader's `arrays` and `tensors` are refilled by the next draw of this size."""
+        reader = self._readers.get(batch_size) or self._new_reader(batch_size)
+        if not len(self.store):
+            raise SettingError("The replay is empty, so nothing can be drawn.")
+        self._fill(reader)
+        return reader
+
+    def _fill(self, reader: Reader) -> None:
+        self._draw.pick(reader.arrays.index, reader.arrays.weight, self.beta)
+        reader.read()
+        reader.look_ahead(self.n_steps, self.gamma)
+        reader.read_successors()
+
+    def _new_reader(self, batch_size: int) -> Reader:
+        if not isinstance(batch_size, int | np.integer) or batch_size < 1:
+            raise SettingError(f"batch_size must be a whole number of at least 1, not {batch_size!r}.")
+        if len(self._readers) >= _MAX_READERS:
+            del self._readers[next(iter(self._readers))]
+        return self._readers.setdefault(batch_size, Reader(self.store, batch_size))
+
+    def update_priorities(self, index: Any, priorities: Any) -> None:
+        """Sets the priorities of a batch's transitions, usually to their absolute TD errors plus a little."""
+        if not self.is_prioritized or not isinstance(self._draw, Prioritized):
+            raise SettingError("This replay has no priorities. Make it with alpha above 0.")
+        self._draw.update(index, priorities)
+
+    def save(self, file: archive.File) -> None:
+        store = self.store
+        content = {
+            "capacity": self.capacity,
+            "n_envs": store.n_envs,
+            "observation_space": spaces.describe(store.observations.space),
+            "action_space": spaces.describe(store.actions.space),
+            "options": {"n_steps": self.n_steps, "gamma": self.gamma, "beta": self.beta, **self._options},
+        }
+        archive.write(file, "replay", content | self._state())
+
+    @classmethod
+    def load(cls, file: archive.File, **options: Any) -> Self:
+        """The saved replay. `options` replace the saved keyword arguments."""
+        with archive.reading(file, "replay") as content:
+            replay = cls(*_geometry(content), **content["options"] | options)
+            replay._restore(content)
+        return replay
+
+    def restore(self, file: archive.File) -> None:
+        """Replaces this replay's transitions with a file's, which may have another capacity or number of envs."""
+        with archive.reading(file, "replay") as content:
+            capacity, observation_space, action_space, n_envs = _geometry(content)
+            spaces.require_same("saved observation", observation_space, self.store.observations.space)
+            spaces.require_same("saved action", action_space, self.store.actions.space)
+            if (capacity, n_envs) == (self.capacity, self.store.n_envs):
+                self._restore(content)
+            else:
+                saved = Replay(capacity, observation_space, action_space, n_envs)
+                saved._restore(content)
+                self.take_over(saved)
+
+    def take_over(self, other: "Replay") -> None:
+        """Replaces this replay's transitions with `other`'s. Priorities start afresh."""
+        self.store.clear()
+        self._restore({"store": self.store.state_dict(), "draw": {}, "stream": self._stream})
+        slots = other.store.filled_slots()[-self.capacity :]
+        slots = slots[np.argsort(slots % other.store.n_envs, kind="stable")]
+        steps = other.store.read(slots)
+        steps.truncated |= ~steps.terminated & ~other.store.continues(slots)
+        self.extend(steps.observation, steps.action, steps.reward, steps.next_observation, steps.terminated, steps.truncated)
+        if len(self) < len(other):
+            warnings.warn(f"Only {len(self):,} of the {len(other):,} transitions fit in this replay.", stacklevel=3)
+
+    def _state(self) -> dict[str, Any]:
+        return {"store": self.store.state_dict(), "draw": self._draw.state_dict(), "stream": self._stream}
+
+    def _restore(self, state: dict[str, Any]) -> None:
+        self.store.load_state_dict(state["store"])
+        self._draw.load_state_dict(state["draw"])
+        self._stream[:] = state["stream"]
+        self._slots_by_age = -1, None
+
+
+def _geometry(content: dict[str, Any]) -> tuple[int, Space, Space, int]:
+    observation_space, action_space = spaces.rebuild(content["observation_space"]), spaces.rebuild(content["action_space"])
+    return content["capacity"], observation_space, action_space, content["n_envs"]
+
+
+def _assign(layout: spaces.Layout, target: Tree, value: Tree) -> None:
+    for name, array, part in zip(layout.leaves, layout.flatten(target), layout.flatten(value), strict=True):
+        if np.shape(part) != array.shape[1:]:
+            raise SpaceError(f"{name} has shape {np.shape(part)}, not {array.shape[1:]}.")
+        array[0] = part

@@ -1,0 +1,235 @@
+"""The one container of experience: a preallocated [time, env] ring of named columns."""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import psutil
+from gymnasium import Space
+
+from paceline.errors import SettingError, SpaceError, TooLargeError
+from paceline.experience.links import EMPTY, IN_RING
+from paceline.experience.transition import Transition
+from paceline.spaces import Layout
+
+Extras = dict[str, tuple[tuple[int, ...], Any]]
+"""The shape and dtype of each further column."""
+
+MAX_SLOTS = 2**31 - 1
+
+
+class Store:
+    """Holds the last `length` steps of each of `n_envs` envs, each observation once, in its own dtype.
+
+    A transition's successor is the next row's observation. Where the next transition starts from
+    something else, as after an ending, the successor moves to a pool that grows as needed. A slot
+    is `row * n_envs + env`, and is empty if its env made no transition in that step.
+    """
+
+    def __init__(
+        self,
+        length: int,
+        observation_space: Space,
+        action_space: Space,
+        n_envs: int = 1,
+        extras: Extras | None = None,
+        index_bytes: int = 0,
+    ) -> None:
+        """`index_bytes` is what the store's owner will allocate for each slot, for the check on memory."""
+        from paceline.experience import kernels
+
+        self._push = kernels.push
+        self.length, self.n_envs, self.rows = length, n_envs, length + 1
+        self.observations, self.actions = Layout(observation_space, "observation"), Layout(action_space, "action")
+        self.extras = dict(extras or {})
+        kinds: Extras = {name: (leaf.shape, leaf.dtype) for name, leaf in (self.observations.leaves | self.actions.leaves).items()}
+        kinds |= {"reward": ((), np.float32), "terminated": ((), bool), "truncated": ((), bool), **self.extras}
+        slots = self.rows * n_envs
+        slot_bytes = sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in kinds.values())
+        _check_size(length * n_envs, slots, slot_bytes + 4 + index_bytes)
+
+        self.columns = {name: np.zeros((slots, *shape), dtype) for name, (shape, dtype) in kinds.items()}
+        self.links = np.full(slots, EMPTY, np.int32)
+        self.pool = {name: self.columns[name][:0].copy() for name in self.observations.leaves}
+        self.layout_changes = 0
+        """Goes up whenever the pool moves in memory."""
+        self._free = np.zeros(0, np.int32)
+        self._counters = np.zeros(3, np.int64)
+        self._staged = self.blank_transition()
+        self._staged_rows = np.ones(n_envs, bool)
+        self._push_staged = self.attach(self._staged, self._staged_rows)
+
+    def __len__(self) -> int:
+        return self._counters.item(1)
+
+    @property
+    def written(self) -> int:
+        """Rows ever written, which is the time of the next."""
+        return self._counters.item(0)
+
+    @property
+    def used_slots(self) -> int:
+        """All slots from this one on have always been empty."""
+        return min(self._counters.item(0), self.rows) * self.n_envs
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in (*self.columns.values(), *self.pool.values(), self.links, self._free))
+
+    def blank_transition(self, size: int | None = None) -> Transition:
+        n = self.n_envs if size is None else size
+        observation, successor = self.observations.allocate(n), self.observations.allocate(n)
+        extras = {name: np.zeros((n, *shape), dtype) for name, (shape, dtype) in self.extras.items()}
+        reward, ends = np.zeros(n, np.float32), np.zeros((2, n), bool)
+        return Transition(observation, self.actions.allocate(n), reward, successor, ends[0], ends[1], np.arange(n), extras)
+
+    def arrays_of(self, transition: Transition) -> tuple[list[Any], list[Any]]:
+        """The arrays of `transition` in the order of `columns`, and those of its next observation."""
+        try:
+            extras = [transition.extras[name] for name in self.extras]
+        except KeyError as error:
+            raise SpaceError(f"This store needs the extra {error} with every transition.") from None
+        arrays = [*self.observations.flatten(transition.observation), *self.actions.flatten(transition.action)]
+        arrays += [transition.reward, transition.terminated, transition.truncated, *extras]
+        return arrays, self.observations.flatten(transition.next_observation)
+
+    def add(self, transition: Transition) -> None:
+        """Appends a row, in which the envs missing from `transition.env_index` leave their slots empty."""
+        rows = transition.env_index
+        sources, targets = ([*a, *b] for a, b in map(self.arrays_of, (transition, self._staged)))
+        for name, source, target in zip([*self.columns, *self.pool], sources, targets, strict=True):
+            if np.shape(source) != (len(rows), *target.shape[1:]):
+                raise SpaceError(f"{name} has shape {np.shape(source)}, not {(len(rows), *target.shape[1:])}.")
+            target[rows] = source
+        self._staged_rows[:] = False
+        self._staged_rows[rows] = True
+        self._push_staged()
+
+    def attach(self, transition: Transition, stepped: np.ndarray) -> Callable[[], None]:
+        """A function that appends whatever the arrays of `transition` hold when it is called."""
+        arrays, successors = self.arrays_of(transition)
+        columns, count = list(self.columns.values()), len(successors)
+        for name, array in zip([*self.columns, *self.pool], arrays + successors, strict=True):
+            expected = (self.n_envs, *self.columns[name].shape[1:]), self.columns[name].dtype
+            if (array.shape, array.dtype) != expected or not array.flags.c_contiguous:
+                raise SpaceError(f"{name} comes as {array.shape, array.dtype}, but this store holds {expected}.")
+        if (stepped.shape, stepped.dtype) != ((self.n_envs,), bool):
+            raise SpaceError(f"This store needs a flag for each of its {self.n_envs} envs.")
+        others = table((column, source, slot_bytes(column)) for column, source in zip(columns[count:], arrays[count:], strict=True))
+        observations, known_layout = others, -1
+
+        def push() -> None:
+            nonlocal observations, known_layout
+            if known_layout != self.layout_changes:
+                lines = zip(columns, self.pool.values(), map(slot_bytes, columns), arrays, successors, strict=False)
+                observations, known_layout = table(lines), self.layout_changes
+            if not self._push(self._counters, self.links, self._free, stepped, observations, others):
+                self._grow_pool()
+                push()
+
+        return push
+
+    def _grow_pool(self) -> None:
+        size, free = len(self._free), self._counters[2]
+        grown = min(max(2 * size, 4 * self.n_envs), len(self.links) + self.n_envs)
+        for name, old in self.pool.items():
+            self.pool[name] = np.zeros((grown, *old.shape[1:]), old.dtype)
+            self.pool[name][:size] = old
+        places = np.zeros(grown, np.int32)
+        places[: free + grown - size] = np.concatenate([np.arange(grown - 1, size - 1, -1), self._free[:free]])
+        self._free, self._counters[2] = places, free + grown - size
+        self.layout_changes += 1
+
+    def cut(self) -> None:
+        """Marks every open episode as truncated, for when the envs won't go on from where they were."""
+        newest = (self.written - 1) % self.rows * self.n_envs + np.arange(self.n_envs)
+        self.columns["truncated"][newest] |= ~self.columns["terminated"][newest] & (self.links[newest] != EMPTY)
+
+    def clear(self) -> None:
+        self.links[:] = EMPTY
+        self._free[:] = np.arange(len(self._free) - 1, -1, -1)
+        self._counters[:] = 0, 0, len(self._free)
+
+    def filled_slots(self) -> np.ndarray:
+        """Oldest first."""
+        slots = np.flatnonzero(self.links != EMPTY)
+        return np.roll(slots, -np.searchsorted(slots, self.written % self.rows * self.n_envs))
+
+    def continues(self, slots: np.ndarray) -> np.ndarray:
+        """Whether the next row holds the next transition of each slot's episode."""
+        ended = self.columns["terminated"][slots] | self.columns["truncated"][slots]
+        return ~ended & (self.links[slots] == IN_RING) & (self.links[self.after(slots)] != EMPTY)
+
+    def after(self, slots: np.ndarray, steps: Any = 1) -> np.ndarray:
+        return (slots + steps * self.n_envs) % len(self.links)
+
+    def successors(self, name: str, slots: np.ndarray) -> np.ndarray:
+        """One part of the next observation of each slot."""
+        result, links = self.columns[name][self.after(slots)], self.links[slots]
+        result[links >= 0] = self.pool[name][links[links >= 0]]
+        return result
+
+    def read(self, slots: np.ndarray) -> Transition:
+        """A copy of the transitions in `slots`."""
+        columns = self.columns
+        return Transition(
+            self.observations.nest(columns[name][slots] for name in self.observations.leaves),
+            self.actions.nest(columns[name][slots] for name in self.actions.leaves),
+            columns["reward"][slots],
+            self.observations.nest(self.successors(name, slots) for name in self.observations.leaves),
+            columns["terminated"][slots],
+            columns["truncated"][slots],
+            slots % self.n_envs,
+            {name: columns[name][slots] for name in self.extras},
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        used = min(self.used_slots + self.n_envs, len(self.links))
+        columns = {name: column[:used] for name, column in self.columns.items()}
+        pool = {name: part[: self.links.max(initial=-1) + 1] for name, part in self.pool.items()}
+        return {"written": self.written, "links": self.links[:used], "columns": columns, "pool": pool}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """The kernels trust the links, so those of a file are checked here."""
+        links, written = state["links"], int(state["written"])
+        used, taken = min(written + 1, self.rows) * self.n_envs, links[links >= 0]
+        places = min(len(state["pool"][name]) for name in self.pool)
+        sound = written >= 0 and links.shape == (used,) and links.min() >= EMPTY
+        sound = sound and places <= len(self.links) + self.n_envs and taken.max(initial=-1) < places
+        ahead = written % self.rows * self.n_envs
+        if not sound or len(np.unique(taken)) < len(taken) or (links[ahead : ahead + self.n_envs] != EMPTY).any():
+            raise KeyError("a sound index of its transitions")
+        self.clear()
+        while len(self._free) < places:
+            self._grow_pool()
+        for name, column in self.columns.items():
+            column[:used] = state["columns"][name]
+        for name, part in self.pool.items():
+            part[:places] = state["pool"][name]
+        self.links[:used] = links
+        free = np.setdiff1d(np.arange(len(self._free)), taken)[::-1]
+        self._free[: len(free)] = free
+        self._counters[:] = written, np.count_nonzero(links != EMPTY), len(free)
+
+
+def slot_bytes(column: np.ndarray) -> int:
+    return column.itemsize * math.prod(column.shape[1:])
+
+
+def table(lines: Iterable[Iterable[np.ndarray | int]]) -> np.ndarray:
+    """A kernel's table, with each array replaced by its address. The caller keeps the arrays alive."""
+    cells = [[cell.ctypes.data if isinstance(cell, np.ndarray) else cell for cell in line] for line in lines]
+    return np.array(cells, np.int64)
+
+
+def _check_size(capacity: int, slots: int, bytes_each: int) -> None:
+    needed, available = slots * bytes_each, psutil.virtual_memory().available
+    if needed > available:
+        raise TooLargeError(
+            f"Storing {capacity:,} transitions needs {needed:,} bytes ({needed / 1e9:,.1f} GB), but {available:,} "
+            f"({available / 1e9:,.1f} GB) are available. At most about {available // bytes_each:,} would fit: "
+            "lower buffer_size (or n_steps), or make the observations smaller."
+        )
+    if slots > MAX_SLOTS:
+        raise SettingError(f"A store holds at most {MAX_SLOTS:,} transitions.")

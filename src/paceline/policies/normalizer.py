@@ -1,0 +1,85 @@
+"""Running statistics of observations and returns, kept in the policy and saved with it."""
+
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from paceline.errors import SettingError
+from paceline.policies.recipes import Recipe
+from paceline.spaces import Layout, Tree, is_image
+
+
+class RunningMoments(nn.Module):
+    """A mean and variance, merged batch by batch (Chan, Golub and LeVeque 1979) in float64."""
+
+    mean: Tensor
+    var: Tensor
+    count: Tensor
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(shape, dtype=torch.float64))
+        self.register_buffer("var", torch.ones(shape, dtype=torch.float64))
+        self.register_buffer("count", torch.tensor(1e-4, dtype=torch.float64))
+
+    def update(self, values: Tensor, counted: Tensor | None = None) -> None:
+        """`counted`, if given, marks which of a batch of numbers to take."""
+        values = values.double()
+        weights = 1.0 if counted is None else counted.double()
+        self.count += len(values) if counted is None else counted.sum()
+        before = (values - self.mean) * weights
+        self.mean += before.sum(0) / self.count
+        self.var += (before * (values - self.mean) - self.var * weights).sum(0) / self.count
+
+
+class Normalizer(nn.Module, Recipe):
+    """Standardises Box observations other than images, and scales rewards by the spread of discounted returns.
+
+    The arguments and the arithmetic are those of SB3's `VecNormalize`.
+    """
+
+    def __init__(
+        self,
+        observation_space: spaces.Space,
+        norm_obs: bool = True,
+        norm_reward: bool = True,
+        clip_obs: float = 10.0,
+        clip_reward: float = 10.0,
+        epsilon: float = 1e-8,
+    ) -> None:
+        super().__init__()
+        if not all(isinstance(x, int | float) and x > 0 for x in (clip_obs, clip_reward, epsilon)):
+            raise SettingError("clip_obs, clip_reward and epsilon must be positive numbers.")
+        self._layout = Layout(observation_space, "observation")
+        self.clip_obs, self.clip_reward, self.epsilon = clip_obs, clip_reward, epsilon
+        self.observations = nn.ModuleDict(
+            {
+                str(i): RunningMoments(leaf.shape)
+                for i, leaf in enumerate(self._layout.leaves.values())
+                if norm_obs and isinstance(leaf, spaces.Box) and not is_image(leaf)
+            }
+        )
+        self.returns = RunningMoments(()) if norm_reward else None
+
+    @property
+    def is_active(self) -> bool:
+        return len(self.observations) > 0 or self.returns is not None
+
+    def normalize_observation(self, observation: Tree) -> Tree:
+        parts = self._layout.flatten(observation)
+        for i, moments in self.observations.items():
+            scale = (moments.var + self.epsilon).rsqrt().float()
+            parts[int(i)] = ((parts[int(i)] - moments.mean).float() * scale).clamp(-self.clip_obs, self.clip_obs)
+        return self._layout.nest(parts)
+
+    def scale_reward(self, reward: Tensor) -> Tensor:
+        if self.returns is None:
+            return reward
+        return (reward * (self.returns.var + self.epsilon).rsqrt().float()).clamp(-self.clip_reward, self.clip_reward)
+
+    def observe(self, observation: Tree, returns: Tensor, counted: Tensor) -> None:
+        parts = self._layout.flatten(observation)
+        for i, moments in self.observations.items():
+            moments.update(parts[int(i)])
+        if self.returns is not None:
+            self.returns.update(returns, counted)

@@ -1,0 +1,138 @@
+"""Constructor arguments as plain data and back, without pickle and without importing anything."""
+
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space
+from torch import nn
+
+from paceline import spaces
+from paceline.errors import FileError, UnknownSettingError, suggest
+from paceline.experience import Replay
+from paceline.schedules import Schedule
+
+
+class _RecordsArguments(type):
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        known = keywords_of(cls)
+        for name in kwargs.keys() - known:
+            raise UnknownSettingError(f"{cls.__name__} has no argument {name!r}. {suggest(name, known)}")
+        instance = super().__call__(*args, **kwargs)
+        instance._arguments = args, kwargs
+        instance._finish()
+        return instance
+
+
+class Recipe(metaclass=_RecordsArguments):
+    """An object that a file may ask for, because calling its class with saved arguments makes it again."""
+
+    _arguments: tuple[tuple[Any, ...], dict[str, Any]]
+
+    def _finish(self) -> None:
+        """Runs after the outermost `__init__`."""
+
+
+def keywords_of(cls: type) -> set[str]:
+    """The arguments of `cls`, and of the base classes that it hands `**kwargs` to."""
+    names: set[str] = set()
+    for base in cls.__mro__:
+        if "__init__" in vars(base):
+            parameters = [*inspect.signature(vars(base)["__init__"]).parameters.values()][1:]
+            names |= {each.name for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)}
+            if not any(each.kind is each.VAR_KEYWORD for each in parameters):
+                break
+    return names
+
+
+def class_name(cls: type) -> str:
+    return f"{cls.__module__}:{cls.__qualname__}"
+
+
+def find_class(name: str, *bases: type) -> type:
+    """The class called `name` among those already defined that descend from one of `bases`.
+
+    A class in another module will do if it is the only one of that name: a script's `__main__`
+    becomes an ordinary module when it is imported.
+    """
+    module, _, qualified = name.partition(":")
+    namesakes = {cls: None for base in bases for cls in descendants(base) if cls.__qualname__ == qualified}
+    exact = [cls for cls in namesakes if cls.__module__ == module]
+    if exact or len({cls.__module__ for cls in namesakes}) == 1:
+        return (exact or list(namesakes))[-1]
+    raise FileError(
+        f"The file uses the class {qualified} from {module}. Opening a file never imports anything, so import "
+        f"the module that defines it first (on the command line: --allow MODULE)."
+    )
+
+
+def descendants(cls: type) -> Iterator[Any]:
+    yield cls
+    for child in type.__subclasses__(cls):
+        yield from descendants(child)
+
+
+def encode(value: Any) -> Any:
+    """`value` as JSON data and arrays. What has no such form is only described."""
+    if value is None or isinstance(value, bool | int | float | str | np.ndarray | np.generic):
+        return value
+    if isinstance(value, list):
+        return [encode(item) for item in value]
+    if isinstance(value, tuple):
+        return {"@": "tuple", "items": [encode(item) for item in value]}
+    if isinstance(value, dict) and all(isinstance(key, str) for key in value) and "@" not in value:
+        return {key: encode(item) for key, item in value.items()}
+    if isinstance(value, dict):
+        return {"@": "dict", "items": [[encode(key), encode(item)] for key, item in value.items()]}
+    if isinstance(value, torch.Tensor):
+        return {"@": "tensor", "values": value}
+    if isinstance(value, Space):
+        return {"@": "space", **spaces.describe(value)}
+    if isinstance(value, Schedule):
+        return {"@": "schedule", "points": value.points}
+    if isinstance(value, type):
+        return {"@": "class", "name": class_name(value)}
+    if isinstance(value, Recipe):
+        args, kwargs = value._arguments
+        return {"@": "object", "name": class_name(type(value)), "args": encode([*args]), "kwargs": encode(kwargs)}
+    return {"@": "unsaved", "repr": repr(value)[:200]}
+
+
+def decode(data: Any, name: str = "value") -> Any:
+    """The reverse. `name` is the argument that `data` belongs to, and limits the classes that it may name."""
+    if isinstance(data, list):
+        return [decode(item, name) for item in data]
+    if not isinstance(data, dict):
+        return data
+    match data.get("@"):
+        case None:
+            return {key: decode(item, key) for key, item in data.items()}
+        case "tuple":
+            return tuple(decode(data["items"], name))
+        case "dict":
+            return dict(decode(data["items"], name))
+        case "tensor":
+            return torch.from_numpy(data["values"].copy())
+        case "space":
+            return spaces.rebuild(data)
+        case "schedule":
+            return Schedule(data["points"])
+        case "class":
+            return find_class(data["name"], *_bases_for(name))
+        case "object":
+            cls = find_class(data["name"], Recipe)
+            return cls(*decode(data["args"], name), **decode(data["kwargs"], name))
+    raise FileError(f"{name} was {data['repr']}, which a file can't hold. Pass it again when loading.")
+
+
+def extractor_bases() -> list[type]:
+    """Ours, and SB3's if it has been imported."""
+    return [cls for cls in nn.Module.__subclasses__() if cls.__name__ == "BaseFeaturesExtractor"]
+
+
+def _bases_for(name: str) -> list[type]:
+    if name == "features_extractor_class":
+        return extractor_bases()
+    return [{"optimizer_class": torch.optim.Optimizer, "replay_buffer_class": Replay}.get(name, nn.Module)]

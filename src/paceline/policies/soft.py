@@ -1,0 +1,87 @@
+"""The policies of SAC and TQC."""
+
+from typing import Any
+
+import torch
+from gymnasium import Space
+from torch import Tensor, nn
+
+from paceline.errors import SettingError
+from paceline.policies.actions import BoxActions
+from paceline.policies.critics import CriticPolicy
+from paceline.policies.distributions import Categorical, Gaussian
+from paceline.policies.encoders import hidden_layers
+from paceline.policies.networks import Network
+from paceline.policies.policy import Carry, Decision
+from paceline.policies.sde import StateDependentNoise
+from paceline.spaces import Tree
+
+LOG_STD_RANGE = (-20.0, 2.0)
+
+
+class SoftActor(Network):
+    """Gives the Gaussian whose samples tanh squashes into actions, or a Categorical for discrete actions."""
+
+    optimizer: torch.optim.Optimizer
+
+    def __init__(self, policy: CriticPolicy, use_sde: bool, log_std_init: float, use_expln: bool, clip_mean: float) -> None:
+        super().__init__(policy)
+        layers, width = hidden_layers(self.features_extractor.features_dim, policy.actor_arch, policy.activation_fn)
+        size, continuous = policy.actions.size, isinstance(policy.actions, BoxActions)
+        if use_sde and not continuous:
+            raise SettingError("use_sde needs continuous (Box) actions.")
+        self.latent_pi = nn.Sequential(*layers)
+        self.mu: nn.Module = nn.Linear(width, size)
+        self.sde = StateDependentNoise(width, size, True, use_expln) if use_sde else None
+        self.log_std: Any = self.sde.new_log_std(log_std_init) if self.sde else nn.Linear(width, size) if continuous else None
+        if use_sde and clip_mean > 0:
+            self.mu = nn.Sequential(self.mu, nn.Hardtanh(-clip_mean, clip_mean))
+
+    def latent(self, observation: Tree) -> Tensor:
+        return self.latent_pi(self.extract_features(observation))
+
+    def distribution(self, latent: Tensor) -> Any:
+        if self.sde is not None:
+            return self.sde.distribution(self.mu(latent), latent, self.log_std)
+        if self.log_std is None:
+            return Categorical(self.mu(latent))
+        return Gaussian(self.mu(latent), self.log_std(latent).clamp(*LOG_STD_RANGE))
+
+    def forward(self, observation: Tree) -> Any:
+        return self.distribution(self.latent(observation))
+
+
+class SACPolicy(CriticPolicy):
+    def __init__(
+        self,
+        observation_space: Space,
+        action_space: Space,
+        *,
+        use_sde: bool = False,
+        log_std_init: float = -3.0,
+        use_expln: bool = False,
+        clip_mean: float = 2.0,
+        **common: Any,
+    ) -> None:
+        super().__init__(observation_space, action_space, **common)
+        self.actor = SoftActor(self, use_sde, log_std_init, use_expln, clip_mean)
+        self.sde = self.actor.sde
+        self.critic, self.critic_target = self.make_critics(self.actor, self._critic_outputs())
+
+    def _critic_outputs(self) -> int:
+        return 1 if isinstance(self.actions, BoxActions) else self.actions.size
+
+    def act(self, observation: Tree, carry: Carry, deterministic: bool) -> Decision:
+        latent = self.actor.latent(observation)
+        distribution = self.actor.distribution(latent)
+        if deterministic:
+            sample = distribution.mode()
+        elif self.sde is not None:
+            noise, carry = self.sde.explore(latent, self.actor.log_std, carry)
+            sample = distribution.mode() + noise
+        else:
+            sample = distribution.sample()
+        return Decision(self.actions.to_env(sample.tanh() if isinstance(self.actions, BoxActions) else sample), carry)
+
+    def carry_shapes(self) -> dict[str, tuple[int, ...]]:
+        return self.sde.carry_shapes() if self.sde else {}

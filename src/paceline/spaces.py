@@ -1,0 +1,140 @@
+"""Any Gymnasium space as named arrays, and as plain data for a file."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from gymnasium.spaces import Space
+
+from paceline.errors import SpaceError
+
+Tree = Any
+"""Arrays or tensors, nested in dicts and tuples as their space is."""
+
+MAX_NESTING = 16
+_LEAVES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
+
+class Layout:
+    """The leaves of a space in a fixed order, each under a name such as `observation.goal`."""
+
+    def __init__(self, space: Space, name: str) -> None:
+        self.space = space
+        self._paths: list[tuple[Any, ...]] = []
+        self.leaves: dict[str, Any] = {}
+        for path, leaf in _walk(space, name, ()):
+            key = ".".join([name, *map(str, path)])
+            if key in self.leaves:
+                raise SpaceError(f"Two parts of the {name} space would both be called {key}. Rename a key.")
+            self._paths.append(path)
+            self.leaves[key] = leaf
+
+    def allocate(self, *batch: int) -> Tree:
+        return self.nest(np.zeros((*batch, *leaf.shape), leaf.dtype) for leaf in self.leaves.values())
+
+    def flatten(self, tree: Tree) -> list[Any]:
+        parts = []
+        for name, path in zip(self.leaves, self._paths, strict=True):
+            part = tree
+            try:
+                for key in path:
+                    part = part[key]
+            except (KeyError, IndexError, TypeError):
+                raise SpaceError(f"{name} is missing from a value of the space {self.space}.") from None
+            parts.append(part)
+        return parts
+
+    def nest(self, parts: Iterable[Any]) -> Tree:
+        return _nest(self.space, iter(parts))
+
+    def as_batch(self, value: Tree) -> tuple[Tree, bool]:
+        """`value` as arrays with a leading batch dimension, and whether it had one already."""
+        arrays, sizes = [], set()
+        for (name, leaf), part in zip(self.leaves.items(), self.flatten(value), strict=True):
+            array = np.asarray(part, leaf.dtype)
+            if array.shape == leaf.shape:
+                array = array[None]
+                sizes.add(None)
+            elif array.shape[1:] == leaf.shape:
+                sizes.add(len(array))
+            else:
+                raise SpaceError(f"{name} has shape {array.shape}, not {leaf.shape} or a batch of that.")
+            arrays.append(array)
+        if len(sizes) > 1:
+            raise SpaceError(f"The parts of a value have different batch sizes: {[a.shape for a in arrays]}.")
+        return self.nest(arrays), sizes != {None}
+
+
+def _walk(space: Space, name: str, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Space]]:
+    if len(path) > MAX_NESTING:
+        raise SpaceError(f"The {name} space is nested more than {MAX_NESTING} deep.")
+    if isinstance(space, _LEAVES):
+        yield path, space
+    elif isinstance(space, spaces.Dict | spaces.Tuple) and len(space):
+        for key, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
+            yield from _walk(part, name, (*path, key))
+    else:
+        raise SpaceError(
+            f"The {'.'.join([name, *map(str, path)])} space {space!r} isn't supported. Use Gymnasium's Box, "
+            "Discrete, MultiDiscrete or MultiBinary, or a Dict or Tuple of those."
+        )
+
+
+def _nest(space: Space, parts: Iterator[Any]) -> Tree:
+    if isinstance(space, _LEAVES):
+        return next(parts)
+    if isinstance(space, spaces.Dict):
+        return {key: _nest(part, parts) for key, part in space.items()}
+    return tuple(_nest(part, parts) for part in space)  # type: ignore[attr-defined]
+
+
+def map_tree(function: Callable[[Any], Any], tree: Tree) -> Tree:
+    if isinstance(tree, dict):
+        return {key: map_tree(function, part) for key, part in tree.items()}
+    return tuple(map_tree(function, part) for part in tree) if isinstance(tree, tuple) else function(tree)
+
+
+def is_image(space: Space) -> bool:
+    """SB3's rule: three dimensions of uint8 over the whole range."""
+    if not isinstance(space, spaces.Box) or len(space.shape) != 3 or space.dtype != np.uint8:
+        return False
+    return bool((space.low == 0).all() and (space.high == 255).all())
+
+
+def require_same(kind: str, found: Space, expected: Space) -> None:
+    if found != expected:
+        raise SpaceError(f"The {kind} space is {found}, but {expected} is needed.")
+
+
+def describe(space: Any) -> dict[str, Any]:
+    """Plain data and arrays from which `rebuild` makes an equal space."""
+    if isinstance(space, spaces.Dict):
+        return {"type": "Dict", "parts": [[key, describe(part)] for key, part in space.items()]}
+    if isinstance(space, spaces.Tuple):
+        return {"type": "Tuple", "parts": [describe(part) for part in space]}
+    if isinstance(space, spaces.Box):
+        return {"type": "Box", "low": space.low, "high": space.high}
+    if isinstance(space, spaces.Discrete):
+        return {"type": "Discrete", "n": int(space.n), "start": int(space.start), "dtype": str(space.dtype)}
+    if isinstance(space, spaces.MultiDiscrete):
+        return {"type": "MultiDiscrete", "nvec": space.nvec, "start": space.start}
+    return {"type": "MultiBinary", "n": np.asarray(space.n).tolist()}
+
+
+def rebuild(data: dict[str, Any]) -> Space:
+    match data["type"]:
+        case "Dict":
+            return spaces.Dict([(key, rebuild(part)) for key, part in data["parts"]])
+        case "Tuple":
+            return spaces.Tuple([rebuild(part) for part in data["parts"]])
+        case "Box":
+            return spaces.Box(data["low"], data["high"], data["low"].shape, data["low"].dtype)
+        case "Discrete":
+            dtype = {} if data["dtype"] == "int64" else {"dtype": data["dtype"]}  # older Gymnasium has no choice
+            return spaces.Discrete(data["n"], start=data["start"], **dtype)
+        case "MultiDiscrete":
+            return spaces.MultiDiscrete(data["nvec"], data["nvec"].dtype, start=data["start"])
+        case "MultiBinary":
+            return spaces.MultiBinary(data["n"])
+    raise KeyError(f"a known kind of space, not {data['type']!r}")

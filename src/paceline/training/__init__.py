@@ -1,0 +1,11 @@
+"""Agents, and the loop, sampler and evaluation that they share."""
+
+from paceline.training.agent import Agent
+from paceline.training.callbacks import Callback
+from paceline.training.evaluation import Evaluation, evaluate
+from paceline.training.learner import captured, captured_in_eval_mode  # noqa: F401
+from paceline.training.off_policy import OffPolicyAgent  # noqa: F401
+from paceline.training.on_policy import OnPolicyAgent  # noqa: F401
+from paceline.training.sampler import Sampler, StepProcessor
+
+__all__ = ["Agent", "Callback", "Evaluation", "Sampler", "StepProcessor", "evaluate"]

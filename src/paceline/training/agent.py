@@ -1,0 +1,228 @@
+"""What users hold: learn, predict, save and load."""
+
+import contextlib
+import math
+import warnings
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Literal, Self
+
+import numpy as np
+
+from paceline import archive, engine
+from paceline.envs import EnvLike, Envs, make_envs
+from paceline.errors import SettingError
+from paceline.reporting.episodes import Tally
+from paceline.reporting.logger import ConsoleOutput, Logger, Output, TensorBoardOutput
+from paceline.spaces import Tree, require_same
+from paceline.training import model_file
+from paceline.training.actors import StatisticsTracker
+from paceline.training.callbacks import Callback, as_callbacks
+from paceline.training.kinds import NONE, Either, Whole
+from paceline.training.learner import Learner, seed_globally
+from paceline.training.loop import Budget, Loop
+from paceline.training.progress import Progress
+from paceline.training.sampler import Sampler
+from paceline.training.settings import convert, describe
+
+Hook = Callable[..., bool] | None
+_INFO_RECORDS = 10_000
+
+
+class _ClassMethodOnly(classmethod):  # type: ignore[type-arg]
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        method = super().__get__(instance, owner)
+
+        def warn_and_load(*args: Any, **kwargs: Any) -> Any:
+            name = type(instance).__name__
+            warnings.warn(f"load gives a new agent and leaves this one as it is. Write model = {name}.load(...).", stacklevel=2)
+            return method(*args, **kwargs)
+
+        return method if instance is None else warn_and_load
+
+
+class Agent(Learner):
+    """The base of every algorithm. Each setting is a keyword argument here, and an attribute afterwards.
+
+    Args:
+        policy: "MlpPolicy", "MultiInputPolicy", "CnnPolicy", or a subclass of the algorithm's policy.
+        env: An id, a Gymnasium env, a function that makes one, or a Gymnasium vector env.
+        n_envs: How many envs to make from an id or a function.
+    """
+
+    default_log_interval: ClassVar[int] = 1
+
+    def __init__(self, policy: Any, env: EnvLike, *learning_rate: Any, n_envs: int | None = None, **settings: Any) -> None:
+        if len(learning_rate) + ("learning_rate" in settings) > 1:
+            raise TypeError(f"{type(self).__name__} takes only policy, env and learning_rate by position.")
+        settings.update(zip(["learning_rate"], learning_rate, strict=False))
+        checked = self.Settings.create(type(self).__name__, settings)
+        entropy = seed_globally(checked.seed)
+        envs = make_envs(env, convert("n_envs", n_envs, Either(NONE, Whole(1))))
+        self._assemble(policy, envs.observation_space, envs.action_space, checked, entropy, envs.num_envs)
+        self.set_env(envs)
+
+    def _assemble(self, policy: Any, observation_space: Any, action_space: Any, settings: Any, entropy: int, n_envs: int) -> None:
+        self.n_envs = n_envs
+        self.tally = Tally(recent=deque(maxlen=settings.stats_window_size))
+        self.budget = Budget()
+        self.logger = Logger()
+        self.is_stopping = False
+        self._sampler: Sampler | None = None
+        self._env_recipe: dict[str, Any] | None = None
+        self._build(policy, observation_space, action_space, settings, entropy)
+        self.sync()
+
+    def __repr__(self) -> str:
+        env = self.env.name if self.env else "no env"
+        policy = getattr(self._policy_choice, "__name__", self._policy_choice)
+        settings = describe({"n_envs": self.n_envs} | self.settings.changed())
+        weights = sum(each.numel() for each in self.policy.parameters() if each.requires_grad)
+        return f"<{type(self).__name__}({policy}, {env}, {settings}): {weights:,} weights, {self.num_timesteps:,} steps>"
+
+    @property
+    def num_timesteps(self) -> int:
+        return self.tally.steps
+
+    @property
+    def progress_remaining(self) -> float:
+        return self.budget.remaining(self.tally)
+
+    @property
+    def sampler(self) -> Sampler:
+        if self._sampler is None:
+            raise SettingError("This agent has no env. Pass env= to load, or call set_env.")
+        return self._sampler
+
+    @property
+    def env(self) -> Envs | None:
+        return self._sampler and self._sampler.envs
+
+    def get_env(self) -> Envs | None:
+        return self.env
+
+    def set_env(self, env: EnvLike) -> None:
+        """Trains on other envs from now on. They need the same spaces, and may be more or fewer."""
+        envs = make_envs(env, self.n_envs if isinstance(env, str) else None)
+        require_same("env's observation", envs.observation_space, self.observation_space)
+        require_same("env's action", envs.action_space, self.action_space)
+        # A seed that depends on the step count keeps a continued run from seeing its first episodes again.
+        seed = int(self.seed_for("sampler", self.num_timesteps).generate_state(1, np.uint64)[0])
+        sampler = Sampler(envs, self.policy, seed=seed, history=_INFO_RECORDS, eager=self.is_eager)
+        if self.settings.seed is None:
+            sampler._env_seed = None  # the user may have seeded the envs
+        sampler.tally = self.tally
+        if self.policy.normalizer.is_active:
+            tracker = StatisticsTracker(self.policy.normalizer, self.now.gamma, envs, sampler.live)
+            sampler.before_acting = engine.capture(tracker.track, eager=self.is_eager)
+        self.n_envs, self._sampler, self._env_recipe = envs.num_envs, sampler, model_file.env_recipe(envs)
+        self._adopted = None
+        self.sync()
+
+    def sync(self) -> None:
+        if self._adopted is not self.settings or self.now.schedules:
+            self.refresh(self.progress_remaining)
+
+    def configure(self) -> None:
+        if self._sampler:
+            self._sampler.info_interval = self.settings.info_interval
+
+    def learn(
+        self,
+        total_timesteps: float | None = None,
+        callback: Callback | Sequence[Callback] | None = None,
+        log_interval: int | Literal["default"] | None = "default",
+        tb_log_name: str | None = None,
+        reset_num_timesteps: bool = True,
+        progress_bar: bool = False,
+        *,
+        total_episodes: int | None = None,
+    ) -> Self:
+        """Trains for `total_timesteps` steps or `total_episodes` episodes, whichever comes first.
+
+        A budget of steps is rounded up to whole rollouts. With `reset_num_timesteps=False`, counts,
+        schedules and open episodes go on from where they are, and the budget is additional.
+        """
+        if total_timesteps is None and total_episodes is None:
+            raise SettingError("learn needs total_timesteps or total_episodes.")
+        steps = math.inf if total_timesteps is None else convert("total_timesteps", total_timesteps, Whole(0))
+        episodes = math.inf if total_episodes is None else convert("total_episodes", total_episodes, Whole(0))
+        log_interval = self.default_log_interval if log_interval == "default" else log_interval
+        interval = convert("log_interval", log_interval, Either(NONE, Whole(1)))
+        callbacks = as_callbacks(callback) + ([Progress()] if progress_bar else [])
+        self.sampler.reset_rate()
+        if reset_num_timesteps:
+            self.restart()
+        self.budget, self.is_stopping = Budget(self.tally.steps + steps, self.tally.episodes + episodes), False
+        with contextlib.ExitStack() as stack:
+            outputs: list[Output] = [ConsoleOutput()] if self.settings.verbose else []
+            if self.settings.tensorboard_log is not None:
+                outputs.append(TensorBoardOutput(self.settings.tensorboard_log, tb_log_name or type(self).__name__, reset_num_timesteps))
+            for output in outputs:
+                self.logger.outputs.append(output)
+                stack.callback(output.close)
+                stack.callback(self.logger.outputs.remove, output)
+            Loop(self, callbacks, interval).run()
+        return self
+
+    def stop(self) -> None:
+        """Ends `learn` after the current step or update. For use in a callback."""
+        self.is_stopping = True
+
+    def predict(
+        self, observation: Tree, state: Any = None, episode_start: Any = None, deterministic: bool = False
+    ) -> tuple[np.ndarray, Any]:
+        """See `Policy.predict`."""
+        return self.policy.predict(observation, state, episode_start, deterministic)
+
+    def explain(self) -> str:
+        """What runs natively, what goes through PyTorch, and why."""
+        acting = [self._sampler.act, self._sampler.before_acting] if self._sampler else []
+        functions = [each for each in (*acting, *self._captured.values()) if isinstance(each, engine.Captured)]
+        return "\n".join(str(function.explain()) for function in functions)
+
+    def save(self, path: archive.File) -> None:
+        """Writes the settings, policy, optimisers and counters. A path without a suffix gets `.zip`."""
+        model_file.save(self, path)
+
+    @_ClassMethodOnly
+    def load(
+        cls: Any,
+        path: archive.File,
+        env: EnvLike | None = None,
+        device: str = "auto",
+        custom_objects: dict[str, Any] | None = None,
+        **overrides: Any,
+    ) -> Any:
+        """A saved agent. `custom_objects` and `overrides` both replace saved settings."""
+        agent = model_file.load(cls, path, {"device": device, **(custom_objects or {}), **overrides})
+        if env is not None:
+            agent.set_env(env)
+        return agent
+
+    # What the loop asks of an algorithm.
+
+    def restart(self) -> None:
+        """Counts from zero again, with new episodes."""
+        self.tally.steps = self.tally.episodes = 0
+        self.tally.recent.clear()
+        self.sampler.reset()
+
+    def collect(self, on_step: Hook, on_episodes: Hook) -> bool:
+        """Samples for the next update. False if it was stopped before there was enough."""
+        raise NotImplementedError
+
+    def train(self) -> None:
+        """Learns from what has been sampled."""
+        raise NotImplementedError
+
+    def log_count(self, iterations: int) -> int:
+        """What `log_interval` counts."""
+        return iterations
+
+    def rollout_statistics(self) -> dict[str, float]:
+        return {}
+
+    def train_statistics(self) -> dict[str, float]:
+        rate = next(iter(self.optimizers.values())).param_groups[0]["lr"]
+        return {"n_updates": self.n_updates, "learning_rate": rate, **self.metrics.drain()}

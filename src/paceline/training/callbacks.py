@@ -1,0 +1,60 @@
+"""Hooks into the training loop."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+from paceline import engine
+from paceline.errors import SettingError
+from paceline.experience import Transition
+from paceline.reporting.episodes import Episode
+
+
+class Callback:
+    """Override the hooks that you need: the others cost nothing.
+
+    A hook may assign settings (`agent.ent_coef = 0.01`), which hold from the next update, and may
+    call `agent.stop()`.
+    """
+
+    _only_reads: ClassVar[bool] = False
+    """It changes nothing that a tape depends on, so guards need no new check after it."""
+
+    def on_training_start(self, agent: Any) -> None: ...
+
+    def on_rollout_start(self, agent: Any) -> None: ...
+
+    def on_step(self, agent: Any, step: Transition) -> None: ...
+
+    def on_episode_end(self, agent: Any, episode: Episode) -> None: ...
+
+    def on_rollout_end(self, agent: Any) -> None: ...
+
+    def on_update_end(self, agent: Any) -> None: ...
+
+    def on_training_end(self, agent: Any) -> None:
+        """Also called when training ends with an exception."""
+
+
+def as_callbacks(callback: Callback | Sequence[Callback] | None) -> list[Callback]:
+    callbacks = [] if callback is None else list(callback) if isinstance(callback, Sequence) else [callback]
+    for each in callbacks:
+        if not isinstance(each, Callback):
+            raise SettingError(f"A callback must be an instance of a subclass of paceline.Callback, not {each!r}.")
+    return callbacks  # type: ignore[return-value]
+
+
+def hook(name: str, callbacks: list[Callback], agent: Any) -> Callable[..., None] | None:
+    """One function that calls the hook `name` of all callbacks that have it, or None if none does."""
+    listeners = [each for each in callbacks if getattr(getattr(each, name), "__func__", None) is not vars(Callback)[name]]
+    methods = [getattr(each, name) for each in listeners]
+    only_reads = all(each._only_reads for each in listeners)
+
+    def call(*args: Any) -> None:
+        for method in methods:
+            if only_reads:
+                method(agent, *args)
+            else:
+                with engine.unsteady():
+                    method(agent, *args)
+
+    return call if listeners else None

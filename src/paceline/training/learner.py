@@ -1,0 +1,196 @@
+"""What an algorithm has to work with: settings, a policy, optimisers, captured methods and metrics."""
+
+import dataclasses
+import inspect
+import random
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from gymnasium import Space, spaces
+from torch import nn
+from torch.optim import Optimizer
+
+from paceline import engine
+from paceline.errors import SettingError, SpaceError, suggest
+from paceline.policies import CombinedExtractor, NatureCNN, recipes
+from paceline.policies.networks import NetworkPolicy
+from paceline.training.settings import Now, Settings
+
+_EXTRACTORS = {"MlpPolicy": None, "MultiInputPolicy": CombinedExtractor, "CnnPolicy": NatureCNN}
+_STREAMS = ("weights", "updates", "predict", "sampler", "draws")
+
+
+class captured:
+    """Marks a method of an agent to run on a tape, with the agent's random numbers and the policy in train mode."""
+
+    training = True
+
+    def __init__(self, func: Callable[..., Any]) -> None:
+        self.func = func
+
+    def __get__(self, agent: Any, owner: type | None = None) -> Any:
+        if agent is None:
+            return self
+        try:
+            return agent._captured[self]
+        except KeyError:
+            method, training = self.func.__get__(agent), self.training
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            with agent.policy.in_mode(training):
+                return method(*args, **kwargs)
+
+        run.__qualname__ = f"{type(agent).__name__}.{self.func.__name__}"
+        return agent._captured.setdefault(self, engine.capture(run, generator=agent.generator, eager=agent.is_eager))
+
+
+class captured_in_eval_mode(captured):
+    training = False
+
+
+class _Setting:
+    """Lets `agent.gamma` read, and `agent.gamma = 0.9` change, a field of `agent.settings`."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, agent: Any, owner: type | None = None) -> Any:
+        return self if agent is None else getattr(agent.settings, self._name)
+
+    def __set__(self, agent: Any, value: Any) -> None:
+        if agent.settings.is_fixed(self._name):
+            name = type(agent).__name__
+            raise SettingError(f"{self._name} can't change once an agent is built. Pass it to {name}() or {name}.load().")
+        agent.settings = dataclasses.replace(agent.settings, **{self._name: value})
+
+
+class Learner:
+    Settings: ClassVar[type[Settings]] = Settings
+    policy_class: ClassVar[type[NetworkPolicy]]
+    action_spaces: ClassVar[dict[str, Callable[[Space], bool]]]
+    """A test for each kind of action space that the algorithm serves."""
+
+    settings: Any
+    policy: Any
+
+    def __init_subclass__(cls) -> None:
+        fields = dataclasses.fields(cls.Settings)
+        for field in fields:
+            setattr(cls, field.name, _Setting(field.name))
+        keyword, either = inspect.Parameter.KEYWORD_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
+        rate, *others = (inspect.Parameter(field.name, keyword, default=field.default) for field in fields)
+        if not any("__init__" in vars(base) for base in cls.__mro__ if not base.__module__.startswith(("paceline.", "builtins"))):
+            leading = inspect.Parameter("policy", either), inspect.Parameter("env", either), rate.replace(kind=either)
+            cls.__signature__ = inspect.Signature([*leading, inspect.Parameter("n_envs", keyword, default=None), *others])  # type: ignore[attr-defined]
+
+    def _build(self, policy: Any, observation_space: Space, action_space: Space, settings: Settings, entropy: int) -> None:
+        self._check_action_space(action_space)
+        self.settings, self._adopted = settings, None
+        self.observation_space, self.action_space = observation_space, action_space
+        self._entropy, self._policy_choice = entropy, policy
+        self.now = Now(settings)
+        self.metrics = engine.Averages()
+        self.generator = engine.Generator(self.seed_for("updates"))
+        self.optimizers: dict[str, Optimizer] = {}
+        self.variables: dict[str, nn.Parameter] = {}
+        """Trained tensors outside the policy. They are saved with the agent."""
+        self.n_updates = 0
+        self._captured: dict[captured, engine.Captured] = {}
+        self._rates: dict[tuple[int, int], float] = {}
+
+        kwargs = dict(settings.policy_kwargs or {})
+        default_class, default_kwargs = self.default_optimizer()
+        self._optimizer_class = kwargs.pop("optimizer_class", default_class)
+        self._optimizer_kwargs = kwargs.pop("optimizer_kwargs", None)
+        if self._optimizer_kwargs is None:
+            self._optimizer_kwargs = default_kwargs if self._optimizer_class is default_class else {}
+        if not (isinstance(self._optimizer_class, type) and issubclass(self._optimizer_class, Optimizer)):
+            raise SettingError(f"optimizer_class must be a class such as torch.optim.Adam, not {self._optimizer_class!r}.")
+        with engine.Generator(self.seed_for("weights")).lent_to_torch():
+            self.policy = self._make_policy(policy, kwargs)
+            self.policy.configure_predict(self.seed_for("predict"), self.is_eager)
+            self.now.adopt(settings)
+            self.now.advance(1.0)
+            self.setup()
+
+    def _make_policy(self, choice: Any, kwargs: dict[str, Any]) -> NetworkPolicy:
+        cls = choice if isinstance(choice, type) and issubclass(choice, self.policy_class) else self.policy_class
+        if cls is not choice and not (isinstance(choice, str) and choice in _EXTRACTORS):
+            hint = suggest(str(choice), _EXTRACTORS)
+            raise SettingError(f"The policy must be a name or a subclass of {cls.__name__}, not {choice!r}. {hint}")
+        if extractor := _EXTRACTORS.get(choice):
+            kwargs.setdefault("features_extractor_class", extractor)
+        options = self.policy_options()
+        for name in kwargs.keys() & options.keys():
+            raise SettingError(f"{name} is a setting of {type(self).__name__} itself. Move it out of policy_kwargs.")
+        return cls(self.observation_space, self.action_space, **options, **kwargs)
+
+    def _check_action_space(self, space: Space) -> None:
+        if not any(fits(space) for fits in self.action_spaces.values()):
+            algorithms = [cls for cls in recipes.descendants(Learner) if cls.__module__.startswith("paceline.algorithms")]
+            able = sorted({cls.__name__ for cls in algorithms if any(fits(space) for fits in cls.action_spaces.values())})
+            cure = f"These can: {', '.join(able)}." if able else "Wrap the env so that its actions are one of those."
+            raise SpaceError(f"{type(self).__name__} can't act in {space}: it needs {' or '.join(self.action_spaces)}. {cure}")
+
+    def seed_for(self, purpose: str, *more: int) -> np.random.SeedSequence:
+        return np.random.SeedSequence(self._entropy, spawn_key=(_STREAMS.index(purpose), *more))
+
+    @property
+    def is_eager(self) -> bool:
+        return bool(self.settings.engine == "eager")
+
+    def add_optimizer(self, name: str, parameters: Any, plain: bool = False) -> Optimizer:
+        """An optimiser that follows the learning rate and is saved. `plain` ignores `optimizer_class`."""
+        cls, kwargs = (torch.optim.Adam, {}) if plain else (self._optimizer_class, self._optimizer_kwargs)
+        try:
+            self.optimizers[name] = engine.make_optimizer(cls, parameters, lr=self.now.numbers["learning_rate"], **kwargs)
+        except TypeError as error:
+            raise SettingError(f"optimizer_kwargs {kwargs} don't suit {cls.__name__}: {error}") from None
+        return self.optimizers[name]
+
+    def refresh(self, progress_remaining: float) -> None:
+        """Brings `now` and the learning rates up to date with the settings and schedules."""
+        changed = self._adopted is not self.settings
+        if changed:
+            self._adopted = self.settings
+            self.now.adopt(self.settings)
+        self.now.advance(progress_remaining)
+        if changed:
+            self.configure()
+            engine.recheck()
+        for optimizer in self.optimizers.values():
+            for i, group in enumerate(optimizer.param_groups):
+                rate = self.now.numbers.get(group.get("setting")) if "setting" in group else None
+                rate = self.now.numbers["learning_rate"] if rate is None else rate
+                if self._rates.get(key := (id(optimizer), i)) != rate:  # so a rate set by hand stays until then
+                    group["lr"] = self._rates[key] = rate
+
+    def default_optimizer(self) -> tuple[type[Optimizer], dict[str, Any]]:
+        return torch.optim.Adam, {}
+
+    def policy_options(self) -> dict[str, Any]:
+        """The policy's arguments that come from settings."""
+        shared = {"normalize", "use_sde", "dueling"} & self.settings.kinds().keys()
+        return {name: getattr(self.settings, name) for name in sorted(shared)}
+
+    def setup(self) -> None:
+        """Makes the optimisers, once the policy exists."""
+
+    def configure(self) -> None:
+        """Applies the settings, at the start and after any has changed."""
+
+
+def is_discrete(space: Space) -> bool:
+    return isinstance(space, spaces.Discrete)
+
+
+def seed_globally(seed: int | None) -> int:
+    """Gives an agent's entropy. A seed also goes to the global generators once, since users' envs rely on them."""
+    if seed is None:
+        return int(torch.randint(2**62, ()))
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+    return seed

@@ -1,0 +1,188 @@
+"""Algorithms that learn from replay."""
+
+import math
+import warnings
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from torch import Tensor
+
+from paceline import archive
+from paceline.errors import UnknownSettingError, suggest
+from paceline.experience import Batch, Replay
+from paceline.policies import ActionNoise, NoisyPolicy, Policy, RandomPolicy, recipes
+from paceline.schedules import Schedule
+from paceline.training import kinds
+from paceline.training.agent import Agent, Hook
+from paceline.training.kinds import FIXED, NONE, Choice, Custom, Either, Instance, Number, Whole
+from paceline.training.settings import Settings
+
+_RISING_BETA = Schedule.linear(0.4, 1.0)
+_PRIORITY_FLOOR = 1e-6  # so that no transition becomes impossible to draw
+
+
+def _frequency(value: Any) -> int | tuple[int, str]:
+    if not isinstance(value, tuple | list):
+        return Whole(1).convert(value)
+    if len(value) != 2:
+        raise kinds.Unacceptable
+    return Whole(1).convert(value[0]), Choice("step", "episode").convert(value[1])
+
+
+def _replay_class(value: Any) -> type[Replay]:
+    for cls in recipes.descendants(Replay):
+        if value is cls or value == cls.__name__:
+            return cls
+    raise kinds.Unacceptable
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class OffPolicySettings(Settings):
+    buffer_size: Annotated[int, Whole(1), FIXED] = 1_000_000
+    learning_starts: kinds.CountFromZero = 100
+    batch_size: kinds.Count = 256
+    tau: kinds.Fraction = 0.005
+    train_freq: Annotated[int | tuple[int, str], Custom(_frequency, "a count of steps, or (count, 'episode')")] = 1
+    gradient_steps: Annotated[int, Whole(-1)] = 1
+    n_steps: kinds.Count = 1
+    prioritized_replay: kinds.FixedFlag = False
+    prioritized_replay_alpha: Annotated[float, Number(0, 10, above=True, varies=False), FIXED] = 0.6
+    prioritized_replay_beta: Annotated[kinds.Scheduled | None, Either(NONE, Number(0, 1))] = None
+    """None rises from 0.4 to 1, as in Schaul et al. (2016)."""
+    replay_buffer_class: Annotated[type[Replay] | None, Either(NONE, Custom(_replay_class, "a subclass of Replay")), FIXED] = None
+    replay_buffer_kwargs: Annotated[dict[str, Any] | None, kinds.KWARGS, FIXED] = None
+    optimize_memory_usage: kinds.Flag = False
+    """SB3's switch. Here each observation is stored once either way."""
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class ActorCriticSettings(OffPolicySettings):
+    critic_learning_rate: kinds.OptionalWeight = None
+    action_noise: Annotated[ActionNoise | None, Either(NONE, Instance(ActionNoise, "a paceline ActionNoise"))] = None
+
+
+class OffPolicyAgent(Agent):
+    """A subclass writes `update`, which takes one gradient step."""
+
+    Settings = OffPolicySettings
+    default_log_interval = 4
+
+    def update(self, batch: Batch) -> Tensor:
+        """Gives each transition's absolute TD error, for its priority."""
+        raise NotImplementedError
+
+    def rewards(self, batch: Batch) -> Tensor:
+        return self.policy.normalizer.scale_reward(batch.reward)
+
+    def add_actor_and_critic_optimizers(self) -> None:
+        actor, critic = self.policy.actor, self.policy.critic
+        actor.optimizer = self.add_optimizer("actor", actor.parameters())
+        group = {"params": critic.trained_parameters(), "setting": "critic_learning_rate"}
+        critic.optimizer = self.add_optimizer("critic", [group])
+
+    def _assemble(self, *args: Any) -> None:
+        self._replay: Replay | None = None
+        self._noise: ActionNoise | None = None
+        self._explorer: Policy | None = None
+        self._is_warm = False
+        self._collected = 0
+        super()._assemble(*args)
+        self._random_policy = RandomPolicy(self.observation_space, self.action_space)
+
+    @property
+    def replay_buffer(self) -> Replay:
+        """Made on first use, so that an agent that is only loaded to act needs no memory for it."""
+        if self._replay is None:
+            self._replay = self._make_replay()
+        return self._replay
+
+    def _make_replay(self) -> Replay:
+        settings = self.settings
+        cls, options = settings.replay_buffer_class or Replay, settings.replay_buffer_kwargs or {}
+        alpha = settings.prioritized_replay_alpha if settings.prioritized_replay else 0.0
+        ours = {"n_steps": settings.n_steps, "alpha": alpha, "seed": self.seed_for("draws", self.num_timesteps)}
+        known = recipes.keywords_of(cls) - {*ours, "gamma", "beta", "capacity", "observation_space", "action_space", "n_envs"}
+        for name in options.keys() - known:
+            raise UnknownSettingError(f"replay_buffer_kwargs can't hold {name!r} for {cls.__name__}. {suggest(name, known)}")
+        return cls(settings.buffer_size, self.observation_space, self.action_space, self.n_envs, **ours, **options)
+
+    def save_replay_buffer(self, path: archive.File) -> None:
+        self.replay_buffer.save(path)
+
+    def load_replay_buffer(self, path: archive.File) -> None:
+        self.replay_buffer.restore(path)
+        if self._sampler and self._sampler.open_episodes[1].any():
+            self.replay_buffer.store.cut()
+
+    def configure(self) -> None:
+        super().configure()
+        settings = self.settings
+        self._period = settings.train_freq if isinstance(settings.train_freq, tuple) else (settings.train_freq, "step")
+        if sde := getattr(self.policy, "sde", None):
+            rollout = self._period[0] if self._period[1] == "step" else math.inf
+            sde.period = settings.sde_sample_freq if settings.sde_sample_freq > 0 else rollout
+        noise = getattr(settings, "action_noise", None)
+        if self._explorer is None or noise is not self._noise:
+            self._noise, self._explorer = noise, self.policy if noise is None else NoisyPolicy(self.policy, noise)
+        if self._sampler and self._sampler.buffer is None:
+            if self.replay_buffer.store.n_envs != self.n_envs:
+                old, self._replay = self.replay_buffer, self._make_replay()
+                self._replay.take_over(old)
+            self.replay_buffer.connect(self._sampler.envs)
+            self._sampler.buffer = self.replay_buffer
+
+    def is_warming_up(self) -> bool:
+        """Whether it is too early to learn: also after loading without the replay, until that has filled again."""
+        settings = self.settings
+        if self.num_timesteps <= settings.learning_starts:
+            return True
+        if not self._is_warm:
+            needed = min(settings.learning_starts, self.replay_buffer.capacity // 2)
+            self._is_warm = len(self.replay_buffer) >= max(needed, 1)
+        return not self._is_warm
+
+    def learn(self, *args: Any, **kwargs: Any) -> Any:
+        resumes = not kwargs.get("reset_num_timesteps", args[4] if len(args) > 4 else True)
+        if resumes and self.num_timesteps > self.settings.learning_starts and self.is_warming_up():
+            warnings.warn(
+                "The replay is nearly empty, so the policy gathers learning_starts steps before it learns again. "
+                "Use save_replay_buffer and load_replay_buffer to go on without a pause.",
+                stacklevel=2,
+            )
+        return super().learn(*args, **kwargs)
+
+    def collect(self, on_step: Hook, on_episodes: Hook) -> bool:
+        self.sync()
+        sampler, tally, (count, unit) = self.sampler, self.tally, self._period
+        at_random = tally.steps < self.settings.learning_starts and not getattr(self.settings, "use_sde_at_warmup", False)
+        behaviour = self._random_policy if at_random else self._explorer
+        if sampler.policy is not behaviour:
+            sampler.policy = behaviour
+        steps, episodes = tally.steps, tally.episodes
+        if unit == "step":
+            is_whole = sampler.collect(count, None, on_step, on_episodes) == count
+        else:  # an episode may never end, so the budget bounds it too
+            limit = None if self.budget.steps == math.inf else math.ceil((self.budget.steps - steps) / self.n_envs)
+            sampler.collect(limit, count, on_step, on_episodes)
+            is_whole = not self.is_stopping
+        self._collected = tally.steps - steps
+        return is_whole or tally.episodes - episodes >= count
+
+    def train(self) -> None:
+        self.sync()
+        if self.is_warming_up():
+            return
+        settings, replay, numbers = self.settings, self.replay_buffer, self.now.numbers
+        replay.n_steps, replay.gamma = settings.n_steps, numbers["gamma"]
+        if settings.prioritized_replay:
+            beta = numbers.get("prioritized_replay_beta")
+            replay.beta = _RISING_BETA(self.progress_remaining) if beta is None else beta
+        for _ in range(settings.gradient_steps if settings.gradient_steps >= 0 else self._collected):
+            batch = replay.draw(settings.batch_size)
+            errors = self.update(batch.tensors)
+            self.n_updates += 1
+            if settings.prioritized_replay:
+                replay.update_priorities(batch.arrays.index, errors.numpy() + _PRIORITY_FLOOR)
+
+    def log_count(self, iterations: int) -> int:
+        return self.tally.episodes

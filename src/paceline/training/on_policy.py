@@ -1,0 +1,116 @@
+"""Algorithms that learn from one rollout, then throw it away."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import torch
+from torch import Tensor
+
+from paceline.experience import Batch
+from paceline.experience.draws import new_stream
+from paceline.experience.rollout import Rollout
+from paceline.policies import ActorCriticPolicy
+from paceline.policies.actions import is_continuous
+from paceline.training import kinds
+from paceline.training.agent import Agent, Hook
+from paceline.training.learner import captured_in_eval_mode, is_discrete
+from paceline.training.settings import Settings
+
+_NO_CUSTOM_BUFFER = kinds.Custom(kinds.NONE.convert, "None: to change what is stored, set agent.sampler.processor")
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class OnPolicySettings(Settings):
+    n_steps: kinds.Count = 2048
+    gae_lambda: kinds.Fraction = 0.95
+    normalize_advantage: kinds.Flag = True
+    critic_learning_rate: kinds.OptionalWeight = None
+    use_sde: kinds.FixedFlag = False
+    sde_sample_freq: kinds.CountOrAuto = -1
+    rollout_buffer_class: Annotated[None, _NO_CUSTOM_BUFFER] = None
+    rollout_buffer_kwargs: Annotated[None, _NO_CUSTOM_BUFFER] = None
+
+
+class OnPolicyAgent(Agent):
+    """A subclass writes `update`, which reads `self.rollout`."""
+
+    Settings = OnPolicySettings
+    policy_class = ActorCriticPolicy
+    action_spaces = {"a Discrete": is_discrete, "a Box of floats": is_continuous}  # noqa: RUF012
+
+    policy: ActorCriticPolicy
+    rollout: Rollout
+
+    def update(self) -> None:
+        raise NotImplementedError
+
+    def advantages(self, batch: Batch) -> Tensor:
+        advantages = batch.extras["advantage"]
+        if self.now.normalize_advantage and len(advantages) > 1:
+            return (advantages - advantages.mean()) / (advantages.std() + 1e-8)
+        return advantages
+
+    def default_optimizer(self) -> tuple[type[torch.optim.Optimizer], dict[str, Any]]:
+        return torch.optim.Adam, {"eps": 1e-5}
+
+    def setup(self) -> None:
+        self.policy.optimizer = self.add_optimizer("policy", self.policy.parameters())
+        self._stream = new_stream(self.seed_for("draws"))
+        self._is_spent = True
+
+    def configure(self) -> None:
+        super().configure()
+        settings, optimizer = self.settings, self.policy.optimizer
+        if self.policy.sde:
+            self.policy.sde.period = settings.sde_sample_freq if settings.sde_sample_freq > 0 else settings.n_steps
+        if settings.critic_learning_rate is not None and len(optimizer.param_groups) == 1:
+            critic, group = self.policy.critic_parameters(), optimizer.param_groups[0]
+            group["params"] = [weights for weights in group["params"] if weights not in set(critic)]
+            optimizer.add_param_group({"params": critic, "setting": "critic_learning_rate"})
+        if self._sampler and self._sampler.buffer is None:
+            self._new_rollout()
+
+    def _new_rollout(self) -> None:
+        spaces = self.observation_space, self.action_space
+        self.rollout = Rollout(self.settings.n_steps, *spaces, self.n_envs, self.policy.extras(), self._stream)
+        self.sampler.buffer, self._is_spent = self.rollout.store, True
+
+    def restart(self) -> None:
+        super().restart()
+        self._is_spent = True
+
+    def collect(self, on_step: Hook, on_episodes: Hook) -> bool:
+        self.sync()
+        if self._is_spent:
+            if self.rollout.store.length != self.settings.n_steps:
+                self._new_rollout()
+            self.rollout.store.clear()
+            self._is_spent = False
+        store = self.rollout.store
+        while (missing := store.length - store.written) > 0:  # a processor may hold steps back
+            if self.sampler.collect(missing, None, on_step, on_episodes) < missing or self.is_stopping:
+                break
+        return store.written == store.length
+
+    def train(self) -> None:
+        self.sync()
+        self._is_spent = True
+        if len(self.rollout.store):
+            numbers = self.now.numbers
+            self.rollout.estimate_advantages(self._appraise, numbers["gamma"], numbers["gae_lambda"])
+            self.update()
+
+    @captured_in_eval_mode
+    def _appraise(self, batch: Batch) -> None:
+        with torch.no_grad():
+            batch.extras["value"].copy_(self.policy.predict_values(batch.observation).squeeze(1))
+            batch.discount.copy_(self.policy.predict_values(batch.next_observation).squeeze(1))
+            batch.reward.copy_(self.policy.normalizer.scale_reward(batch.reward))
+
+    def train_statistics(self) -> dict[str, float]:
+        statistics = super().train_statistics()
+        if self.n_updates and self._is_spent and len(self.rollout.store):
+            statistics["explained_variance"] = self.rollout.explained_variance()
+        if hasattr(self.policy, "log_std"):
+            statistics["std"] = self.policy.log_std.detach().exp().mean().item()
+        return statistics

@@ -1,0 +1,274 @@
+"""The only code that steps environments."""
+
+import numbers
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from paceline import engine
+from paceline.envs import EnvLike, make_envs
+from paceline.envs.protocol import copy_info
+from paceline.errors import EnvError, SettingError
+from paceline.experience import Replay, Transition
+from paceline.experience.store import Store, table
+from paceline.policies import Policy
+from paceline.reporting.episodes import Episode, Tally
+from paceline.spaces import require_same
+from paceline.training.actors import make_actor
+
+
+class StepProcessor:
+    """Turns each step into the transition that is pushed. This one leaves it as it is."""
+
+    def reset(self, env_index: int) -> None:
+        """An env is about to take the first step of an episode."""
+
+    def process(self, step: Transition) -> Transition | None:
+        """`step` is the processor's to change or keep. None pushes nothing."""
+        return step
+
+
+class InfoRecord(NamedTuple):
+    step: int
+    env_index: int
+    values: dict[str, float]
+
+
+class Sampler:
+    """Acts, steps the envs, and pushes the transitions to a buffer.
+
+    Args:
+        policy: A `Policy`, an object with SB3's `predict`, or a function from a batch of observations to actions.
+        buffer: Anything with `add(transition)`, or a list. Its transitions are its own to keep.
+        seed: Of the envs, and of a `Policy`'s random numbers.
+        info_interval: Every so many steps, the numbers in each env's `info` go to `info_records`.
+        history: How many `episodes` and `info_records` to keep. None keeps all.
+    """
+
+    def __init__(
+        self,
+        env: EnvLike,
+        policy: Any,
+        buffer: Any = None,
+        processor: StepProcessor | None = None,
+        *,
+        seed: int | None = None,
+        deterministic: bool = False,
+        info_interval: int | None = None,
+        history: int | None = None,
+        eager: bool = False,
+    ) -> None:
+        from paceline.training.kernels import count_step
+
+        if info_interval is not None and info_interval < 1:
+            raise SettingError(f"info_interval must be at least 1, or None, not {info_interval}.")
+        self.envs = envs = make_envs(env)
+        self.tally = Tally(recent=deque(maxlen=history))
+        self.info_interval = info_interval
+        self.info_records: deque[InfoRecord] = deque(maxlen=history)
+        self.before_acting: Callable[[], None] | None = None
+        self.generator = engine.Generator(seed)
+        self._deterministic, self._eager = deterministic, eager
+        # Hashed, so that the envs of neighbouring seeds share no stream.
+        self._env_seed = None if seed is None else int(np.random.SeedSequence([seed, 1]).generate_state(1)[0] >> 2)
+        self._needs_reset = True
+        self._buffer, self._processor = buffer, processor
+        self._count_step = count_step
+
+        n, layout = envs.num_envs, envs.observation_layout
+        observation, action, reward = layout.allocate(n), envs.action_layout.allocate(n), np.zeros(n, np.float32)
+        self.live = Transition(observation, action, reward, envs.next_observation, envs.terminated, envs.truncated, np.arange(n))
+        """The step in progress, in arrays that are overwritten."""
+        self._observations = list(zip(layout.flatten(observation), layout.flatten(envs.observation), strict=True))
+        self._returns, self._lengths = np.zeros(n), np.zeros(n, np.int64)
+        floats = [x for tree in (envs.next_observation, envs.observation) for x in layout.flatten(tree) if x.dtype.kind == "f"]
+        self._floats = table((x, x.size, x.itemsize) for x in floats).reshape(-1, 3)
+        self.policy = policy
+        self.reset_rate()
+
+    @property
+    def policy(self) -> Any:
+        return self._policy
+
+    @policy.setter
+    def policy(self, policy: Any) -> None:
+        envs, extras = self.envs, {}
+        if isinstance(policy, Policy):
+            require_same("env's observation", envs.observation_space, policy.observation_space)
+            require_same("env's action", envs.action_space, policy.action_space)
+            extras = policy.extras()
+        self.live.extras = {name: np.zeros((envs.num_envs, *shape), dtype) for name, (shape, dtype) in extras.items()}
+        self.act = make_actor(policy, envs, self.live, self._deterministic, generator=self.generator, eager=self._eager)
+        self._policy = policy
+        self._connect()
+
+    @property
+    def buffer(self) -> Any:
+        return self._buffer
+
+    @buffer.setter
+    def buffer(self, buffer: Any) -> None:
+        self._buffer = buffer
+        self._connect()
+
+    @property
+    def processor(self) -> StepProcessor | None:
+        return self._processor
+
+    @processor.setter
+    def processor(self, processor: StepProcessor | None) -> None:
+        self._processor = processor
+        self._connect()
+
+    def _connect(self) -> None:
+        buffer = self._buffer
+        store = buffer.store if isinstance(buffer, Replay) and type(buffer).add is Replay.add else buffer
+        self._push: Callable[[], None] | None = self._push_copy
+        if self._processor is None and isinstance(store, Store):
+            self._push = store.attach(self.live, self.envs.stepped)
+        elif self._processor is None and buffer is None:
+            self._push = None
+
+    def _push_copy(self) -> None:
+        transition: Transition | None = self.last_step()
+        if self._processor is not None and transition:
+            for env in transition.env_index[self._lengths[transition.env_index] == 1]:
+                self._processor.reset(int(env))
+            transition = self._processor.process(transition)
+        if transition is not None and self._buffer is not None:
+            if isinstance(self._buffer, Store) or not isinstance(transition, Transition) or len(transition):
+                (getattr(self._buffer, "add", None) or self._buffer.append)(transition)
+
+    def last_step(self) -> Transition:
+        """A copy of the last step, without any env that only reset in it."""
+        rows = np.flatnonzero(self.envs.stepped)
+        step = self.live.take(rows)
+        step.infos = [copy_info(self.envs.info(row)) for row in rows.tolist()]
+        return step
+
+    @property
+    def episodes(self) -> deque[Episode]:
+        return self.tally.recent
+
+    @property
+    def open_episodes(self) -> tuple[np.ndarray, np.ndarray]:
+        """The return and length so far in each env."""
+        return self._returns.copy(), self._lengths.copy()
+
+    @property
+    def steps_per_second(self) -> float:
+        """Since `reset_rate`, counting only the time spent sampling."""
+        return self._timed_steps / self._seconds if self._seconds else 0.0
+
+    def reset_rate(self) -> None:
+        self._timed_steps, self._seconds = 0, 0.0
+
+    def reset(self) -> None:
+        """Drops the open episodes. The envs reset before the next step, and are seeded only the first time."""
+        self._needs_reset = True
+
+    def _reset_now(self) -> None:
+        store = getattr(self._buffer, "store", self._buffer)
+        if isinstance(store, Store):
+            store.cut()
+        self.envs.reset(self._env_seed)
+        self._returns[:], self._lengths[:] = 0, 0
+        self._env_seed, self._needs_reset = None, False
+        self._refuse_non_finite(after_reset=True)
+
+    def step(self) -> Transition:
+        """One step of every env. Gives it as it was before the processor saw it."""
+        self.collect(1)
+        return self.last_step()
+
+    def collect(
+        self,
+        steps: int | None = None,
+        episodes: int | None = None,
+        on_step: Callable[[list[Episode]], bool | None] | None = None,
+        on_episodes: Callable[[list[Episode]], bool | None] | None = None,
+    ) -> int:
+        """Steps all envs `steps` times, or until `episodes` more have ended. Gives the steps taken.
+
+        `on_step` is called after each step with the episodes that ended in it, and `on_episodes`
+        only if any did. Either can stop the collection by returning True.
+        """
+        if steps is None and episodes is None and not (on_step or on_episodes):
+            raise SettingError("collect needs a number of steps or of episodes.")
+        envs, tally, live, clock = self.envs, self.tally, self.live, time.perf_counter
+        counting = envs.reward, envs.stepped, live.reward, self._returns, self._lengths, self._floats
+        last_episode = tally.episodes + episodes if episodes is not None else np.inf
+        taken, first_step, start = 0, tally.steps, clock()
+        try:
+            while (steps is None or taken < steps) and tally.episodes < last_episode:
+                if self._needs_reset:
+                    self._reset_now()
+                self._needs_reset = True  # unless the step gets to its end
+                for target, source in self._observations:
+                    target[...] = source
+                if self.before_acting:
+                    self.before_acting()
+                self.act()
+                ended = envs.step(live.action)
+                if (count := self._count_step(*counting)) < 0:
+                    self._refuse_non_finite(after_reset=False)
+                if self._push:
+                    self._push()
+                tally.steps += count
+                taken += 1
+                if self.info_interval and tally.steps % self.info_interval < count:
+                    self._record_infos()
+                finished = [self._finish_episode(env) for env in ended] if ended else ended
+                self._needs_reset = False
+                if hook := on_step or (on_episodes if ended else None):
+                    paused = clock()
+                    stop = hook(finished)  # type: ignore[arg-type]
+                    start += clock() - paused
+                    if stop:
+                        break
+        finally:
+            self._seconds += clock() - start
+            self._timed_steps += tally.steps - first_step
+        return taken
+
+    def _finish_episode(self, env: int) -> Episode:
+        success = self.envs.info(env).get("is_success")
+        success = None if success is None else bool(success)
+        episode = Episode(self._returns.item(env), self._lengths.item(env), env, self.envs.terminated.item(env), success)
+        self._returns[env] = self._lengths[env] = 0
+        self.tally.episodes += 1
+        self.tally.recent.append(episode)
+        return episode
+
+    def _record_infos(self) -> None:
+        for env in np.flatnonzero(self.envs.stepped).tolist():
+            self.info_records.append(InfoRecord(self.tally.steps, env, _numbers_in(self.envs.info(env))))
+
+    def _refuse_non_finite(self, after_reset: bool) -> None:
+        envs, layout = self.envs, self.envs.observation_layout
+        suspects = [("on reset", *item) for item in zip(layout.leaves, layout.flatten(envs.observation), strict=True)]
+        if not after_reset:
+            stepped = [*zip(layout.leaves, layout.flatten(envs.next_observation), strict=True), ("reward", self.live.reward)]
+            suspects = [("", *item) for item in stepped] + suspects
+        for when, name, array in suspects:
+            if len(bad := np.argwhere(~np.isfinite(array))):
+                env, *position = bad[0].tolist()
+                when = when or f"at step {self._lengths[env]} of its episode"
+                self._needs_reset = True
+                raise EnvError(
+                    f"{envs.name} (env {env}) gave {array[env, *position]} in {name}{position or ''} {when}, after "
+                    f"{self.tally.steps:,} steps in all. Nothing was learned from it. Make the env give finite numbers."
+                )
+
+
+def _numbers_in(info: dict[str, Any], prefix: str = "") -> dict[str, float]:
+    found = {}
+    for key, value in info.items():
+        if isinstance(value, dict):
+            found |= _numbers_in(value, f"{prefix}{key}/")
+        elif isinstance(value[()] if isinstance(value, np.ndarray) else value, numbers.Real | np.bool_):
+            found[f"{prefix}{key}"] = float(value)
+    return found

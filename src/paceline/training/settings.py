@@ -1,0 +1,139 @@
+"""An algorithm's settings: one dataclass that gives its keywords, defaults, checks, saved form and repr."""
+
+import dataclasses
+import functools
+import os
+import typing
+from dataclasses import dataclass
+from typing import Annotated, Any, Self
+
+import torch
+
+from paceline.errors import SettingError, UnknownSettingError, suggest
+from paceline.policies import recipes
+from paceline.schedules import Schedule
+from paceline.training import kinds
+from paceline.training.kinds import FIXED, FLAG, KWARGS, NONE, Choice, Custom, Either, Instance, Kind, Whole
+
+
+def _cpu(device: Any) -> str:
+    return Choice("auto", "cpu").convert(str(device))
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Settings:
+    learning_rate: kinds.Weight = 3e-4
+    gamma: kinds.Fraction = 0.99
+    normalize: Annotated[bool | dict[str, Any], Either(FLAG, Instance(dict, "a dict of options")), FIXED] = False
+    policy_kwargs: Annotated[dict[str, Any] | None, KWARGS, FIXED] = None
+    stats_window_size: Annotated[int, Whole(1), FIXED] = 100
+    info_interval: Annotated[int | None, Either(NONE, Whole(1))] = None
+    tensorboard_log: Annotated[Any, Either(NONE, Instance((str, os.PathLike), "a folder"))] = None
+    verbose: Annotated[int, Either(Choice(0, 1), Whole(0))] = 0
+    seed: Annotated[int | None, Either(NONE, Whole(0, 2**32 - 1)), FIXED] = None
+    device: Annotated[str, Custom(_cpu, "'auto' or 'cpu', since Paceline trains on the CPU only"), FIXED] = "auto"
+    engine: Annotated[str, Choice("auto", "eager"), FIXED] = "auto"
+
+    def __post_init__(self) -> None:
+        for name, kind in self.kinds().items():
+            object.__setattr__(self, name, convert(name, getattr(self, name), kind))
+
+    @classmethod
+    @functools.cache
+    def _annotations(cls) -> dict[str, tuple[Any, ...]]:
+        hints = typing.get_type_hints(cls, include_extras=True)
+        return {field.name: getattr(hints[field.name], "__metadata__", ()) for field in dataclasses.fields(cls)}
+
+    @classmethod
+    @functools.cache
+    def kinds(cls) -> dict[str, Kind]:
+        """A setting without a kind takes any value."""
+        anything = Instance(object, "anything")
+        notes = cls._annotations().items()
+        return {name: next((note for note in each if isinstance(note, Kind)), anything) for name, each in notes}
+
+    @classmethod
+    def is_fixed(cls, name: str) -> bool:
+        return FIXED in cls._annotations()[name]
+
+    @classmethod
+    def create(cls, owner: str, values: dict[str, Any]) -> Self:
+        for name in values.keys() - cls.kinds().keys():
+            raise UnknownSettingError(f"{owner} has no setting {name!r}. {suggest(name, [*cls.kinds(), 'n_envs'])}")
+        return cls(**values)
+
+    def changed(self) -> dict[str, Any]:
+        """Those that differ from their defaults."""
+        return {f.name: value for f in dataclasses.fields(self) if (value := getattr(self, f.name)) != f.default}
+
+    def encode(self) -> dict[str, Any]:
+        """As plain data. A schedule function becomes a table."""
+        values = {name: os.fspath(x) if isinstance(x, os.PathLike) else x for name, x in vars(self).items()}
+        for name, kind in self.kinds().items():
+            if kind.varies and callable(values[name]) and not isinstance(values[name], Schedule):
+                try:
+                    values[name] = Schedule.tabulate(values[name])
+                except (ArithmeticError, ValueError):
+                    continue  # saved by description only, and loading asks for it
+        return recipes.encode(values)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({describe(self.changed())})"
+
+
+def convert(name: str, value: Any, kind: Kind) -> Any:
+    try:
+        return kind.convert(value)
+    except kinds.Unacceptable:
+        raise SettingError(f"{name} must be {kind}. It can't be {value!r}.") from None
+
+
+def describe(values: dict[str, Any]) -> str:
+    def short(value: Any) -> str:
+        if isinstance(value, dict):
+            return f"dict({describe(value)})"
+        return getattr(value, "__name__", None) or repr(value)
+
+    return ", ".join(f"{name}={short(value)}" for name, value in values.items())
+
+
+class Now:
+    """The settings as they stand at this point of training, for use in captured code.
+
+    A number that can vary is a 0-dimensional tensor here, so that a change needs no new capture.
+    `numbers` has the same as floats.
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        varying = [name for name, kind in settings.kinds().items() if kind.varies]
+        values = torch.zeros(len(varying))
+        self._tensors = dict(zip(varying, values, strict=True))
+        self._cells, self._positions = values.numpy(), {name: i for i, name in enumerate(varying)}
+        self.numbers: dict[str, float] = {}
+        self.schedules: list[tuple[str, Any, kinds.Number]] = []
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"there is no setting {name!r}")
+
+    def adopt(self, settings: Settings) -> None:
+        self.numbers, self.schedules = {}, []
+        for name, kind in settings.kinds().items():
+            value = getattr(settings, name)
+            is_number = kind.varies and (callable(value) or isinstance(value, float))
+            setattr(self, name, self._tensors[name] if is_number else value)
+            if is_number and callable(value):
+                self.schedules.append((name, value, kinds.number_kind(kind)))
+            elif is_number:
+                self._set(name, value)
+
+    def advance(self, progress_remaining: float) -> None:
+        for name, schedule, kind in self.schedules:
+            value = schedule(progress_remaining)
+            try:
+                self._set(name, kind.check(value, scheduled=True))
+            except kinds.Unacceptable:
+                done = f"{1 - progress_remaining:.1%} of training"
+                raise SettingError(f"{name} must be {kind}. At {done} its schedule gave {value!r}.") from None
+
+    def _set(self, name: str, value: float) -> None:
+        self._cells[self._positions[name]] = self.numbers[name] = value
