@@ -152,7 +152,9 @@ class Recording:
         if op is aten._local_scalar_dense.default and node.operands[0].buffer in self._validations and result:
             # torch.distributions raises unless this is true. So will the tape.
             message = "a distribution got a parameter or value outside its domain"
-            self.trace.nodes.append(Node(primitives.require, (*node.operands, message), {}, node.place, node.operands, []))
+            self.trace.nodes.append(
+                Node(primitives.require, (*node.operands, message), {}, node.place, node.operands, [])
+            )
             return
         if any(not isinstance(each, Tensor | None) for each in results):
             return self.refuse(_reads(node.place))
@@ -260,7 +262,9 @@ class Recording:
 
     def _refuse_leaks(self) -> None:
         def leaked() -> list[Buffer]:
-            return [buffer for buffer, memory in self._buffers.values() if buffer.storage is None and not memory.expired()]
+            return [
+                buffer for buffer, memory in self._buffers.values() if buffer.storage is None and not memory.expired()
+            ]
 
         if leaked() and (gc.collect(), kept := leaked())[1]:
             self.refuse(f"it keeps the tensor made at {self._origins[kept[0]]} after it returns", may_settle=True)
@@ -321,7 +325,7 @@ class _Operations(TorchDispatchMode):
 
 _READERS = {
     getattr(Tensor, name)
-    for name in "tolist numpy item __array__ __dlpack__ __float__ __int__ __repr__ __format__ __reduce_ex__ apply_".split()
+    for name in ["tolist", "numpy", "item", "__array__", "__dlpack__", "__float__", "__int__", "__repr__", "__format__", "__reduce_ex__", "apply_"]
 }
 _CONSTRUCTORS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
 _BACKWARD = {Tensor.backward, torch.autograd.backward, torch.autograd.grad}

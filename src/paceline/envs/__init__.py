@@ -33,7 +33,9 @@ def make_envs(env: EnvLike, n_envs: int | None = None, **env_kwargs: Any) -> Env
     else:
         envs = _adapt(env)
     if n_envs not in (None, envs.num_envs):
-        raise SettingError(f"n_envs is {n_envs}, but {envs.name} is a batch of {envs.num_envs}. Pass an id or a factory.")
+        raise SettingError(
+            f"n_envs is {n_envs}, but {envs.name} is a batch of {envs.num_envs}. Pass an id or a factory."
+        )
     return envs
 
 
@@ -71,4 +73,6 @@ def _make(source: Any, kwargs: dict[str, Any]) -> Any:
     except TypeError as error:
         if not kwargs:
             raise
-        raise EnvError(f"{source} can't be made with {kwargs}: {str(error).partition(' was raised from')[0]}") from error
+        raise EnvError(
+            f"{source} can't be made with {kwargs}: {str(error).partition(' was raised from')[0]}"
+        ) from error

@@ -42,9 +42,13 @@ class Reader:
 
         self._kernels, self._store = kernels, store
         blank, annotations = store.blank_transition(size), annotations or {}
-        extras = blank.extras | {name: np.zeros_like(column, shape=(size, *column.shape[1:])) for name, column in annotations.items()}
+        extras = blank.extras | {
+            name: np.zeros_like(column, shape=(size, *column.shape[1:])) for name, column in annotations.items()
+        }
         discount, weight, index = np.zeros(size, np.float32), np.ones(size, np.float32), np.zeros(size, np.int64)
-        self.arrays = Batch(blank.observation, blank.action, blank.reward, blank.next_observation, discount, weight, index, extras)
+        self.arrays = Batch(
+            blank.observation, blank.action, blank.reward, blank.next_observation, discount, weight, index, extras
+        )
         self.tensors = self.arrays.map(torch.from_numpy)
         self.last = np.zeros(size, np.int64)
         """The slot of each transition's last step."""
@@ -64,7 +68,9 @@ class Reader:
     def look_ahead(self, n_steps: int, gamma: float) -> None:
         """The rewards, the discounts and `last`."""
         batch, n_envs = self.arrays, self._store.n_envs
-        self._kernels.look_ahead(batch.index, self.last, batch.reward, batch.discount, *self._ends, n_envs, n_steps, gamma)
+        self._kernels.look_ahead(
+            batch.index, self.last, batch.reward, batch.discount, *self._ends, n_envs, n_steps, gamma
+        )
 
     def read_successors(self) -> None:
         """The observations that follow `last`."""

@@ -66,7 +66,9 @@ class Prioritized:
         self._sync()
         slots, priorities = np.ascontiguousarray(slots, np.int64), np.ascontiguousarray(priorities, np.float64)
         if slots.ndim != 1 or slots.shape != priorities.shape:
-            raise SettingError(f"Each index needs one priority, but their shapes are {slots.shape} and {priorities.shape}.")
+            raise SettingError(
+                f"Each index needs one priority, but their shapes are {slots.shape} and {priorities.shape}."
+            )
         masses = self._scratch(len(slots))
         largest = self._kernels.to_masses(masses, priorities, slots, self._store.links, self._alpha)
         if largest < 0:

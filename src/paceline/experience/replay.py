@@ -58,7 +58,9 @@ class Replay:
         length, n_envs = max(int(capacity) // int(n_envs), 1), int(n_envs)
         self.store = Store(length, observation_space, action_space, n_envs, index_bytes=index_bytes)
         self._stream = new_stream(seed)
-        self._draw = Prioritized(self.store, self._stream, alpha) if alpha else Uniform(self.store, self._stream, replace)
+        self._draw = (
+            Prioritized(self.store, self._stream, alpha) if alpha else Uniform(self.store, self._stream, replace)
+        )
         self._readers: dict[int, Reader] = {}
         self._single = self.store.blank_transition()
         self._append_single = self.store.attach(self._single, np.arange(n_envs) == 0)
@@ -83,12 +85,20 @@ class Replay:
         """An agent is about to fill this replay from `envs`."""
 
     def append(
-        self, observation: Tree, action: Tree, reward: float, next_observation: Tree, terminated: bool, truncated: bool = False
+        self,
+        observation: Tree,
+        action: Tree,
+        reward: float,
+        next_observation: Tree,
+        terminated: bool,
+        truncated: bool = False,
     ) -> None:
         """Adds one transition, with the action as the env got it. For a replay of several envs, see `add`."""
         single, store = self._single, self.store
         if store.n_envs > 1:
-            raise SettingError(f"This replay holds {store.n_envs} envs. Use add for a step of all, or extend for episodes.")
+            raise SettingError(
+                f"This replay holds {store.n_envs} envs. Use add for a step of all, or extend for episodes."
+            )
         shapes = getattr(observation, "shape", ()), getattr(action, "shape", ()), getattr(next_observation, "shape", ())
         if shapes == self._plain_shapes:
             single.observation[0], single.action[0], single.next_observation[0] = observation, action, next_observation
@@ -104,7 +114,13 @@ class Replay:
         self.store.add(transition)
 
     def extend(
-        self, observations: Tree, actions: Tree, rewards: Any, next_observations: Tree, terminated: Any, truncated: Any = None
+        self,
+        observations: Tree,
+        actions: Tree,
+        rewards: Any,
+        next_observations: Tree,
+        terminated: Any,
+        truncated: Any = None,
     ) -> None:
         """Adds many transitions, such as demonstrations, given in the order in which they happened.
 
@@ -115,12 +131,18 @@ class Replay:
         truncated = np.zeros_like(terminated) if truncated is None else np.array(truncated, bool)
         before, taken, after = (
             layout.as_batch(value)[0]
-            for layout, value in [(store.observations, observations), (store.actions, actions), (store.observations, next_observations)]
+            for layout, value in [
+                (store.observations, observations),
+                (store.actions, actions),
+                (store.observations, next_observations),
+            ]
         )
         steps = Transition(before, taken, rewards, after, terminated, truncated, np.zeros(rewards.size, np.int64))
         for name, array in zip([*store.columns, *store.pool], itertools.chain(*store.arrays_of(steps)), strict=True):
             if array.shape != (rewards.size, *store.columns[name].shape[1:]) or not np.isfinite(array).all():
-                raise SpaceError(f"{name} needs finite values for each of the {rewards.size} rewards, and has shape {array.shape}.")
+                raise SpaceError(
+                    f"{name} needs finite values for each of the {rewards.size} rewards, and has shape {array.shape}."
+                )
         store.cut()
         truncated[-1:] |= ~terminated[-1:]
         lanes: list[list[int]] = [[] for _ in range(store.n_envs)]
@@ -145,7 +167,9 @@ class Replay:
                 self._slots_by_age = store.written, store.filled_slots()
             slot = self._slots_by_age[1][index]  # type: ignore[index]
         parts = vars(store.read(np.array([slot])))
-        return Transition(**{name: map_tree(lambda array: array[0], part) for name, part in parts.items() if name != "infos"})
+        return Transition(
+            **{name: map_tree(lambda array: array[0], part) for name, part in parts.items() if name != "infos"}
+        )
 
     def sample(self, batch_size: int) -> Batch:
         """A batch of NumPy arrays that are the caller's to keep."""
@@ -218,7 +242,9 @@ class Replay:
         slots = slots[np.argsort(slots % other.store.n_envs, kind="stable")]
         steps = other.store.read(slots)
         steps.truncated |= ~steps.terminated & ~other.store.continues(slots)
-        self.extend(steps.observation, steps.action, steps.reward, steps.next_observation, steps.terminated, steps.truncated)
+        self.extend(
+            steps.observation, steps.action, steps.reward, steps.next_observation, steps.terminated, steps.truncated
+        )
         if len(self) < len(other):
             warnings.warn(f"Only {len(self):,} of the {len(other):,} transitions fit in this replay.", stacklevel=3)
 
@@ -233,7 +259,10 @@ class Replay:
 
 
 def _geometry(content: dict[str, Any]) -> tuple[int, Space, Space, int]:
-    observation_space, action_space = spaces.rebuild(content["observation_space"]), spaces.rebuild(content["action_space"])
+    observation_space, action_space = (
+        spaces.rebuild(content["observation_space"]),
+        spaces.rebuild(content["action_space"]),
+    )
     return content["capacity"], observation_space, action_space, content["n_envs"]
 
 

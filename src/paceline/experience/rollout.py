@@ -16,7 +16,13 @@ class Rollout:
     """Batches have the extras `value`, `advantage` and `target` (their sum) besides the policy's own."""
 
     def __init__(
-        self, n_steps: int, observation_space: Space, action_space: Space, n_envs: int, extras: Extras, stream: np.ndarray
+        self,
+        n_steps: int,
+        observation_space: Space,
+        action_space: Space,
+        n_envs: int,
+        extras: Extras,
+        stream: np.ndarray,
     ) -> None:
         from paceline.experience import kernels
 
@@ -44,7 +50,11 @@ class Rollout:
             reader.look_ahead(1, gamma)
             reader.read_successors()
             appraise(reader.tensors)
-            values[slots], self._next_values[slots], self._rewards[slots] = batch.extras["value"], batch.discount, batch.reward
+            values[slots], self._next_values[slots], self._rewards[slots] = (
+                batch.extras["value"],
+                batch.discount,
+                batch.reward,
+            )
         ends = store.links, store.columns["terminated"], store.columns["truncated"]
         advantages = self.annotations["advantage"]
         self._kernels.generalized_advantages(

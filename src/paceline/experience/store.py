@@ -43,7 +43,9 @@ class Store:
         self.length, self.n_envs, self.rows = length, n_envs, length + 1
         self.observations, self.actions = Layout(observation_space, "observation"), Layout(action_space, "action")
         self.extras = dict(extras or {})
-        kinds: Extras = {name: (leaf.shape, leaf.dtype) for name, leaf in (self.observations.leaves | self.actions.leaves).items()}
+        kinds: Extras = {
+            name: (leaf.shape, leaf.dtype) for name, leaf in (self.observations.leaves | self.actions.leaves).items()
+        }
         kinds |= {"reward": ((), np.float32), "terminated": ((), bool), "truncated": ((), bool), **self.extras}
         slots = self.rows * n_envs
         slot_bytes = sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in kinds.values())
@@ -82,7 +84,9 @@ class Store:
         observation, successor = self.observations.allocate(n), self.observations.allocate(n)
         extras = {name: np.zeros((n, *shape), dtype) for name, (shape, dtype) in self.extras.items()}
         reward, ends = np.zeros(n, np.float32), np.zeros((2, n), bool)
-        return Transition(observation, self.actions.allocate(n), reward, successor, ends[0], ends[1], np.arange(n), extras)
+        return Transition(
+            observation, self.actions.allocate(n), reward, successor, ends[0], ends[1], np.arange(n), extras
+        )
 
     def arrays_of(self, transition: Transition) -> tuple[list[Any], list[Any]]:
         """The arrays of `transition` in the order of `columns`, and those of its next observation."""
@@ -116,7 +120,9 @@ class Store:
                 raise SpaceError(f"{name} comes as {array.shape, array.dtype}, but this store holds {expected}.")
         if (stepped.shape, stepped.dtype) != ((self.n_envs,), bool):
             raise SpaceError(f"This store needs a flag for each of its {self.n_envs} envs.")
-        others = table((column, source, slot_bytes(column)) for column, source in zip(columns[count:], arrays[count:], strict=True))
+        others = table(
+            (column, source, slot_bytes(column)) for column, source in zip(columns[count:], arrays[count:], strict=True)
+        )
         observations, known_layout = others, -1
 
         def push() -> None:

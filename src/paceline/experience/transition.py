@@ -31,5 +31,7 @@ class Transition:
 
     def take(self, rows: np.ndarray) -> "Transition":
         """A copy of some rows, given by their numbers."""
-        arrays = {name: map_tree(lambda array: array[rows], value) for name, value in vars(self).items() if name != "infos"}
+        arrays = {
+            name: map_tree(lambda array: array[rows], value) for name, value in vars(self).items() if name != "infos"
+        }
         return dataclasses.replace(self, **arrays, infos=[self.infos[row] for row in rows] if self.infos else [])

@@ -103,7 +103,11 @@ class ActorCriticPolicy(NetworkPolicy):
         distribution = self._distribution(self.mlp_extractor.policy_net(features))
         if self.vf_features_extractor is not None:
             features = self.vf_features_extractor(prepared)
-        return self.value_net(self.mlp_extractor.value_net(features)), distribution.log_prob(sample), distribution.entropy()
+        return (
+            self.value_net(self.mlp_extractor.value_net(features)),
+            distribution.log_prob(sample),
+            distribution.entropy(),
+        )
 
     def _distribution(self, latent: Tensor) -> Categorical | Gaussian:
         output = self.action_net(latent)
@@ -121,7 +125,9 @@ class ActorCriticPolicy(NetworkPolicy):
             sample = distribution.mode() + noise
         else:
             sample = distribution.sample()
-        return Decision(self.actions.to_env(sample), carry, {"sample": sample, "log_prob": distribution.log_prob(sample)})
+        return Decision(
+            self.actions.to_env(sample), carry, {"sample": sample, "log_prob": distribution.log_prob(sample)}
+        )
 
     def carry_shapes(self) -> dict[str, tuple[int, ...]]:
         return self.sde.carry_shapes() if self.sde else {}

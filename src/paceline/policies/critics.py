@@ -21,7 +21,9 @@ class Critic(Network):
     def __init__(self, policy: "CriticPolicy", outputs: int, shared_extractor: nn.Module | None = None) -> None:
         super().__init__(policy, shared_extractor)
         self._shares_extractor = shared_extractor is not None
-        inputs = self.features_extractor.features_dim + (policy.actions.size if isinstance(policy.actions, BoxActions) else 0)
+        inputs = self.features_extractor.features_dim + (
+            policy.actions.size if isinstance(policy.actions, BoxActions) else 0
+        )
         self.q_networks: list[nn.Module] = []
         for i in range(policy.n_critics):
             layers, width = hidden_layers(inputs, policy.critic_arch, policy.activation_fn, *policy.regularizers)
@@ -63,10 +65,14 @@ class CriticPolicy(NetworkPolicy):
         super().__init__(observation_space, action_space, **common)
         if not (isinstance(n_critics, int) and n_critics >= 1 and 0 <= dropout_rate < 1):
             raise SettingError("n_critics must be a whole number of at least 1, and dropout_rate from 0 to below 1.")
-        self.actor_arch, self.critic_arch = split_net_arch(self.default_net_arch if net_arch is None else net_arch, "pi", "qf")
+        self.actor_arch, self.critic_arch = split_net_arch(
+            self.default_net_arch if net_arch is None else net_arch, "pi", "qf"
+        )
         self.n_critics, self.regularizers = n_critics, (dropout_rate, layer_norm)
         self.share_features_extractor = share_features_extractor
-        self.actions: Any = BoxActions(action_space) if isinstance(action_space, spaces.Box) else DiscreteActions(action_space)  # type: ignore[arg-type]
+        self.actions: Any = (
+            BoxActions(action_space) if isinstance(action_space, spaces.Box) else DiscreteActions(action_space)
+        )  # type: ignore[arg-type]
 
     def make_critics(self, actor: Network, outputs: int) -> tuple[Critic, Critic]:
         critic = Critic(self, outputs, actor.features_extractor if self.share_features_extractor else None)

@@ -31,7 +31,9 @@ class NetworkPolicy(Policy):
         super().__init__(observation_space, action_space)
         extractor = features_extractor_class
         if not (isinstance(extractor, type) and issubclass(extractor, tuple(recipes.extractor_bases()))):
-            raise SettingError(f"features_extractor_class must be a subclass of BaseFeaturesExtractor, not {extractor!r}.")
+            raise SettingError(
+                f"features_extractor_class must be a subclass of BaseFeaturesExtractor, not {extractor!r}."
+            )
         if isinstance(activation_fn, nn.Module) or not callable(activation_fn or nn.ReLU):
             raise SettingError(f"activation_fn must be a class such as torch.nn.ReLU, not {activation_fn!r}.")
         known = recipes.keywords_of(extractor)

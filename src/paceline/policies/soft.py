@@ -24,7 +24,9 @@ class SoftActor(Network):
 
     optimizer: torch.optim.Optimizer
 
-    def __init__(self, policy: CriticPolicy, use_sde: bool, log_std_init: float, use_expln: bool, clip_mean: float) -> None:
+    def __init__(
+        self, policy: CriticPolicy, use_sde: bool, log_std_init: float, use_expln: bool, clip_mean: float
+    ) -> None:
         super().__init__(policy)
         layers, width = hidden_layers(self.features_extractor.features_dim, policy.actor_arch, policy.activation_fn)
         size, continuous = policy.actions.size, isinstance(policy.actions, BoxActions)
@@ -33,7 +35,9 @@ class SoftActor(Network):
         self.latent_pi = nn.Sequential(*layers)
         self.mu: nn.Module = nn.Linear(width, size)
         self.sde = StateDependentNoise(width, size, True, use_expln) if use_sde else None
-        self.log_std: Any = self.sde.new_log_std(log_std_init) if self.sde else nn.Linear(width, size) if continuous else None
+        self.log_std: Any = (
+            self.sde.new_log_std(log_std_init) if self.sde else nn.Linear(width, size) if continuous else None
+        )
         if use_sde and clip_mean > 0:
             self.mu = nn.Sequential(self.mu, nn.Hardtanh(-clip_mean, clip_mean))
 

@@ -19,7 +19,9 @@ def make_actor(policy: Any, envs: Envs, step: Transition, deterministic: bool, *
     if isinstance(policy, Policy):
         return engine.capture(_PolicyActor(policy, envs, step, deterministic).act, **capture)
     if not (hasattr(policy, "predict") or callable(policy)):
-        raise SettingError(f"{policy!r} is no policy. Pass a Policy, a function of observations, or an object with predict.")
+        raise SettingError(
+            f"{policy!r} is no policy. Pass a Policy, a function of observations, or an object with predict."
+        )
     return _ForeignActor(policy, envs, step, deterministic).act
 
 
@@ -29,7 +31,9 @@ class _EnvTensors:
     def __init__(self, envs: Envs, step: Transition) -> None:
         self.observation = map_tree(torch.from_numpy, step.observation)
         self.reward = torch.from_numpy(step.reward)
-        self.terminated, self.truncated, self.stepped = map(torch.from_numpy, (envs.terminated, envs.truncated, envs.stepped))
+        self.terminated, self.truncated, self.stepped = map(
+            torch.from_numpy, (envs.terminated, envs.truncated, envs.stepped)
+        )
 
     def in_mid_episode(self) -> torch.Tensor:
         return self.stepped & ~(self.terminated | self.truncated)
@@ -72,9 +76,13 @@ class _ForeignActor:
         else:
             action = self._policy(observation)
         layout = envs.action_layout
-        for name, target, part in zip(layout.leaves, layout.flatten(self._step.action), layout.flatten(action), strict=True):
+        for name, target, part in zip(
+            layout.leaves, layout.flatten(self._step.action), layout.flatten(action), strict=True
+        ):
             if np.shape(part) != target.shape:
-                raise SpaceError(f"The policy gave {name} of shape {np.shape(part)}, not a row for each env: {target.shape}.")
+                raise SpaceError(
+                    f"The policy gave {name} of shape {np.shape(part)}, not a row for each env: {target.shape}."
+                )
             target[...] = part
 
 

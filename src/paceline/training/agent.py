@@ -35,7 +35,9 @@ class _ClassMethodOnly(classmethod):  # type: ignore[type-arg]
 
         def warn_and_load(*args: Any, **kwargs: Any) -> Any:
             name = type(instance).__name__
-            warnings.warn(f"load gives a new agent and leaves this one as it is. Write model = {name}.load(...).", stacklevel=2)
+            warnings.warn(
+                f"load gives a new agent and leaves this one as it is. Write model = {name}.load(...).", stacklevel=2
+            )
             return method(*args, **kwargs)
 
         return method if instance is None else warn_and_load
@@ -52,7 +54,9 @@ class Agent(Learner):
 
     default_log_interval: ClassVar[int] = 1
 
-    def __init__(self, policy: Any, env: EnvLike, *learning_rate: Any, n_envs: int | None = None, **settings: Any) -> None:
+    def __init__(
+        self, policy: Any, env: EnvLike, *learning_rate: Any, n_envs: int | None = None, **settings: Any
+    ) -> None:
         if len(learning_rate) + ("learning_rate" in settings) > 1:
             raise TypeError(f"{type(self).__name__} takes only policy, env and learning_rate by position.")
         settings.update(zip(["learning_rate"], learning_rate, strict=False))
@@ -62,7 +66,9 @@ class Agent(Learner):
         self._assemble(policy, envs.observation_space, envs.action_space, checked, entropy, envs.num_envs)
         self.set_env(envs)
 
-    def _assemble(self, policy: Any, observation_space: Any, action_space: Any, settings: Any, entropy: int, n_envs: int) -> None:
+    def _assemble(
+        self, policy: Any, observation_space: Any, action_space: Any, settings: Any, entropy: int, n_envs: int
+    ) -> None:
         self.n_envs = n_envs
         self.tally = Tally(recent=deque(maxlen=settings.stats_window_size))
         self.budget = Budget()
@@ -78,7 +84,9 @@ class Agent(Learner):
         policy = getattr(self._policy_choice, "__name__", self._policy_choice)
         settings = describe({"n_envs": self.n_envs} | self.settings.changed())
         weights = sum(each.numel() for each in self.policy.parameters() if each.requires_grad)
-        return f"<{type(self).__name__}({policy}, {env}, {settings}): {weights:,} weights, {self.num_timesteps:,} steps>"
+        return (
+            f"<{type(self).__name__}({policy}, {env}, {settings}): {weights:,} weights, {self.num_timesteps:,} steps>"
+        )
 
     @property
     def num_timesteps(self) -> int:
@@ -157,7 +165,11 @@ class Agent(Learner):
         with contextlib.ExitStack() as stack:
             outputs: list[Output] = [ConsoleOutput()] if self.settings.verbose else []
             if self.settings.tensorboard_log is not None:
-                outputs.append(TensorBoardOutput(self.settings.tensorboard_log, tb_log_name or type(self).__name__, reset_num_timesteps))
+                outputs.append(
+                    TensorBoardOutput(
+                        self.settings.tensorboard_log, tb_log_name or type(self).__name__, reset_num_timesteps
+                    )
+                )
             for output in outputs:
                 self.logger.outputs.append(output)
                 stack.callback(output.close)

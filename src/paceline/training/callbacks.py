@@ -45,7 +45,9 @@ def as_callbacks(callback: Callback | Sequence[Callback] | None) -> list[Callbac
 
 def hook(name: str, callbacks: list[Callback], agent: Any) -> Callable[..., None] | None:
     """One function that calls the hook `name` of all callbacks that have it, or None if none does."""
-    listeners = [each for each in callbacks if getattr(getattr(each, name), "__func__", None) is not vars(Callback)[name]]
+    listeners = [
+        each for each in callbacks if getattr(getattr(each, name), "__func__", None) is not vars(Callback)[name]
+    ]
     methods = [getattr(each, name) for each in listeners]
     only_reads = all(each._only_reads for each in listeners)
 

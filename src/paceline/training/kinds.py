@@ -76,7 +76,11 @@ class Whole(Kind):
         return int(number)
 
     def __str__(self) -> str:
-        return f"a whole number of at least {self.low}" if self.high == 2**62 else f"a whole number from {self.low} to {self.high}"
+        return (
+            f"a whole number of at least {self.low}"
+            if self.high == 2**62
+            else f"a whole number from {self.low} to {self.high}"
+        )
 
 
 class Choice(Kind):
@@ -110,7 +114,13 @@ class Instance(Kind):
 
 def _copy_containers(value: Any) -> Any:
     """So that neither we nor the caller can change the other's."""
-    return {key: _copy_containers(item) for key, item in value.items()} if isinstance(value, dict) else copy.copy(value) if isinstance(value, list) else value
+    return (
+        {key: _copy_containers(item) for key, item in value.items()}
+        if isinstance(value, dict)
+        else copy.copy(value)
+        if isinstance(value, list)
+        else value
+    )
 
 
 @dataclass

@@ -62,7 +62,9 @@ class _Setting:
     def __set__(self, agent: Any, value: Any) -> None:
         if agent.settings.is_fixed(self._name):
             name = type(agent).__name__
-            raise SettingError(f"{self._name} can't change once an agent is built. Pass it to {name}() or {name}.load().")
+            raise SettingError(
+                f"{self._name} can't change once an agent is built. Pass it to {name}() or {name}.load()."
+            )
         agent.settings = dataclasses.replace(agent.settings, **{self._name: value})
 
 
@@ -81,11 +83,19 @@ class Learner:
             setattr(cls, field.name, _Setting(field.name))
         keyword, either = inspect.Parameter.KEYWORD_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
         rate, *others = (inspect.Parameter(field.name, keyword, default=field.default) for field in fields)
-        if not any("__init__" in vars(base) for base in cls.__mro__ if not base.__module__.startswith(("paceline.", "builtins"))):
+        if not any(
+            "__init__" in vars(base)
+            for base in cls.__mro__
+            if not base.__module__.startswith(("paceline.", "builtins"))
+        ):
             leading = inspect.Parameter("policy", either), inspect.Parameter("env", either), rate.replace(kind=either)
-            cls.__signature__ = inspect.Signature([*leading, inspect.Parameter("n_envs", keyword, default=None), *others])  # type: ignore[attr-defined]
+            cls.__signature__ = inspect.Signature(
+                [*leading, inspect.Parameter("n_envs", keyword, default=None), *others]
+            )  # type: ignore[attr-defined]
 
-    def _build(self, policy: Any, observation_space: Space, action_space: Space, settings: Settings, entropy: int) -> None:
+    def _build(
+        self, policy: Any, observation_space: Space, action_space: Space, settings: Settings, entropy: int
+    ) -> None:
         self._check_action_space(action_space)
         self.settings, self._adopted = settings, None
         self.observation_space, self.action_space = observation_space, action_space
@@ -107,7 +117,9 @@ class Learner:
         if self._optimizer_kwargs is None:
             self._optimizer_kwargs = default_kwargs if self._optimizer_class is default_class else {}
         if not (isinstance(self._optimizer_class, type) and issubclass(self._optimizer_class, Optimizer)):
-            raise SettingError(f"optimizer_class must be a class such as torch.optim.Adam, not {self._optimizer_class!r}.")
+            raise SettingError(
+                f"optimizer_class must be a class such as torch.optim.Adam, not {self._optimizer_class!r}."
+            )
         with engine.Generator(self.seed_for("weights")).lent_to_torch():
             self.policy = self._make_policy(policy, kwargs)
             self.policy.configure_predict(self.seed_for("predict"), self.is_eager)
@@ -129,10 +141,16 @@ class Learner:
 
     def _check_action_space(self, space: Space) -> None:
         if not any(fits(space) for fits in self.action_spaces.values()):
-            algorithms = [cls for cls in recipes.descendants(Learner) if cls.__module__.startswith("paceline.algorithms")]
-            able = sorted({cls.__name__ for cls in algorithms if any(fits(space) for fits in cls.action_spaces.values())})
+            algorithms = [
+                cls for cls in recipes.descendants(Learner) if cls.__module__.startswith("paceline.algorithms")
+            ]
+            able = sorted(
+                {cls.__name__ for cls in algorithms if any(fits(space) for fits in cls.action_spaces.values())}
+            )
             cure = f"These can: {', '.join(able)}." if able else "Wrap the env so that its actions are one of those."
-            raise SpaceError(f"{type(self).__name__} can't act in {space}: it needs {' or '.join(self.action_spaces)}. {cure}")
+            raise SpaceError(
+                f"{type(self).__name__} can't act in {space}: it needs {' or '.join(self.action_spaces)}. {cure}"
+            )
 
     def seed_for(self, purpose: str, *more: int) -> np.random.SeedSequence:
         return np.random.SeedSequence(self._entropy, spawn_key=(_STREAMS.index(purpose), *more))
@@ -145,7 +163,9 @@ class Learner:
         """An optimiser that follows the learning rate and is saved. `plain` ignores `optimizer_class`."""
         cls, kwargs = (torch.optim.Adam, {}) if plain else (self._optimizer_class, self._optimizer_kwargs)
         try:
-            self.optimizers[name] = engine.make_optimizer(cls, parameters, lr=self.now.numbers["learning_rate"], **kwargs)
+            self.optimizers[name] = engine.make_optimizer(
+                cls, parameters, lr=self.now.numbers["learning_rate"], **kwargs
+            )
         except TypeError as error:
             raise SettingError(f"optimizer_kwargs {kwargs} don't suit {cls.__name__}: {error}") from None
         return self.optimizers[name]

@@ -57,7 +57,9 @@ def save(agent: "Agent", file: archive.File) -> None:
         "generator": agent.generator.state_dict(),
         "variables": agent.variables,
         "optimizers": {
-            name: {names[weights]: recipes.encode(state) for weights, state in optimizer.state.items() if weights in names}
+            name: {
+                names[weights]: recipes.encode(state) for weights, state in optimizer.state.items() if weights in names
+            }
             for name, optimizer in agent.optimizers.items()
         },
         "n_updates": agent.n_updates,
@@ -80,7 +82,9 @@ def load(cls: Any, file: archive.File, overrides: dict[str, Any]) -> "Agent":
         # A file must not choose where training writes.
         settings = cls.Settings.create(cls.__name__, recipes.decode(kept) | {"tensorboard_log": None} | overrides)
         entropy = content["entropy"] if overrides.get("seed") is None else settings.seed
-        observation_space, action_space = (spaces.rebuild(content[f"{kind}_space"]) for kind in ("observation", "action"))
+        observation_space, action_space = (
+            spaces.rebuild(content[f"{kind}_space"]) for kind in ("observation", "action")
+        )
 
         agent = cls.__new__(cls)
         agent._assemble(choice, observation_space, action_space, settings, entropy, n_envs)

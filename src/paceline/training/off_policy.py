@@ -49,7 +49,9 @@ class OffPolicySettings(Settings):
     prioritized_replay_alpha: Annotated[float, Number(0, 10, above=True, varies=False), FIXED] = 0.6
     prioritized_replay_beta: Annotated[kinds.Scheduled | None, Either(NONE, Number(0, 1))] = None
     """None rises from 0.4 to 1, as in Schaul et al. (2016)."""
-    replay_buffer_class: Annotated[type[Replay] | None, Either(NONE, Custom(_replay_class, "a subclass of Replay")), FIXED] = None
+    replay_buffer_class: Annotated[
+        type[Replay] | None, Either(NONE, Custom(_replay_class, "a subclass of Replay")), FIXED
+    ] = None
     replay_buffer_kwargs: Annotated[dict[str, Any] | None, kinds.KWARGS, FIXED] = None
     optimize_memory_usage: kinds.Flag = False
     """SB3's switch. Here each observation is stored once either way."""
@@ -101,9 +103,19 @@ class OffPolicyAgent(Agent):
         cls, options = settings.replay_buffer_class or Replay, settings.replay_buffer_kwargs or {}
         alpha = settings.prioritized_replay_alpha if settings.prioritized_replay else 0.0
         ours = {"n_steps": settings.n_steps, "alpha": alpha, "seed": self.seed_for("draws", self.num_timesteps)}
-        known = recipes.keywords_of(cls) - {*ours, "gamma", "beta", "capacity", "observation_space", "action_space", "n_envs"}
+        known = recipes.keywords_of(cls) - {
+            *ours,
+            "gamma",
+            "beta",
+            "capacity",
+            "observation_space",
+            "action_space",
+            "n_envs",
+        }
         for name in options.keys() - known:
-            raise UnknownSettingError(f"replay_buffer_kwargs can't hold {name!r} for {cls.__name__}. {suggest(name, known)}")
+            raise UnknownSettingError(
+                f"replay_buffer_kwargs can't hold {name!r} for {cls.__name__}. {suggest(name, known)}"
+            )
         return cls(settings.buffer_size, self.observation_space, self.action_space, self.n_envs, **ours, **options)
 
     def save_replay_buffer(self, path: archive.File) -> None:
@@ -154,7 +166,9 @@ class OffPolicyAgent(Agent):
     def collect(self, on_step: Hook, on_episodes: Hook) -> bool:
         self.sync()
         sampler, tally, (count, unit) = self.sampler, self.tally, self._period
-        at_random = tally.steps < self.settings.learning_starts and not getattr(self.settings, "use_sde_at_warmup", False)
+        at_random = tally.steps < self.settings.learning_starts and not getattr(
+            self.settings, "use_sde_at_warmup", False
+        )
         behaviour = self._random_policy if at_random else self._explorer
         if sampler.policy is not behaviour:
             sampler.policy = behaviour

@@ -20,8 +20,15 @@ class Progress(Callback):
         if sys.stderr.isatty():
             from rich import console, progress
 
-            columns = progress.BarColumn(None), progress.TaskProgressColumn(), "{task.description}", progress.TimeRemainingColumn()
-            self._bar = progress.Progress(*columns, console=console.Console(stderr=True), auto_refresh=False, expand=True)
+            columns = (
+                progress.BarColumn(None),
+                progress.TaskProgressColumn(),
+                "{task.description}",
+                progress.TimeRemainingColumn(),
+            )
+            self._bar = progress.Progress(
+                *columns, console=console.Console(stderr=True), auto_refresh=False, expand=True
+            )
             self._task = self._bar.add_task("starting", total=1)
             self._bar.start()
 

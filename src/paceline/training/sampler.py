@@ -80,11 +80,15 @@ class Sampler:
 
         n, layout = envs.num_envs, envs.observation_layout
         observation, action, reward = layout.allocate(n), envs.action_layout.allocate(n), np.zeros(n, np.float32)
-        self.live = Transition(observation, action, reward, envs.next_observation, envs.terminated, envs.truncated, np.arange(n))
+        self.live = Transition(
+            observation, action, reward, envs.next_observation, envs.terminated, envs.truncated, np.arange(n)
+        )
         """The step in progress, in arrays that are overwritten."""
         self._observations = list(zip(layout.flatten(observation), layout.flatten(envs.observation), strict=True))
         self._returns, self._lengths = np.zeros(n), np.zeros(n, np.int64)
-        floats = [x for tree in (envs.next_observation, envs.observation) for x in layout.flatten(tree) if x.dtype.kind == "f"]
+        floats = [
+            x for tree in (envs.next_observation, envs.observation) for x in layout.flatten(tree) if x.dtype.kind == "f"
+        ]
         self._floats = table((x, x.size, x.itemsize) for x in floats).reshape(-1, 3)
         self.policy = policy
         self.reset_rate()
@@ -237,7 +241,9 @@ class Sampler:
     def _finish_episode(self, env: int) -> Episode:
         success = self.envs.info(env).get("is_success")
         success = None if success is None else bool(success)
-        episode = Episode(self._returns.item(env), self._lengths.item(env), env, self.envs.terminated.item(env), success)
+        episode = Episode(
+            self._returns.item(env), self._lengths.item(env), env, self.envs.terminated.item(env), success
+        )
         self._returns[env] = self._lengths[env] = 0
         self.tally.episodes += 1
         self.tally.recent.append(episode)
@@ -251,7 +257,10 @@ class Sampler:
         envs, layout = self.envs, self.envs.observation_layout
         suspects = [("on reset", *item) for item in zip(layout.leaves, layout.flatten(envs.observation), strict=True)]
         if not after_reset:
-            stepped = [*zip(layout.leaves, layout.flatten(envs.next_observation), strict=True), ("reward", self.live.reward)]
+            stepped = [
+                *zip(layout.leaves, layout.flatten(envs.next_observation), strict=True),
+                ("reward", self.live.reward),
+            ]
             suspects = [("", *item) for item in stepped] + suspects
         for when, name, array in suspects:
             if len(bad := np.argwhere(~np.isfinite(array))):

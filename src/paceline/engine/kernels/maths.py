@@ -43,7 +43,7 @@ def _reduce_exponential(x: Vector) -> tuple[Vector, Vector]:
 
 @inline
 def exp(x: Vector) -> Vector:
-    k, p = _reduce_exponential(where(x < -104.0, -104.0, where(89.0 < x, 89.0, x)))
+    k, p = _reduce_exponential(where(x < -104.0, -104.0, where(x > 89.0, 89.0, x)))
     # Scaling in two steps lets the result overflow to infinity and underflow to a true zero.
     half = mul_add(k, 0.5, _ROUNDER) - _ROUNDER
     return (p + 1.0) * power_of_two(half) * power_of_two(k - half)
@@ -58,13 +58,13 @@ def _bounded_expm1(x: Vector) -> Vector:
 
 @kernel
 def expm1(x: Vector) -> Vector:
-    return where(20.0 < absolute(x), exp(x) - 1.0, _bounded_expm1(x))
+    return where(absolute(x) > 20.0, exp(x) - 1.0, _bounded_expm1(x))
 
 
 @inline
 def tanh(x: Vector) -> Vector:
     size = absolute(x)
-    grown = _bounded_expm1(where(10.0 < size, 10.0, size) * 2.0)
+    grown = _bounded_expm1(where(size > 10.0, 10.0, size) * 2.0)
     return copysign(grown / (grown + 2.0), x)
 
 

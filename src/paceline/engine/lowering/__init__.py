@@ -116,7 +116,10 @@ def _redirect(instructions: list[Instruction], result: View, target: View) -> bo
         return False
     for step in instructions[writers[0] :]:
         for view in step.inputs:
-            same_elements = view.buffer is target.buffer and (view.offset, view.layout) == (target.offset, target.layout)
+            same_elements = view.buffer is target.buffer and (view.offset, view.layout) == (
+                target.offset,
+                target.layout,
+            )
             in_place = step is instructions[-1] and step.kernel in (Kernel.MAP, Kernel.MAP_EXACT) and same_elements
             if view.buffer.overlaps(target.buffer) and not (in_place and len(writers) == 1):
                 return False
