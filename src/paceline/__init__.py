@@ -7,21 +7,41 @@ from paceline.version import __version__
 
 if TYPE_CHECKING:
     from paceline import engine
-    from paceline.algorithms import PPO, SAC
+    from paceline.algorithms import A2C, DDPG, DQN, PPO, QRDQN, SAC, TD3, TQC, TRPO, DroQ
     from paceline.errors import PacelineError
-    from paceline.experience import Replay, Transition
-    from paceline.policies import BaseFeaturesExtractor, Policy
+    from paceline.experience import EpisodicReplay, HerReplayBuffer, RandomAccessQueue, Replay, Transition
+    from paceline.policies import (
+        BaseFeaturesExtractor,
+        NoisyPolicy,
+        NormalActionNoise,
+        OrnsteinUhlenbeckActionNoise,
+        Policy,
+    )
     from paceline.schedules import Schedule
     from paceline.training import Agent, Callback, Sampler, StepProcessor, evaluate
 
 __all__ = [
+    "A2C",
+    "DDPG",
+    "DQN",
     "PPO",
+    "QRDQN",
     "SAC",
+    "TD3",
+    "TQC",
+    "TRPO",
     "Agent",
     "BaseFeaturesExtractor",
     "Callback",
+    "DroQ",
+    "EpisodicReplay",
+    "HerReplayBuffer",
+    "NoisyPolicy",
+    "NormalActionNoise",
+    "OrnsteinUhlenbeckActionNoise",
     "PacelineError",
     "Policy",
+    "RandomAccessQueue",
     "Replay",
     "Sampler",
     "Schedule",

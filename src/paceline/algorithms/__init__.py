@@ -1,9 +1,19 @@
 """One file for each algorithm: its citation, settings, losses and update."""
 
+from paceline.algorithms.a2c import A2C
+from paceline.algorithms.ddpg import DDPG
+from paceline.algorithms.dqn import DQN
+from paceline.algorithms.droq import DroQ
 from paceline.algorithms.ppo import PPO
+from paceline.algorithms.qrdqn import QRDQN
 from paceline.algorithms.sac import SAC
+from paceline.algorithms.td3 import TD3
+from paceline.algorithms.tqc import TQC
+from paceline.algorithms.trpo import TRPO
 from paceline.training import Agent
 
-ALGORITHMS: dict[str, type[Agent]] = {cls.__name__.lower(): cls for cls in (PPO, SAC)}
+ALGORITHMS: dict[str, type[Agent]] = {
+    cls.__name__.lower(): cls for cls in (A2C, PPO, TRPO, DQN, QRDQN, DDPG, TD3, SAC, TQC, DroQ)
+}
 
-__all__ = ["PPO", "SAC"]
+__all__ = ["A2C", "DDPG", "DQN", "PPO", "QRDQN", "SAC", "TD3", "TQC", "TRPO", "DroQ"]

@@ -15,11 +15,10 @@ from torch import Tensor, nn
 from paceline import engine
 from paceline.experience import Batch
 from paceline.policies import SACPolicy
-from paceline.policies.actions import is_bounded
+from paceline.policies.actions import is_bounded, is_discrete
 from paceline.policies.critics import Critic
 from paceline.spaces import Tree
 from paceline.training import captured, kinds
-from paceline.training.learner import is_discrete
 from paceline.training.off_policy import ActorCriticSettings, OffPolicyAgent
 
 

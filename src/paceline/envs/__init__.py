@@ -15,6 +15,8 @@ EnvLike = str | gym.Env | VectorEnv | Envs | Callable[[], Any] | Sequence[Any]
 
 __all__ = ["EnvLike", "Envs", "make_envs"]
 
+gym.register("paceline/BitFlipping-v0", "paceline.envs.bit_flipping:BitFlipping")
+
 
 def make_envs(env: EnvLike, n_envs: int | None = None, **env_kwargs: Any) -> Envs:
     """A batch from an id, a factory, an env, a list of those, or a Gymnasium vector env.

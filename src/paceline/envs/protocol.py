@@ -1,6 +1,7 @@
 """The one way in which the rest of Paceline sees environments."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -51,8 +52,8 @@ class Envs(ABC):
         """One env's info from the last step: after an ending, that of the final step."""
 
     @abstractmethod
-    def call(self, method: str, *args: Any) -> Any:
-        """Calls a method of the first env, through its wrappers. Raises AttributeError if it has none."""
+    def method(self, name: str) -> Callable[..., Any] | None:
+        """A method of the first env, found through its wrappers, or None."""
 
     @abstractmethod
     def close(self) -> None: ...

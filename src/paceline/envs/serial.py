@@ -1,6 +1,6 @@
 """Ordinary Gymnasium environments, stepped one after another."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -80,9 +80,13 @@ class SerialEnvs(Envs):
     def info(self, index: int) -> dict[str, Any]:
         return self._infos[index]
 
-    def call(self, method: str, *args: Any) -> Any:
-        return self.envs[0].get_wrapper_attr(method)(*args)
+    def method(self, name: str) -> Callable[..., Any] | None:
+        return method_of(self.envs[0], name)
 
     def close(self) -> None:
         for env in self.envs:
             env.close()
+
+
+def method_of(env: gym.Env, name: str) -> Callable[..., Any] | None:
+    return env.get_wrapper_attr(name) if env.has_wrapper_attr(name) else None

@@ -1,11 +1,13 @@
 """A Gymnasium `VectorEnv`, in any of its three autoreset modes."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from paceline.envs.protocol import Envs, copy_info
+from paceline.envs.serial import method_of
 from paceline.spaces import Tree, map_tree
 
 _ALL = slice(None)
@@ -65,15 +67,14 @@ class VectorEnvs(Envs):
                 picked[key] = value[index] if np.shape(value)[:1] == (self.num_envs,) else value
         return picked
 
-    def call(self, method: str, *args: Any) -> Any:
+    def method(self, name: str) -> Callable[..., Any] | None:
         inner: Any = self.env.unwrapped
         if hasattr(inner, "envs"):
-            return inner.envs[0].get_wrapper_attr(method)(*args)
-        if hasattr(inner, method) or not hasattr(inner, "call"):
-            return getattr(inner, method)(*args)
-        if not inner.call("has_wrapper_attr", method)[0]:  # an error in a worker would end it
-            raise AttributeError(method)
-        return inner.call(method, *args)[0]
+            return method_of(inner.envs[0], name)
+        if hasattr(inner, name) or not hasattr(inner, "call"):
+            return getattr(inner, name, None)
+        exists = inner.call("has_wrapper_attr", name)[0]  # asked first, since an error would end the worker
+        return (lambda *args: inner.call(name, *args)[0]) if exists else None
 
     def close(self) -> None:
         self.env.close()

@@ -15,6 +15,15 @@ def new_stream(seed: Seed) -> np.ndarray:
     return sequence.generate_state(1, np.uint64)
 
 
+def random_numbers(stream: np.ndarray, count: int) -> np.ndarray:
+    """Uniform in [0, 1)."""
+    from paceline.experience.kernels import fill_random
+
+    numbers = np.empty(count)
+    fill_random(numbers, stream)
+    return numbers
+
+
 class Uniform:
     """Every transition is equally likely. Without replacement, a pick of k costs O(k)."""
 
@@ -44,16 +53,19 @@ class Uniform:
 
 
 class Prioritized:
-    """P(i) ∝ priority_i^α, on a sum tree (Schaul et al. 2016). A new transition gets the largest priority so far."""
+    """P(i) ∝ priority_i^α, on a sum tree (Schaul et al. 2016).
 
-    def __init__(self, store: Store, stream: np.ndarray, alpha: float) -> None:
+    A new transition gets `new_priority`, or else the largest so far.
+    """
+
+    def __init__(self, store: Store, stream: np.ndarray, alpha: float, new_priority: float | None = None) -> None:
         from paceline.experience import kernels
 
         self._kernels, self._store, self._stream, self._alpha = kernels, store, stream, alpha
         self._leaves = 1 << (len(store.links) - 1).bit_length()
         self._tree = np.zeros(2 * self._leaves)
         self._masses = np.zeros(0)
-        self._largest = 1.0
+        self._largest, self._new_priority = 1.0, new_priority
         self._synced = 0
 
     def pick(self, slots: np.ndarray, weights: np.ndarray, beta: float) -> None:
@@ -87,7 +99,8 @@ class Prioritized:
         if written != self._synced:
             rows = min(written - self._synced + 1, store.rows)
             first = (written + 1 - rows) % store.rows * store.n_envs
-            self._kernels.fill_leaves(self._tree, store.links, first, rows * store.n_envs, self._largest**self._alpha)
+            mass = (self._new_priority or self._largest) ** self._alpha
+            self._kernels.fill_leaves(self._tree, store.links, first, rows * store.n_envs, mass)
             self._synced = written
 
     def state_dict(self) -> dict[str, Any]:

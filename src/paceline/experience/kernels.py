@@ -15,7 +15,7 @@ from paceline.experience.links import EMPTY, IN_RING
 Array = np.ndarray
 _INCREMENT, _FIRST, _SECOND = (np.uint64(constant) for constant in SPLITMIX)
 _INTS, _TABLE, _FLAGS, _FLOATS = "int64[::1]", "int64[:, ::1]", "boolean[::1]", "float32[::1]"
-_LINKS, _STREAM, _TREE = "int32[::1]", "uint64[::1]", "float64[::1]"
+_LINKS, _STREAM, _DOUBLES = "int32[::1]", "uint64[::1]", "float64[::1]"
 
 
 def _compile(result: str, *arguments: str):  # type: ignore[no-untyped-def]  # noqa: ANN202
@@ -164,6 +164,12 @@ def _random(stream: Array) -> float:
     return np.int64((z ^ (z >> np.uint64(31))) >> np.uint64(11)) * 2.0**-53
 
 
+@_compile("void", _DOUBLES, _STREAM)
+def fill_random(numbers: Array, stream: Array) -> None:
+    for i in range(len(numbers)):
+        numbers[i] = _random(stream)
+
+
 @_compile("void", _INTS, _STREAM, _LINKS, "int64")
 def pick_uniform(slots: Array, stream: Array, links: Array, used: int) -> None:
     """Independent picks among the first `used` slots, of which some must be filled."""
@@ -187,7 +193,7 @@ def pick_distinct(slots: Array, stream: Array, links: Array, order: Array, used:
         at += 1
 
 
-@_compile("void", _TREE, _INTS, _TREE)
+@_compile("void", _DOUBLES, _INTS, _DOUBLES)
 def set_leaves(tree: Array, slots: Array, values: Array) -> None:
     """Node i of a sum tree has the children 2i and 2i + 1. Sums are made afresh, so errors never build up."""
     leaves = len(tree) // 2
@@ -201,7 +207,7 @@ def set_leaves(tree: Array, slots: Array, values: Array) -> None:
         level += 1
 
 
-@_compile("void", _TREE, _LINKS, "int64", "int64", "float64")
+@_compile("void", _DOUBLES, _LINKS, "int64", "int64", "float64")
 def fill_leaves(tree: Array, links: Array, first: int, count: int, value: float) -> None:
     """Gives `value` to the filled slots among `count` from `first` on, around the ring, and 0 to the empty."""
     leaves = len(tree) // 2
@@ -217,7 +223,7 @@ def fill_leaves(tree: Array, links: Array, first: int, count: int, value: float)
         count, first = count - (last + 1 - first), 0
 
 
-@_compile("void", _INTS, _FLOATS, _TREE, _STREAM, _TREE, "float64")
+@_compile("void", _INTS, _FLOATS, _DOUBLES, _STREAM, _DOUBLES, "float64")
 def pick_weighted(slots: Array, weights: Array, masses: Array, stream: Array, tree: Array, beta: float) -> None:
     """Picks in proportion to the leaves, with importance weights P^-β scaled to a largest of 1."""
     leaves = len(tree) // 2
@@ -236,7 +242,7 @@ def pick_weighted(slots: Array, weights: Array, masses: Array, stream: Array, tr
         slots[i] -= leaves
 
 
-@_compile("float64", _TREE, _TREE, _INTS, _LINKS, "float64")
+@_compile("float64", _DOUBLES, _DOUBLES, _INTS, _LINKS, "float64")
 def to_masses(masses: Array, priorities: Array, slots: Array, links: Array, alpha: float) -> float:
     """priority^α, or 0 for an empty slot. Gives the largest priority, or -1 for a bad priority or slot."""
     largest = 0.0

@@ -54,6 +54,8 @@ class Replay:
             raise SettingError("Prioritised draws are with replacement: leave out replace=False or alpha.")
         self.n_steps, self.gamma, self.beta = int(n_steps), gamma, beta
         self._options: dict[str, Any] = {"replace": replace, "alpha": alpha}
+        self._own_options: dict[str, Any] = {}
+        """A subclass's, to be saved."""
         index_bytes = self._INDEX_BYTES + (32 if alpha else 0 if replace else 4)
         length, n_envs = max(int(capacity) // int(n_envs), 1), int(n_envs)
         self.store = Store(length, observation_space, action_space, n_envs, index_bytes=index_bytes)
@@ -210,6 +212,7 @@ class Replay:
             "observation_space": spaces.describe(store.observations.space),
             "action_space": spaces.describe(store.actions.space),
             "options": {"n_steps": self.n_steps, "gamma": self.gamma, "beta": self.beta, **self._options},
+            "class_options": {type(self).__name__: self._own_options},
         }
         archive.write(file, "replay", content | self._state())
 
@@ -217,7 +220,8 @@ class Replay:
     def load(cls, file: archive.File, **options: Any) -> Self:
         """The saved replay. `options` replace the saved keyword arguments."""
         with archive.reading(file, "replay") as content:
-            replay = cls(*_geometry(content), **content["options"] | options)
+            saved = content["options"] | content["class_options"].get(cls.__name__, {})
+            replay = cls(*_geometry(content), **saved | options)
             replay._restore(content)
         return replay
 

@@ -51,11 +51,14 @@ class Store:
         slot_bytes = sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in kinds.values())
         _check_size(length * n_envs, slots, slot_bytes + 4 + index_bytes)
 
-        self.columns = {name: np.zeros((slots, *shape), dtype) for name, (shape, dtype) in kinds.items()}
+        self.columns: dict[str, Any] = {
+            name: np.zeros((slots, *shape), dtype) for name, (shape, dtype) in kinds.items()
+        }
         self.links = np.full(slots, EMPTY, np.int32)
         self.pool = {name: self.columns[name][:0].copy() for name in self.observations.leaves}
         self.layout_changes = 0
         """Goes up whenever the pool moves in memory."""
+        self.after_push: Callable[[], None] | None = None
         self._free = np.zeros(0, np.int32)
         self._counters = np.zeros(3, np.int64)
         self._staged = self.blank_transition()
@@ -133,6 +136,8 @@ class Store:
             if not self._push(self._counters, self.links, self._free, stepped, observations, others):
                 self._grow_pool()
                 push()
+            elif self.after_push:
+                self.after_push()
 
         return push
 
@@ -149,8 +154,16 @@ class Store:
 
     def cut(self) -> None:
         """Marks every open episode as truncated, for when the envs won't go on from where they were."""
-        newest = (self.written - 1) % self.rows * self.n_envs + np.arange(self.n_envs)
-        self.columns["truncated"][newest] |= ~self.columns["terminated"][newest] & (self.links[newest] != EMPTY)
+        newest = self.slot_at(self.written - 1, np.arange(self.n_envs))
+        self.columns["truncated"][newest] |= ~self.columns["terminated"][newest] & self.is_filled(newest)
+
+    def discard(self, slots: np.ndarray) -> None:
+        """Empties filled slots."""
+        links, free = self.links[slots], self._counters[2]
+        places = links[links >= 0]
+        self._free[free : free + len(places)] = places
+        self._counters[1:] += -len(slots), len(places)
+        self.links[slots] = EMPTY
 
     def clear(self) -> None:
         self.links[:] = EMPTY
@@ -165,7 +178,13 @@ class Store:
     def continues(self, slots: np.ndarray) -> np.ndarray:
         """Whether the next row holds the next transition of each slot's episode."""
         ended = self.columns["terminated"][slots] | self.columns["truncated"][slots]
-        return ~ended & (self.links[slots] == IN_RING) & (self.links[self.after(slots)] != EMPTY)
+        return ~ended & (self.links[slots] == IN_RING) & self.is_filled(self.after(slots))
+
+    def is_filled(self, slots: np.ndarray) -> np.ndarray:
+        return self.links[slots] != EMPTY
+
+    def slot_at(self, time: Any, env: Any) -> np.ndarray:
+        return time % self.rows * self.n_envs + env
 
     def after(self, slots: np.ndarray, steps: Any = 1) -> np.ndarray:
         return (slots + steps * self.n_envs) % len(self.links)

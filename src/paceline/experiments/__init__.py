@@ -1,0 +1,1 @@
+"""From an algorithm's and an env's name to a folder of results."""

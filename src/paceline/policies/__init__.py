@@ -1,6 +1,7 @@
 """Policies: everything needed to act, with no agent and no env."""
 
 from paceline.policies.actor_critic import ActorCriticPolicy
+from paceline.policies.deterministic import TD3Policy
 from paceline.policies.encoders import BaseFeaturesExtractor, CombinedExtractor, FlattenExtractor, NatureCNN
 from paceline.policies.noise import (
     ActionNoise,
@@ -10,13 +11,15 @@ from paceline.policies.noise import (
     RandomPolicy,
 )
 from paceline.policies.policy import Decision, Policy
-from paceline.policies.soft import SACPolicy
+from paceline.policies.q_values import DQNPolicy, QRDQNPolicy
+from paceline.policies.soft import SACPolicy, TQCPolicy
 
 __all__ = [
     "ActionNoise",
     "ActorCriticPolicy",
     "BaseFeaturesExtractor",
     "CombinedExtractor",
+    "DQNPolicy",
     "Decision",
     "FlattenExtractor",
     "NatureCNN",
@@ -24,6 +27,9 @@ __all__ = [
     "NormalActionNoise",
     "OrnsteinUhlenbeckActionNoise",
     "Policy",
+    "QRDQNPolicy",
     "RandomPolicy",
     "SACPolicy",
+    "TD3Policy",
+    "TQCPolicy",
 ]

@@ -7,6 +7,12 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
+from paceline.errors import SpaceError
+
+
+def is_discrete(space: spaces.Space) -> bool:
+    return isinstance(space, spaces.Discrete)
+
 
 def is_continuous(space: spaces.Space) -> bool:
     return isinstance(space, spaces.Box) and space.dtype in (np.float32, np.float64)
@@ -60,3 +66,11 @@ class DiscreteActions(nn.Module):
 
     def uniform(self, count: int) -> Tensor:
         return (torch.rand(count) * self.size).long().clamp(max=self.size - 1)
+
+
+def actions_for(space: spaces.Space, stretch_symmetric: bool = True) -> BoxActions | DiscreteActions:
+    if isinstance(space, spaces.Discrete):
+        return DiscreteActions(space)
+    if isinstance(space, spaces.Box) and is_continuous(space):
+        return BoxActions(space, stretch_symmetric)
+    raise SpaceError(f"A policy needs a Discrete or a Box of floats to act in, not {space}.")

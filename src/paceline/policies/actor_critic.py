@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from gymnasium import Space, spaces
+from gymnasium import Space
 from torch import Tensor, nn
 
 from paceline.errors import SettingError
 from paceline.experience.store import Extras
-from paceline.policies.actions import BoxActions, DiscreteActions
+from paceline.policies.actions import BoxActions, actions_for
 from paceline.policies.distributions import Categorical, Gaussian
 from paceline.policies.encoders import Activation, NatureCNN, hidden_layers, split_net_arch
 from paceline.policies.networks import NetworkPolicy
@@ -57,17 +57,14 @@ class ActorCriticPolicy(NetworkPolicy):
         latent = self.mlp_extractor.latent_dim_pi
 
         self.sde: StateDependentNoise | None = None
-        self.actions: BoxActions | DiscreteActions
-        if isinstance(action_space, spaces.Box):
-            self.actions = BoxActions(action_space, stretch_symmetric=False)
+        self.actions = actions_for(action_space, stretch_symmetric=False)
+        if isinstance(self.actions, BoxActions):
             self.log_std = nn.Parameter(torch.full((self.actions.size,), float(log_std_init)))
             if use_sde:
                 self.sde = StateDependentNoise(latent, self.actions.size, full_std, use_expln)
                 self.log_std = self.sde.new_log_std(log_std_init)
         elif use_sde:
             raise SettingError("use_sde needs continuous (Box) actions.")
-        else:
-            self.actions = DiscreteActions(action_space)  # type: ignore[arg-type]
         self.action_net = nn.Linear(latent, self.actions.size)
         self.value_net = nn.Linear(self.mlp_extractor.latent_dim_vf, 1)
         if ortho_init:
@@ -77,7 +74,7 @@ class ActorCriticPolicy(NetworkPolicy):
         gains: dict[nn.Module, float] = {self.action_net: 0.01, self.value_net: 1.0}
         for layer in self.modules():
             if isinstance(layer, nn.Linear | nn.Conv2d):
-                nn.init.orthogonal_(layer.weight, gains.get(layer, math.sqrt(2)))  # type: ignore[arg-type]
+                nn.init.orthogonal_(layer.weight, gains.get(layer, math.sqrt(2)))
                 if layer.bias is not None:
                     nn.init.zeros_(layer.bias)
 

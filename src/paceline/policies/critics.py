@@ -3,12 +3,12 @@
 from typing import Any, ClassVar
 
 import torch
-from gymnasium import Space, spaces
+from gymnasium import Space
 from torch import Tensor, nn
 
 from paceline.errors import SettingError
-from paceline.policies.actions import BoxActions, DiscreteActions
-from paceline.policies.encoders import hidden_layers, split_net_arch
+from paceline.policies.actions import BoxActions, actions_for
+from paceline.policies.encoders import hidden_layers, positive_count, split_net_arch
 from paceline.policies.networks import Network, NetworkPolicy
 from paceline.spaces import Tree
 
@@ -63,16 +63,14 @@ class CriticPolicy(NetworkPolicy):
         **common: Any,
     ) -> None:
         super().__init__(observation_space, action_space, **common)
-        if not (isinstance(n_critics, int) and n_critics >= 1 and 0 <= dropout_rate < 1):
-            raise SettingError("n_critics must be a whole number of at least 1, and dropout_rate from 0 to below 1.")
+        if not 0 <= dropout_rate < 1:
+            raise SettingError(f"dropout_rate must be from 0 to below 1, not {dropout_rate}.")
         self.actor_arch, self.critic_arch = split_net_arch(
             self.default_net_arch if net_arch is None else net_arch, "pi", "qf"
         )
-        self.n_critics, self.regularizers = n_critics, (dropout_rate, layer_norm)
+        self.n_critics, self.regularizers = positive_count("n_critics", n_critics), (dropout_rate, layer_norm)
         self.share_features_extractor = share_features_extractor
-        self.actions: Any = (
-            BoxActions(action_space) if isinstance(action_space, spaces.Box) else DiscreteActions(action_space)
-        )  # type: ignore[arg-type]
+        self.actions: Any = actions_for(action_space)
 
     def make_critics(self, actor: Network, outputs: int) -> tuple[Critic, Critic]:
         critic = Critic(self, outputs, actor.features_extractor if self.share_features_extractor else None)

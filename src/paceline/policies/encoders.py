@@ -152,3 +152,9 @@ def split_net_arch(net_arch: Any, *networks: str) -> list[list[int]]:
         by_name = f", or a dict of such lists under {' and '.join(networks)}" if len(networks) > 1 else ""
         raise SettingError(f"net_arch must be a list of positive widths such as [64, 64]{by_name}, not {net_arch!r}.")
     return [[int(n) for n in widths] for widths in lists]
+
+
+def positive_count(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < 1:
+        raise SettingError(f"{name} must be a whole number of at least 1, not {value!r}.")
+    return int(value)

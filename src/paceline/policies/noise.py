@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from gymnasium import Space, spaces
+from gymnasium import Space
 from torch import Tensor
 
 from paceline.errors import SettingError, SpaceError
-from paceline.policies.actions import BoxActions, DiscreteActions, is_bounded
+from paceline.policies.actions import BoxActions, DiscreteActions, actions_for, is_bounded, is_discrete
 from paceline.policies.policy import Carry, Decision, Policy
 from paceline.policies.recipes import Recipe
 from paceline.spaces import Tree
@@ -82,13 +82,9 @@ class RandomPolicy(Policy):
 
     def __init__(self, observation_space: Space, action_space: Space) -> None:
         super().__init__(observation_space, action_space)
-        self.actions: BoxActions | DiscreteActions
-        if isinstance(action_space, spaces.Discrete):
-            self.actions = DiscreteActions(action_space)
-        elif is_bounded(action_space):
-            self.actions = BoxActions(action_space)  # type: ignore[arg-type]
-        else:
+        if not (is_discrete(action_space) or is_bounded(action_space)):
             raise SpaceError(f"Uniform actions need a Discrete or a bounded Box of floats, not {action_space}.")
+        self.actions = actions_for(action_space)
 
     def act(self, observation: Tree, carry: Carry, deterministic: bool) -> Decision:
         count = len(self._observations.flatten(observation)[0])

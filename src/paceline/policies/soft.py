@@ -10,7 +10,7 @@ from paceline.errors import SettingError
 from paceline.policies.actions import BoxActions
 from paceline.policies.critics import CriticPolicy
 from paceline.policies.distributions import Categorical, Gaussian
-from paceline.policies.encoders import hidden_layers
+from paceline.policies.encoders import hidden_layers, positive_count
 from paceline.policies.networks import Network
 from paceline.policies.policy import Carry, Decision
 from paceline.policies.sde import StateDependentNoise
@@ -89,3 +89,14 @@ class SACPolicy(CriticPolicy):
 
     def carry_shapes(self) -> dict[str, tuple[int, ...]]:
         return self.sde.carry_shapes() if self.sde else {}
+
+
+class TQCPolicy(SACPolicy):
+    """Each critic gives [batch, quantiles]."""
+
+    def __init__(self, observation_space: Space, action_space: Space, *, n_quantiles: int = 25, **common: Any) -> None:
+        self.n_quantiles = positive_count("n_quantiles", n_quantiles)
+        super().__init__(observation_space, action_space, **common)
+
+    def _critic_outputs(self) -> int:
+        return self.n_quantiles

@@ -152,6 +152,14 @@ class Either(Kind):
         return ", or ".join(map(str, self.kinds))
 
 
+def _frequency(value: Any) -> int | tuple[int, str]:
+    if not isinstance(value, tuple | list):
+        return Whole(1).convert(value)
+    if len(value) != 2:
+        raise Unacceptable
+    return Whole(1).convert(value[0]), Choice("step", "episode").convert(value[1])
+
+
 def number_kind(kind: Kind) -> Number:
     """The part of a kind that varies."""
     return kind if isinstance(kind, Number) else next(number_kind(part) for part in kind.kinds if part.varies)  # type: ignore[attr-defined]
@@ -178,3 +186,4 @@ CountFromZero = Annotated[int, Whole(0)]
 CountOrAuto = Annotated[int, Either(Whole(1), Choice(-1))]
 Flag = Annotated[bool, FLAG]
 FixedFlag = Annotated[bool, FLAG, FIXED]
+Frequency = Annotated[int | tuple[int, str], Custom(_frequency, "a count of steps, or (count, 'episode')")]

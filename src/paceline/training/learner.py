@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from gymnasium import Space, spaces
+from gymnasium import Space
 from torch import nn
 from torch.optim import Optimizer
 
@@ -71,6 +71,7 @@ class _Setting:
 class Learner:
     Settings: ClassVar[type[Settings]] = Settings
     policy_class: ClassVar[type[NetworkPolicy]]
+    default_policy_kwargs: ClassVar[dict[str, Any]] = {}
     action_spaces: ClassVar[dict[str, Callable[[Space], bool]]]
     """A test for each kind of action space that the algorithm serves."""
 
@@ -110,7 +111,7 @@ class Learner:
         self._captured: dict[captured, engine.Captured] = {}
         self._rates: dict[tuple[int, int], float] = {}
 
-        kwargs = dict(settings.policy_kwargs or {})
+        kwargs = self.default_policy_kwargs | (settings.policy_kwargs or {})
         default_class, default_kwargs = self.default_optimizer()
         self._optimizer_class = kwargs.pop("optimizer_class", default_class)
         self._optimizer_kwargs = kwargs.pop("optimizer_kwargs", None)
@@ -200,10 +201,6 @@ class Learner:
 
     def configure(self) -> None:
         """Applies the settings, at the start and after any has changed."""
-
-
-def is_discrete(space: Space) -> bool:
-    return isinstance(space, spaces.Discrete)
 
 
 def seed_globally(seed: int | None) -> int:

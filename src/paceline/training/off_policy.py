@@ -14,19 +14,11 @@ from paceline.policies import ActionNoise, NoisyPolicy, Policy, RandomPolicy, re
 from paceline.schedules import Schedule
 from paceline.training import kinds
 from paceline.training.agent import Agent, Hook
-from paceline.training.kinds import FIXED, NONE, Choice, Custom, Either, Instance, Number, Whole
+from paceline.training.kinds import FIXED, NONE, Custom, Either, Instance, Number, Whole
 from paceline.training.settings import Settings
 
 _RISING_BETA = Schedule.linear(0.4, 1.0)
 _PRIORITY_FLOOR = 1e-6  # so that no transition becomes impossible to draw
-
-
-def _frequency(value: Any) -> int | tuple[int, str]:
-    if not isinstance(value, tuple | list):
-        return Whole(1).convert(value)
-    if len(value) != 2:
-        raise kinds.Unacceptable
-    return Whole(1).convert(value[0]), Choice("step", "episode").convert(value[1])
 
 
 def _replay_class(value: Any) -> type[Replay]:
@@ -42,7 +34,7 @@ class OffPolicySettings(Settings):
     learning_starts: kinds.CountFromZero = 100
     batch_size: kinds.Count = 256
     tau: kinds.Fraction = 0.005
-    train_freq: Annotated[int | tuple[int, str], Custom(_frequency, "a count of steps, or (count, 'episode')")] = 1
+    train_freq: kinds.Frequency = 1
     gradient_steps: Annotated[int, Whole(-1)] = 1
     n_steps: kinds.Count = 1
     prioritized_replay: kinds.FixedFlag = False
@@ -72,6 +64,12 @@ class OffPolicyAgent(Agent):
     def update(self, batch: Batch) -> Tensor:
         """Gives each transition's absolute TD error, for its priority."""
         raise NotImplementedError
+
+    def before_rollout(self) -> None:
+        """A place to adjust exploration."""
+
+    def after_rollout(self, first_step: int) -> None:
+        """A place for whatever is due every so many steps. The rollout began after `first_step`."""
 
     def rewards(self, batch: Batch) -> Tensor:
         return self.policy.normalizer.scale_reward(batch.reward)
@@ -173,6 +171,7 @@ class OffPolicyAgent(Agent):
         if sampler.policy is not behaviour:
             sampler.policy = behaviour
         steps, episodes = tally.steps, tally.episodes
+        self.before_rollout()
         if unit == "step":
             is_whole = sampler.collect(count, None, on_step, on_episodes) == count
         else:  # an episode may never end, so the budget bounds it too
@@ -180,6 +179,7 @@ class OffPolicyAgent(Agent):
             sampler.collect(limit, count, on_step, on_episodes)
             is_whole = not self.is_stopping
         self._collected = tally.steps - steps
+        self.after_rollout(steps)
         return is_whole or tally.episodes - episodes >= count
 
     def train(self) -> None:

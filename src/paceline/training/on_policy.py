@@ -4,16 +4,16 @@ from dataclasses import dataclass
 from typing import Annotated, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from paceline.experience import Batch
 from paceline.experience.draws import new_stream
 from paceline.experience.rollout import Rollout
 from paceline.policies import ActorCriticPolicy
-from paceline.policies.actions import is_continuous
+from paceline.policies.actions import is_continuous, is_discrete
 from paceline.training import kinds
 from paceline.training.agent import Agent, Hook
-from paceline.training.learner import captured_in_eval_mode, is_discrete
+from paceline.training.learner import captured_in_eval_mode
 from paceline.training.settings import Settings
 
 _NO_CUSTOM_BUFFER = kinds.Custom(kinds.NONE.convert, "None: to change what is stored, set agent.sampler.processor")
@@ -53,8 +53,11 @@ class OnPolicyAgent(Agent):
     def default_optimizer(self) -> tuple[type[torch.optim.Optimizer], dict[str, Any]]:
         return torch.optim.Adam, {"eps": 1e-5}
 
+    def optimized_parameters(self) -> list[nn.Parameter]:
+        return list(self.policy.parameters())
+
     def setup(self) -> None:
-        self.policy.optimizer = self.add_optimizer("policy", self.policy.parameters())
+        self.policy.optimizer = self.add_optimizer("policy", self.optimized_parameters())
         self._stream = new_stream(self.seed_for("draws"))
         self._is_spent = True
 

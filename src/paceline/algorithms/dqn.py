@@ -1,0 +1,90 @@
+"""Deep Q-Network: Mnih et al. (2015), https://doi.org/10.1038/nature14236.
+
+`double_q` is van Hasselt, Guez and Silver (2016), and `dueling` Wang et al. (2016).
+"""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from paceline import engine
+from paceline.experience import Batch
+from paceline.policies import DQNPolicy
+from paceline.policies.actions import is_discrete
+from paceline.training import captured, kinds
+from paceline.training.off_policy import OffPolicyAgent, OffPolicySettings
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class DQNSettings(OffPolicySettings):
+    learning_rate: kinds.Weight = 1e-4
+    batch_size: kinds.Count = 32
+    tau: kinds.Fraction = 1.0
+    train_freq: kinds.Frequency = 4
+    target_update_interval: kinds.Count = 10_000
+    """In steps over all envs."""
+    exploration_fraction: kinds.Fraction = 0.1
+    exploration_initial_eps: kinds.Fraction = 1.0
+    exploration_final_eps: kinds.Fraction = 0.05
+    max_grad_norm: kinds.GradientLimit = 10.0
+    double_q: kinds.Flag = False
+    dueling: kinds.FixedFlag = False
+
+
+class DQN(OffPolicyAgent):
+    Settings = DQNSettings
+    policy_class = DQNPolicy
+    action_spaces = {"a Discrete": is_discrete}  # noqa: RUF012
+
+    policy: DQNPolicy
+
+    def setup(self) -> None:
+        self.q_net, self.q_net_target = self.policy.q_net, self.policy.q_net_target
+        self.policy.optimizer = self.add_optimizer("policy", self.q_net.parameters())
+
+    @property
+    def exploration_rate(self) -> float:
+        return self.policy.exploration_rate.item()
+
+    def before_rollout(self) -> None:
+        """ε falls linearly over the first `exploration_fraction` of training."""
+        numbers, done = self.now.numbers, 1 - self.progress_remaining
+        start, end = numbers["exploration_initial_eps"], numbers["exploration_final_eps"]
+        fallen = done / numbers["exploration_fraction"] if done < numbers["exploration_fraction"] else 1
+        self.policy.exploration_rate.fill_(start + fallen * (end - start))
+
+    def after_rollout(self, first_step: int) -> None:
+        interval = self.now.target_update_interval
+        due = self.num_timesteps // interval - first_step // interval
+        for _ in range(min(due, 1) if self.now.numbers["tau"] == 1 else due):
+            self.update_target()
+
+    @captured
+    def update_target(self) -> None:
+        engine.polyak_update(self.q_net, self.q_net_target, self.now.tau)
+
+    @captured
+    def update(self, batch: Batch) -> Tensor:
+        loss, errors = self.loss(batch)
+        engine.minimize(loss, self.policy.optimizer, self.now.max_grad_norm)
+        self.metrics.add(loss=loss)
+        return errors
+
+    def loss(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Huber(Q(s, a) - y), with y = r + γ Q'(s', a'). Also the absolute errors."""
+        with torch.no_grad():
+            next_values = self.q_net_target(batch.next_observation)
+            next_action = self.next_action(batch, next_values)
+            target = self.rewards(batch) + batch.discount * next_values.gather(1, next_action[:, None]).squeeze(1)
+        action = self.policy.actions.from_env(batch.action)
+        values = self.q_net(batch.observation).gather(1, action[:, None]).squeeze(1)
+        return (batch.weight * F.huber_loss(values, target, reduction="none")).mean(), (values.detach() - target).abs()
+
+    def next_action(self, batch: Batch, target_values: Tensor) -> Tensor:
+        """a' = argmax Q'(s', ·), or argmax Q(s', ·) with `double_q`."""
+        return (self.policy.q_values(batch.next_observation) if self.now.double_q else target_values).argmax(dim=1)
+
+    def rollout_statistics(self) -> dict[str, float]:
+        return {"exploration_rate": self.exploration_rate}

@@ -1,0 +1,70 @@
+"""Twin Delayed DDPG: Fujimoto, van Hoof and Meger (2018), https://arxiv.org/abs/1802.09477."""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from paceline import engine
+from paceline.experience import Batch
+from paceline.policies import TD3Policy
+from paceline.policies.actions import is_bounded
+from paceline.training import captured, kinds
+from paceline.training.off_policy import ActorCriticSettings, OffPolicyAgent
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class TD3Settings(ActorCriticSettings):
+    learning_rate: kinds.Weight = 1e-3
+    policy_delay: kinds.Count = 2
+    target_policy_noise: kinds.Weight = 0.2
+    target_noise_clip: kinds.Weight = 0.5
+
+
+class TD3(OffPolicyAgent):
+    Settings = TD3Settings
+    policy_class = TD3Policy
+    action_spaces = {"a bounded Box of floats": is_bounded}  # noqa: RUF012
+
+    policy: TD3Policy
+
+    def setup(self) -> None:
+        self.actor, self.actor_target = self.policy.actor, self.policy.actor_target
+        self.critic, self.critic_target = self.policy.critic, self.policy.critic_target
+        self.add_actor_and_critic_optimizers()
+
+    def update(self, batch: Batch) -> Tensor:
+        return self.gradient_step(batch, (self.n_updates + 1) % self.now.policy_delay == 0)
+
+    @captured
+    def gradient_step(self, batch: Batch, with_actor: bool) -> Tensor:
+        """Algorithm 1."""
+        critic_loss, errors = self.critic_loss(batch)
+        engine.minimize(critic_loss, self.critic.optimizer)
+        self.metrics.add(critic_loss=critic_loss)
+
+        if with_actor:
+            actor_loss = self.actor_loss(batch)
+            engine.minimize(actor_loss, self.actor.optimizer)
+            self.metrics.add(actor_loss=actor_loss)
+            engine.polyak_update(self.critic, self.critic_target, self.now.tau)
+            engine.polyak_update(self.actor, self.actor_target, self.now.tau)
+        return errors
+
+    def critic_loss(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """(Q_i(s, a) - y)², with y = r + γ min_i Q'_i(s', π'(s') + clipped noise). Also the absolute errors."""
+        now = self.now
+        with torch.no_grad():
+            next_action = self.actor_target(batch.next_observation)
+            noise = now.target_policy_noise * torch.randn_like(next_action)
+            next_action = (next_action + noise.clamp(-now.target_noise_clip, now.target_noise_clip)).clamp(-1, 1)
+            next_value = functools.reduce(torch.minimum, self.critic_target(batch.next_observation, next_action))
+            target = self.rewards(batch) + batch.discount * next_value.squeeze(1)
+        values = self.critic(batch.observation, self.policy.actions.from_env(batch.action))
+        errors = torch.stack(values).squeeze(2) - target
+        return (batch.weight * errors.square().sum(dim=0)).mean(), errors.detach().abs().mean(dim=0)
+
+    def actor_loss(self, batch: Batch) -> Tensor:
+        """-Q_1(s, π(s)), whose gradient is the deterministic policy gradient."""
+        return -self.critic(batch.observation, self.actor(batch.observation))[0].mean()

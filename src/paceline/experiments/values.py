@@ -1,0 +1,100 @@
+"""Reads a setting as people type it: a Python literal or one of a few known names. Nothing is evaluated."""
+
+import ast
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from paceline import policies
+from paceline.errors import SettingError, suggest
+from paceline.schedules import Schedule
+
+MAX_LENGTH = 10_000
+_WORDS = {"true": True, "false": False, "none": None, "null": None, "inf": float("inf"), "nan": float("nan")}
+_CALLS: dict[str, Any] = {
+    "dict": dict,
+    "Schedule": Schedule,
+    "Schedule.linear": Schedule.linear,
+    "NormalActionNoise": policies.NormalActionNoise,
+    "OrnsteinUhlenbeckActionNoise": policies.OrnsteinUhlenbeckActionNoise,
+}
+_CLASS_SETTINGS: dict[str, tuple[Any, type]] = {
+    "activation_fn": (torch.nn, torch.nn.Module),
+    "optimizer_class": (torch.optim, torch.optim.Optimizer),
+    "features_extractor_class": (policies, policies.BaseFeaturesExtractor),
+}
+
+
+def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
+    """`["gamma=0.9", "policy_kwargs.net_arch=[64, 64]"]` as nested dicts."""
+    result: dict[str, Any] = {}
+    for assignment in assignments:
+        path, equals, text = assignment.partition("=")
+        *outer, name = keys = [key.strip().replace("-", "_") for key in path.split(".")]
+        if not equals or not all(keys):
+            raise SettingError(f"{assignment!r} must have the form KEY=VALUE, such as gamma=0.98.")
+        nested = {name: parse(name, text)}
+        for key in reversed(outer):
+            nested = {key: nested}
+        result = merge(result, nested)
+    return result
+
+
+def merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """`changes` laid over `base`, within nested dicts too."""
+    nested = {k: merge(base[k], v) for k, v in changes.items() if isinstance(v, dict) and isinstance(base.get(k), dict)}
+    return base | changes | nested
+
+
+def parse(name: str, text: str) -> Any:
+    """The value that `text` gives the setting `name`. Text that is no expression stays text."""
+    if len(text) > MAX_LENGTH:
+        raise SettingError(f"The value of {name} is longer than {MAX_LENGTH:,} characters.")
+    text = text.strip()
+    try:
+        tree = ast.parse(text, mode="eval").body
+        return _value(name, tree) if not isinstance(tree, ast.BinOp) else text  # such as a path
+    except (SyntaxError, RecursionError, MemoryError):
+        if text.startswith(("[", "(", "{", "dict(")):
+            raise SettingError(f"The value of {name} can't be read: {text[:100]}. Is a bracket missing?") from None
+        return text
+
+
+def _value(name: str, node: ast.expr) -> Any:
+    match node:
+        case ast.Constant(value):
+            return _named_class(name, value) if isinstance(value, str) and name in _CLASS_SETTINGS else value
+        case ast.UnaryOp(ast.USub() | ast.UAdd() as sign, operand) if isinstance(
+            x := _value(name, operand), int | float
+        ):
+            return -x if isinstance(sign, ast.USub) else x
+        case ast.List(items):
+            return [_value(name, item) for item in items]
+        case ast.Tuple(items):
+            return tuple(_value(name, item) for item in items)
+        case ast.Dict(keys, items) if all(isinstance(key, ast.Constant | ast.Name) for key in keys):
+            names = [_value("", key) for key in keys if key]
+            return {key: _value(key, item) for key, item in zip(names, items, strict=True)}
+        case ast.Name() | ast.Attribute():
+            word = ast.unparse(node)
+            return _named_class(name, word) if name in _CLASS_SETTINGS else _WORDS.get(word.lower(), word)
+        case ast.Call(function, args, keywords) if (called := ast.unparse(function)) in _CALLS:
+            named = {keyword.arg or "": _value(keyword.arg or "", keyword.value) for keyword in keywords}
+            try:
+                return _CALLS[called](*(_value(name, arg) for arg in args), **named)
+            except (TypeError, ValueError) as error:
+                raise SettingError(f"{ast.unparse(node)} in {name} is not right: {error}") from None
+    raise SettingError(f"{ast.unparse(node)[:100]} in {name} can't be read. Use literals, or {', '.join(_CALLS)}.")
+
+
+def _named_class(name: str, word: str) -> type:
+    module, base = _CLASS_SETTINGS[name]
+    known = {key: cls for key, cls in vars(module).items() if isinstance(cls, type) and issubclass(cls, base)}
+    if name == "features_extractor_class":  # the user's own, once imported
+        known |= {cls.__name__: cls for cls in policies.recipes.descendants(base)}
+    wanted = word.rpartition(".")[2]
+    for key, cls in known.items():
+        if key.lower() == wanted.lower():
+            return cls
+    raise SettingError(f"There is no {name} {word!r}. {suggest(wanted, known)}")

@@ -1,0 +1,40 @@
+"""The policy of TD3 and DDPG."""
+
+from typing import Any, ClassVar
+
+import torch
+from gymnasium import Space
+from torch import Tensor, nn
+
+from paceline.policies.critics import CriticPolicy
+from paceline.policies.encoders import hidden_layers
+from paceline.policies.networks import Network
+from paceline.policies.policy import Carry, Decision
+from paceline.spaces import Tree
+
+
+class DeterministicActor(Network):
+    """Gives actions in [-1, 1]."""
+
+    optimizer: torch.optim.Optimizer
+
+    def __init__(self, policy: CriticPolicy) -> None:
+        super().__init__(policy)
+        layers, width = hidden_layers(self.features_extractor.features_dim, policy.actor_arch, policy.activation_fn)
+        self.mu = nn.Sequential(*layers, nn.Linear(width, policy.actions.size), nn.Tanh())
+
+    def forward(self, observation: Tree) -> Tensor:
+        return self.mu(self.extract_features(observation))
+
+
+class TD3Policy(CriticPolicy):
+    default_net_arch: ClassVar[list[int]] = [400, 300]
+
+    def __init__(self, observation_space: Space, action_space: Space, **common: Any) -> None:
+        super().__init__(observation_space, action_space, **common)
+        self.actor = DeterministicActor(self)
+        self.actor_target: DeterministicActor = DeterministicActor(self).as_target_of(self.actor)
+        self.critic, self.critic_target = self.make_critics(self.actor, outputs=1)
+
+    def act(self, observation: Tree, carry: Carry, deterministic: bool) -> Decision:
+        return Decision(self.actions.to_env(self.actor(observation)))

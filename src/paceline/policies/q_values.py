@@ -1,0 +1,88 @@
+"""The policies of DQN and QR-DQN: ε-greedy on a value for each action."""
+
+from typing import Any
+
+import torch
+from gymnasium import Space, spaces
+from torch import Tensor, nn
+
+from paceline.policies.actions import DiscreteActions
+from paceline.policies.encoders import NatureCNN, hidden_layers, positive_count, split_net_arch
+from paceline.policies.networks import Network, NetworkPolicy
+from paceline.policies.policy import Carry, Decision
+from paceline.spaces import Tree
+
+
+class QNetwork(Network):
+    """Gives [batch, *leading, actions]. If `dueling`, that is V(s) + A(s, a) - mean A (Wang et al. 2016)."""
+
+    def __init__(self, policy: "DQNPolicy", leading: tuple[int, ...], net_arch: Any, dueling: bool) -> None:
+        super().__init__(policy)
+        self._leading = leading
+        if net_arch is None:
+            net_arch = [] if isinstance(self.features_extractor, NatureCNN) else [64, 64]
+
+        def head(outputs: int) -> nn.Module:
+            (widths,) = split_net_arch(net_arch, "qf")
+            layers, width = hidden_layers(self.features_extractor.features_dim, widths, policy.activation_fn)
+            return nn.Sequential(*layers, nn.Linear(width, outputs * torch.Size(leading).numel()))
+
+        self.q_net = head(policy.actions.size)
+        self.value_net = head(1) if dueling else None
+
+    def forward(self, observation: Tree) -> Tensor:
+        features = self.extract_features(observation)
+        shape = len(features), *self._leading, -1
+        values = self.q_net(features).view(shape)
+        if self.value_net is None:
+            return values
+        return values + (self.value_net(features).view(shape) - values.mean(dim=-1, keepdim=True))
+
+
+class DQNPolicy(NetworkPolicy):
+    exploration_rate: Tensor
+    optimizer: torch.optim.Optimizer
+
+    def __init__(
+        self,
+        observation_space: Space,
+        action_space: spaces.Discrete,
+        *,
+        net_arch: Any = None,
+        dueling: bool = False,
+        **common: Any,
+    ) -> None:
+        super().__init__(observation_space, action_space, **common)
+        self.actions = DiscreteActions(action_space)
+        self.q_net = QNetwork(self, self._values_per_action(), net_arch, dueling)
+        self.q_net_target = QNetwork(self, self._values_per_action(), net_arch, dueling).as_target_of(self.q_net)
+        self.register_buffer("exploration_rate", torch.tensor(0.0))
+
+    def _values_per_action(self) -> tuple[int, ...]:
+        return ()
+
+    def q_values(self, observation: Tree) -> Tensor:
+        return self.q_net(observation)
+
+    def act(self, observation: Tree, carry: Carry, deterministic: bool) -> Decision:
+        index = self.q_values(observation).argmax(dim=1)
+        if not deterministic:  # each env tosses its own coin
+            explores = torch.rand(len(index)) < self.exploration_rate
+            index = torch.where(explores, self.actions.uniform(len(index)), index)
+        return Decision(self.actions.to_env(index))
+
+
+class QRDQNPolicy(DQNPolicy):
+    """`q_net` gives [batch, quantiles, actions]."""
+
+    def __init__(
+        self, observation_space: Space, action_space: spaces.Discrete, *, n_quantiles: int = 200, **common: Any
+    ) -> None:
+        self.n_quantiles = positive_count("n_quantiles", n_quantiles)
+        super().__init__(observation_space, action_space, **common)
+
+    def _values_per_action(self) -> tuple[int, ...]:
+        return (self.n_quantiles,)
+
+    def q_values(self, observation: Tree) -> Tensor:
+        return self.q_net(observation).mean(dim=1)
