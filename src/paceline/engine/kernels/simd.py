@@ -114,6 +114,8 @@ _define(operator.eq, lambda builder, x, y: builder.fcmp_ordered("==", x, y), 2, 
 _define(operator.ne, lambda builder, x, y: builder.fcmp_unordered("!=", x, y), 2, _BIT)
 _define(operator.lt, lambda builder, x, y: builder.fcmp_ordered("<", x, y), 2, _BIT)
 _define(operator.le, lambda builder, x, y: builder.fcmp_ordered("<=", x, y), 2, _BIT)
+_define(operator.gt, lambda builder, x, y: builder.fcmp_ordered(">", x, y), 2, _BIT)
+_define(operator.ge, lambda builder, x, y: builder.fcmp_ordered(">=", x, y), 2, _BIT)
 where = _function(ir.IRBuilder.select, 3)
 mul_add = _function(_llvm("fmuladd"), 3)
 copysign = _function(_llvm("copysign"), 2)
