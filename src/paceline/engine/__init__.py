@@ -1,11 +1,12 @@
 """Write eager PyTorch, run it captured. This package knows nothing of reinforcement learning."""
 
 from paceline.engine.averages import Averages
-from paceline.engine.captured import Captured, EagerWarning, capture, recheck, steady, unsteady  # noqa: F401
+from paceline.engine.captured import Captured, EagerWarning, capture
 from paceline.engine.optim import Adam, AdamW, RMSprop, make_optimizer, minimize, polyak_update  # noqa: F401
 from paceline.engine.primitives import check, uncaptured
 from paceline.engine.random import Generator
 from paceline.engine.report import Report
+from paceline.engine.steadiness import recheck, steady, unsteady  # noqa: F401
 
 __all__ = [
     "Adam",

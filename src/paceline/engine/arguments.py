@@ -1,5 +1,7 @@
 """Splits a captured function's arguments into inputs, which vary freely, and all else, which is baked in."""
 
+import copy
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -7,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paceline.engine.snapshots import PLAIN
+from paceline.engine.guards.snapshots import PLAIN
 
 _NESTED = (tuple, list, dict)
 
@@ -20,7 +22,9 @@ def _is_input(value: Any) -> bool:
 def signature(args: tuple[Any, ...], kwargs: dict[str, Any], inputs: list[Any]) -> Any:
     """Equal for calls that one tape can serve. Appends the call's inputs to `inputs`."""
     mode = torch.is_grad_enabled(), torch.is_autocast_enabled("cpu")
-    return (mode, _describe(args, inputs), kwargs and _describe(kwargs, inputs)) if args or kwargs else mode
+    if not args and not kwargs:
+        return mode
+    return mode, _describe(args, inputs), kwargs and _describe(kwargs, inputs)
 
 
 def _describe(value: Any, inputs: list[Any]) -> Any:
@@ -35,20 +39,70 @@ def _describe(value: Any, inputs: list[Any]) -> Any:
     return (type(value), value) if isinstance(value, PLAIN) else id(value)
 
 
-def _map(value: Any, function: Callable[[Any], Any]) -> Any:
-    if not isinstance(value, _NESTED):
-        return function(value)
-    old = list(value.values() if isinstance(value, dict) else value)
-    new = [_map(item, function) for item in old]
-    if all(a is b for a, b in zip(old, new, strict=True)):
-        return value
-    if isinstance(value, dict):
-        return dict(zip(value, new, strict=True))
-    return getattr(type(value), "_make", type(value))(new)
+class Substitution:
+    """A call's arguments, with `replace(value)` in place of each input."""
+
+    def __init__(self, args: Any, kwargs: Any, replace: Callable[[Any], Tensor]) -> None:
+        self._replace = replace
+        self.tensors: list[Tensor] = []
+        self._inputs: list[Any] = []
+        self._containers: list[tuple[Any, Any, list[Any]]] = []
+        """The caller's list or dict, the one made to stand for it, and what that held at first."""
+        self.args, self.kwargs = self._substitute((args, kwargs))
+
+    def were_changed(self) -> bool:
+        """Whether the function did something to its arguments that a tape would keep from the caller."""
+        has_gradient = any(tensor.is_leaf and tensor.grad is not None for tensor in self.tensors)
+        return has_gradient or bool(self._changed_containers())
+
+    def hand_back_tensors(self) -> None:
+        """Does to the caller's inputs what the function did to their copies."""
+        for value, tensor in zip(self._inputs, self.tensors, strict=True):
+            original = as_tensor(value)
+            if tensor._version:
+                original.resize_(tensor.shape).copy_(tensor)
+            if tensor.requires_grad and tensor.is_leaf:
+                original.requires_grad_().grad = tensor.grad
+
+    def hand_back_containers(self) -> None:
+        originals = {id(tensor): value for tensor, value in zip(self.tensors, self._inputs, strict=True)}
+        originals.update((id(substitute), original) for original, substitute, _ in self._containers)
+        for original, substitute in self._changed_containers():
+            original.clear()
+            if isinstance(original, dict):
+                original.update((key, originals.get(id(item), item)) for key, item in substitute.items())
+            else:
+                original.extend(originals.get(id(item), item) for item in substitute)
+
+    def _changed_containers(self) -> list[tuple[Any, Any]]:
+        return [(old, new) for old, new, contents in self._containers if not _identical(contents, _contents(new))]
+
+    def _substitute(self, value: Any) -> Any:
+        if _is_input(value):
+            self._inputs.append(value)
+            self.tensors.append(self._replace(value))
+            return self.tensors[-1]
+        if not isinstance(value, _NESTED):
+            return value
+        old = list(value.values() if isinstance(value, dict) else value)
+        new = [self._substitute(item) for item in old]
+        if _identical(old, new):
+            return value
+        if isinstance(value, tuple):
+            return getattr(type(value), "_make", type(value))(new)
+        substitute = copy.copy(value)  # which keeps a subclass and its attributes
+        for key, item in zip(value if isinstance(value, dict) else range(len(new)), new, strict=True):
+            substitute[key] = item
+        self._containers.append((value, substitute, _contents(substitute)))
+        return substitute
 
 
-def replace_inputs(value: Any, replace: Callable[[Any], Tensor]) -> Any:
-    return _map(value, lambda leaf: replace(leaf) if _is_input(leaf) else leaf)
+def _contents(container: list[Any] | dict[Any, Any]) -> list[Any]:
+    return [*container, *container.values()] if isinstance(container, dict) else [*container]
+
+
+def _identical(these: list[Any], those: list[Any]) -> bool:
+    return len(these) == len(those) and all(map(operator.is_, these, those))
 
 
 def objects(value: Any) -> list[Any]:
@@ -66,3 +120,8 @@ def as_tensor(value: Tensor | np.ndarray) -> Tensor:
         return value
     shareable = value.flags.writeable and all(stride >= 0 for stride in value.strides)
     return torch.from_numpy(value if shareable else value.copy())
+
+
+def private_copy(value: Tensor | np.ndarray) -> Tensor:
+    with torch.inference_mode(False):  # the tape goes on writing to it, in any mode
+        return as_tensor(value).clone(memory_format=torch.contiguous_format)

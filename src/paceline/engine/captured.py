@@ -2,11 +2,10 @@
 
 import contextlib
 import functools
-import operator
 import threading
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -14,48 +13,20 @@ import torch
 from torch import Tensor
 
 from paceline.engine import arguments
-from paceline.engine.primitives import state
+from paceline.engine.primitives import GLOBALS_LOCK, state
 from paceline.engine.random import Generator
 from paceline.engine.recording import Recording
+from paceline.engine.recording.operations import obstacle_in
 from paceline.engine.report import Report, TapeReport
-from paceline.engine.tape import Tape
+from paceline.engine.variant import Variant
 
 MAX_TAPES = 16
 """Tapes kept for one function. The oldest goes first."""
 _CALLS_PER_CAPTURE = 200  # a capture costs about as much as this many calls save
-_VERIFY_GROWTH = 8
-
-_grad_of = operator.attrgetter("grad")
 
 
 class EagerWarning(UserWarning):
     """A function runs without a tape: correctly, but slowly."""
-
-
-@dataclass(eq=False, slots=True)
-class _Variant:
-    """A tape, and the conditions under which it stands for the function."""
-
-    signature: Any
-    tape: Tape
-    recording: Recording
-    fingerprint: list[Any]
-    leaves: list[Tensor]
-    grads: list[Tensor | None]
-    runs: int = 0
-    verify_at: int = 1
-    checked_in: object = None
-
-    def applies(self) -> bool:
-        if self.leaves and not all(map(operator.is_, map(_grad_of, self.leaves), self.grads)):
-            return False
-        stretch, watch = state.steady, self.recording.watch
-        if stretch is not None and stretch is self.checked_in:
-            return True
-        if not watch.holds():
-            return False
-        self.checked_in = None if watch.has_user_code else stretch
-        return True
 
 
 class Captured:
@@ -66,12 +37,18 @@ class Captured:
         self._generator = generator
         self._always_eager = eager
         self._eager_because = "eager execution was asked for" if eager else None
-        self._variants: list[_Variant] = []
+        self._variants: list[Variant] = []
         self._lock = threading.RLock()
         self._calls = self._captures = self._eager_calls = 0
         self._capture_debt = 0.0
         self._debt_counted_at = 0
         self._unsettled = False
+        """The last recording changed Python state. If the next one does too, that was no one-off."""
+        self._warned_of_changes = False
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        """Lets `@capture` decorate a method."""
+        return self if instance is None else MethodType(self, instance)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy starts without tapes, since they point into the original's tensors."""
@@ -100,19 +77,25 @@ class Captured:
         with self._lock:
             self._calls += 1
             for variant in self._variants:
-                if variant.signature == signature and variant.applies():
-                    if variant.runs == variant.verify_at:
-                        return self._record(args, kwargs, inputs, signature, variant)
-                    return self._run(variant, inputs)
-            if not self._can_afford_capture(signature):
+                if variant.signature == signature and variant.runs != variant.verify_at and variant.applies():
+                    return self._run(variant, inputs, args, kwargs)
+        with GLOBALS_LOCK, self._lock:
+            # Look again: while another thread was recording, its hooks made every guard fail.
+            known = next((each for each in self._variants if each.signature == signature and each.applies()), None)
+            if known and known.runs != known.verify_at:
+                return self._run(known, inputs, args, kwargs)
+            if known is None and not self._can_record(signature, inputs):
                 return self._run_eagerly(args, kwargs)
-            return self._record(args, kwargs, inputs, signature, None)
+            return self._record(known, signature, inputs, args, kwargs)
 
-    def _run(self, variant: _Variant, inputs: list[Tensor | np.ndarray]) -> Any:
+    def _run(self, variant: Variant, inputs: list[Tensor | np.ndarray], args: Any, kwargs: Any) -> Any:
+        if variant.written:
+            if inputs and variant.overwrites(inputs):
+                return self._run_eagerly(args, kwargs)
+            if state.steady is None:
+                # An autograd graph that saved one of these must refuse to use it, as after eager code.
+                torch.autograd.graph.increment_version(variant.written)
         variant.runs += 1
-        if state.steady is None and variant.recording.written:
-            # An autograd graph that saved one of these must refuse to use it, as after eager code.
-            torch.autograd.graph.increment_version(variant.recording.written)
         if variant.tape.uses_torch_generator:
             with self._own_torch_generator():
                 return variant.tape.run(inputs)
@@ -120,59 +103,58 @@ class Captured:
 
     def _run_eagerly(self, args: Any, kwargs: Any) -> Any:
         self._eager_calls += 1
+        given = arguments.Substitution(args, kwargs, arguments.as_tensor)
         with self._own_torch_generator():
-            return self._call(args, kwargs, arguments.as_tensor)
+            result = self._call(given)
+        given.hand_back_containers()
+        return result
 
-    def _call(self, args: Any, kwargs: Any, replace: Callable[[Any], Tensor]) -> Any:
-        args, kwargs = arguments.replace_inputs((args, kwargs), replace)
+    def _call(self, given: arguments.Substitution) -> Any:
         with self._generator.rerouting() if self._generator else contextlib.nullcontext():
-            return self.__wrapped__(*args, **kwargs)
+            return self.__wrapped__(*given.args, **given.kwargs)
 
     def _own_torch_generator(self) -> contextlib.AbstractContextManager[None]:
         return self._generator.lent_to_torch() if self._generator else contextlib.nullcontext()
 
-    def _record(self, args: Any, kwargs: Any, inputs: list[Any], signature: Any, known: _Variant | None) -> Any:
+    def _record(self, known: Variant | None, signature: Any, inputs: list[Any], args: Any, kwargs: Any) -> Any:
         """Records the call, to make a tape or to verify the `known` one, then takes it back and runs the tape.
 
         So a result never depends on whether its call was the one that got recorded.
         """
-        grad_enabled = torch.is_grad_enabled()
-        with torch.inference_mode(False), torch.set_grad_enabled(grad_enabled), self._own_torch_generator():
-            copies = [arguments.as_tensor(value).clone(memory_format=torch.contiguous_format) for value in inputs]
-            recording, supply = Recording(copies), iter(copies)
-            roots = [self.__wrapped__, *arguments.objects((args, kwargs))]
-            result = recording.run(lambda: self._call(args, kwargs, lambda _: next(supply)), roots)
-            if known and recording.obstacle is None:
-                _compare(known, recording)
-            if recording.obstacle is None or recording.skipped_python_calls:
+        given = arguments.Substitution(args, kwargs, arguments.private_copy)
+        with self._own_torch_generator():
+            recording = Recording(given.tensors, [self.__wrapped__, *arguments.objects((args, kwargs))])
+            recording.run(lambda: self._call(given))
+            if given.were_changed():
+                recording.refuse("it changes a list, a dict or a gradient among its arguments")
+            if known and recording.obstacle is None and (difference := known.verify(recording.trace)):
+                recording.refuse(difference)
+            if recording.obstacle is None:
                 recording.undo()
-            if recording.obstacle is None and known is None:
-                known = self._add_variant(signature, recording)
-        if known and recording.obstacle is None:
-            known.verify_at = max(known.verify_at, known.runs * _VERIFY_GROWTH)
+        if recording.obstacle is None:
             self._unsettled = False
-            return self._run(known, inputs)
+            return self._run(known or self._add_variant(signature, recording), inputs, args, kwargs)
 
-        if self._unsettled or not recording.may_settle:
-            self._give_up(recording.obstacle or "")
-        self._unsettled = True
-        if recording.skipped_python_calls:
-            return self._run_eagerly(args, kwargs)
         self._eager_calls += 1
-        for original, copy in zip(inputs, copies, strict=True):
-            if copy._version:
-                arguments.as_tensor(original).copy_(copy)
-        return result
+        given.hand_back_tensors()
+        given.hand_back_containers()
+        if self._unsettled or not recording.may_settle:
+            self._give_up(recording.obstacle)
+        self._unsettled = True
+        return recording.result
 
-    def _add_variant(self, signature: Any, recording: Recording) -> _Variant:
-        trace = recording.trace
-        needed = [gradient for gradient in trace.gradients if gradient.needs_before]
-        leaves, grads = [gradient.leaf for gradient in needed], [gradient.before for gradient in needed]
-        variant = _Variant(signature, Tape(trace), recording, trace.fingerprint(), leaves, grads)
-        recording.release()
+    def _add_variant(self, signature: Any, recording: Recording) -> Variant:
+        with torch.inference_mode(False):  # or the tape's tensors could never be written outside that mode
+            variant = Variant(signature, recording)
         self._variants = [variant, *self._variants[: MAX_TAPES - 1]]
         self._captures += 1
         return variant
+
+    def _can_record(self, signature: Any, inputs: list[Tensor | np.ndarray]) -> bool:
+        for value in inputs:
+            if self._eager_because is None and (obstacle := obstacle_in(arguments.as_tensor(value))):
+                self._give_up(obstacle)
+        return self._eager_because is None and self._can_afford_capture(signature)
 
     def _can_afford_capture(self, signature: Any) -> bool:
         """Something that changes on every call must not be captured on every call."""
@@ -181,10 +163,11 @@ class Captured:
         if self._capture_debt + 1 <= 2 * MAX_TAPES:
             self._capture_debt += 1
             return True
-        if self._eager_calls <= 1:
-            latest = self._variants[0] if self._variants else None
-            cause = latest.recording.watch.change() if latest and latest.signature == signature else None
-            cause = cause or "a shape or a Python value among its arguments"
+        if not self._warned_of_changes:
+            self._warned_of_changes = True
+            cause = "a shape or a Python value among its arguments"
+            if self._variants and self._variants[0].signature == signature:
+                cause = self._variants[0].guards.change() or "a parameter's .grad"
             self._warn(f"runs eagerly on many calls: {cause} keeps changing. Keep a number that varies in a tensor")
         return False
 
@@ -196,16 +179,6 @@ class Captured:
         code = getattr(self.__wrapped__, "__code__", None)
         filename, line = (code.co_filename, code.co_firstlineno) if code else ("paceline", 0)
         warnings.warn_explicit(f"{self._name} {message}.", EagerWarning, filename, line)
-
-
-def _compare(known: _Variant, recording: Recording) -> None:
-    before, now = known.fingerprint, recording.trace.fingerprint()
-    if before != now:
-        nodes = [node for node, old, new in zip(recording.trace.nodes, before, now, strict=False) if old != new]
-        where = f" at {nodes[0].place}" if nodes else ""
-        stale = known.runs - max(1, known.runs // _VERIFY_GROWTH + 1)
-        doubt = f", and up to {stale} earlier calls may have used an outdated value" if stale > 0 else ""
-        recording.refuse(f"what it does{where} depends on hidden Python state{doubt}")
 
 
 def capture(function: Callable[..., Any], *, generator: Generator | None = None, eager: bool = False) -> Captured:
@@ -222,32 +195,3 @@ def capture(function: Callable[..., Any], *, generator: Generator | None = None,
         eager: Never use a tape: the reference, and the way to use a debugger.
     """
     return Captured(function, generator, eager)
-
-
-def steady() -> contextlib.AbstractContextManager[None]:
-    """A promise that, in this block, Python state changes only within `unsteady` or before `recheck`.
-
-    Tapes of Paceline's own code then check their guards once, not on every call.
-    """
-    return _Stretch(object())
-
-
-def unsteady() -> contextlib.AbstractContextManager[None]:
-    """Suspends the promise of `steady`, for a user's code."""
-    return _Stretch(None)
-
-
-def recheck() -> None:
-    """Has every tape check its guards again."""
-    state.steady = state.steady and object()
-
-
-class _Stretch:
-    def __init__(self, token: object) -> None:
-        self._token = token
-
-    def __enter__(self) -> None:
-        self._outer, state.steady = state.steady, self._token
-
-    def __exit__(self, *_: object) -> None:
-        state.steady = self._outer and object()

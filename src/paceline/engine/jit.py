@@ -84,8 +84,9 @@ def _numba_cache_in(folder: Path | None) -> Iterator[None]:
 def _source_digest(function: Callable[..., Any]) -> str:
     """Numba notices edits to one file only, so the folder's name covers all that the function may call."""
     digest = hashlib.sha256()
+    engine = Path(__file__).parent
     neighbours = Path(function.__code__.co_filename).parent.glob("*.py")
-    for source in sorted({*neighbours, Path(__file__).with_name("codes.py")}):
+    for source in sorted({*neighbours, *engine.glob("kernels/*.py"), engine / "codes.py"}):
         digest.update(source.read_bytes())
     return digest.hexdigest()[:16]
 

@@ -10,6 +10,8 @@ from torch.optim import Optimizer
 
 from paceline.engine import primitives
 
+_UNSUPPORTED_OPTIONS = ("amsgrad", "maximize", "momentum", "centered")  # a group or a saved state may ask for them
+
 
 class CapturableOptimizer(Optimizer):
     """Reads `param_groups` before every run of a tape, so a new learning rate needs no new capture."""
@@ -44,32 +46,45 @@ class CapturableOptimizer(Optimizer):
             elif weights.grad is not None:
                 weights.grad.detach().zero_()
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else closure()
         self._read_settings()
         if recording := primitives.state.recording:
             recording.before_each_run(self._read_settings)
-            recording.watch.guard(self._structure, f"the parameters of {type(self).__name__}")
+            recording.guard(lambda watch: watch.guard(self._structure, f"the parameters of {type(self).__name__}"))
         with torch.no_grad():
             for group, settings in zip(self.param_groups, self._settings, strict=True):
                 for weights in group["params"]:
                     if weights.grad is not None:
-                        state = self.state[weights]
+                        state = self._state_of(weights)
                         averages = [state[name] for name in self._averages]
                         self._update(weights, *averages, state["step"], weights.grad, settings)
         return loss
 
     def _allocate(self) -> None:
         """State is made ahead of the first step: a tape can only use tensors that already exist."""
+        for group in self.param_groups:
+            for name in filter(group.get, _UNSUPPORTED_OPTIONS):
+                raise ValueError(f"{type(self).__name__} has no option {name}: use the optimiser in torch.optim")
         for weights in parameters_of(self):
-            state = self.state[weights]
-            state["step"] = torch.as_tensor(state.get("step", 0), dtype=torch.float32, device="cpu")
-            for name in self._averages:
-                state.setdefault(name, torch.zeros_like(weights))
+            state = self._state_of(weights)
+            state["step"] = torch.as_tensor(state["step"], dtype=torch.float32, device="cpu")
         self._settings = [torch.tensor(self._numbers(group), dtype=torch.float64) for group in self.param_groups]
         self._cells = [tensor.numpy() for tensor in self._settings]
         self._last_read: list[tuple[float, ...]] = []
+
+    def _state_of(self, weights: Tensor) -> dict[str, Tensor]:
+        """Makes good what is missing after `state.clear()`, or left behind by `module.to()`."""
+        state = self.state[weights]
+        if "step" not in state:
+            state["step"] = torch.zeros((), dtype=torch.float32, device="cpu")
+        for name in self._averages:
+            if name not in state:
+                state[name] = torch.zeros_like(weights)
+            elif (state[name].dtype, state[name].device) != (weights.dtype, weights.device):
+                state[name] = state[name].to(weights.device, weights.dtype)
+        return state
 
     def _read_settings(self) -> None:
         numbers = [*map(self._numbers, self.param_groups)]
@@ -172,25 +187,28 @@ def minimize(loss: Tensor, optimizer: Optimizer, max_grad_norm: float | Tensor |
     if not trainable or not loss.requires_grad:
         return
     loss.backward(inputs=trainable)
-    grads = {weights: weights.grad for weights in trainable if weights.grad is not None}
+    grads = [weights.grad for weights in trainable if weights.grad is not None]
     if max_grad_norm is not None and grads:
-        norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm([*grads.values()])))
-        torch._foreach_mul_([*grads.values()], (max_grad_norm / (norm + 1e-6)).clamp(max=1.0))
+        norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(grads)))
+        torch._foreach_mul_(grads, (max_grad_norm / (norm + 1e-6)).clamp(max=1.0))
     if isinstance(optimizer, CapturableOptimizer):
         optimizer.step()
-        return
+    else:
+        _step_in_python(optimizer)
 
-    def step_eagerly(*values: Tensor) -> None:
-        for weights in parameters_of(optimizer):
-            weights.grad = None
-        for weights, grad in zip(grads, values, strict=True):
-            weights.grad = grad
+
+def _step_in_python(optimizer: Optimizer) -> None:
+    def step() -> None:
+        grads = [(weights, weights.grad) for weights in parameters_of(optimizer)]
         optimizer.step()
+        for weights, grad in grads:  # some optimisers drop them, which `uncaptured` forbids
+            weights.grad = grad
 
+    name = type(optimizer).__name__
     if recording := primitives.state.recording:
-        recording.watch.guard(lambda: parameters_of(optimizer), f"the parameters of {type(optimizer).__name__}")
-    step_eagerly.__qualname__ = f"{type(optimizer).__name__}.step"
-    primitives.uncaptured(step_eagerly, *grads.values())
+        recording.guard(lambda watch: watch.guard(lambda: parameters_of(optimizer), f"the parameters of {name}"))
+    step.__qualname__ = f"{name}.step"
+    primitives.uncaptured(step)
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
@@ -202,5 +220,5 @@ def polyak_update(source: nn.Module, target: nn.Module, tau: float | Tensor) -> 
     """Moves `target`'s parameters the fraction `tau` toward `source`'s, and copies its running statistics."""
     for new, old in zip(source.parameters(), target.parameters(), strict=True):
         old.lerp_(new, tau)
-    for new, old in zip(source.buffers(), target.buffers(), strict=True):
-        old.copy_(new)
+    for statistic, copy in zip(source.buffers(), target.buffers(), strict=True):
+        copy.copy_(statistic)

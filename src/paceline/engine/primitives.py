@@ -17,9 +17,13 @@ class _ThreadState(threading.local):
     """The `Recording` in progress on this thread."""
     steady: object = None
     """Stands for the current stretch of `engine.steady`."""
+    stream: Tensor | None = None
+    """That of the innermost `Generator` that is active on this thread."""
 
 
 state = _ThreadState()
+GLOBALS_LOCK = threading.RLock()
+"""Held while PyTorch's global generator is lent out, or its global hooks serve a recording."""
 _library = torch.library.Library("paceline", "DEF")
 
 
@@ -88,9 +92,11 @@ def check(condition: Tensor, message: str) -> None:
 def uncaptured(function: Callable[..., None], *tensors: Tensor) -> None:
     """Calls `function(*tensors)` in Python at this point of every run, from within the tape.
 
-    It may read `tensors`, and read or change tensors that outlive the captured call.
+    It may read, change and keep `tensors`, and use gradients and tensors that outlive the captured
+    call. It must not change Python values that the captured code reads.
     """
-    if state.recording is None:
-        function(*tensors)
-    else:
+    if state.recording is not None:
         state.recording.add_python_call(function, tensors)
+    else:
+        with torch._C.DisableTorchFunction():  # as on a tape, where no `Generator` reroutes its draws
+            function(*tensors)

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,9 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from paceline.engine.primitives import uniform_
+from paceline.engine.primitives import GLOBALS_LOCK, state, uniform_
 
-_GLOBAL_GENERATOR_LOCK = threading.RLock()
+_lenders: list["Generator"] = []
+"""Those whose state PyTorch's global generator has borrowed, the current one last."""
 
 
 class Generator:
@@ -36,26 +36,35 @@ class Generator:
         with self.lent_to_torch(), self.rerouting():
             yield
 
-    def rerouting(self) -> TorchFunctionMode:
-        return _Rerouting(self._stream)
+    @contextlib.contextmanager
+    def rerouting(self) -> Iterator[None]:
+        outer, state.stream = state.stream, self._stream
+        try:
+            with _Rerouting(self._stream):
+                yield
+        finally:
+            state.stream = outer
 
     @contextlib.contextmanager
     def lent_to_torch(self) -> Iterator[None]:
-        with _GLOBAL_GENERATOR_LOCK:
+        with GLOBALS_LOCK:
             outer = torch.get_rng_state()
+            if _lenders:
+                _lenders[-1]._torch_state = outer  # it may be lent again further in, and must go on from here
+            _lenders.append(self)
             torch.set_rng_state(self._torch_state)
             try:
                 yield
             finally:
-                self._torch_state = torch.get_rng_state()
-                torch.set_rng_state(outer)
+                _lenders.pop()._torch_state = torch.get_rng_state()
+                torch.set_rng_state(_lenders[-1]._torch_state if _lenders else outer)
 
     def state_dict(self) -> dict[str, Tensor]:
         return {"stream": self._stream.clone(), "torch": self._torch_state.clone()}
 
-    def load_state_dict(self, state: dict[str, Tensor]) -> None:
-        self._stream.copy_(state["stream"])
-        self._torch_state = state["torch"].clone()
+    def load_state_dict(self, saved: dict[str, Tensor]) -> None:
+        self._stream.copy_(saved["stream"])
+        self._torch_state = saved["torch"].clone()
 
 
 _CREATORS: dict[Any, tuple[Any, str]] = {

@@ -27,14 +27,15 @@ class Tape:
         kept = {leaf.buffer for leaf in leaves if isinstance(leaf, View)}
         program = lower(trace.nodes)
         self.native, self.foreign = program.native, program.foreign
-        self.uses_torch_generator = any(node.is_random for node in trace.nodes)
+        self.uses_torch_generator = any(node.is_random or node.is_python for node in trace.nodes)
         self.instructions = passes.fuse_activations(passes.remove_dead_code(program.instructions, kept), kept)
         self._offsets, size = passes.place_buffers(self.instructions, kept)
         self._arena = torch.zeros(size, dtype=torch.uint8).untyped_storage()
         self._tables: list[np.ndarray] = []
         self._stages: list[Callable[[], Any]] = list(trace.prologue)
-        for native, steps in itertools.groupby(self.instructions, lambda step: isinstance(step.kernel, Kernel)):
-            self._stages += [self._native_stage(list(steps))] if native else map(self._foreign_stage, steps)
+        for native, group in itertools.groupby(self.instructions, lambda step: isinstance(step.kernel, Kernel)):
+            steps = list(group)
+            self._stages += [self._native_stage(steps)] if native else map(self._foreign_stage, steps)
 
         self._inputs = [(tensor, _array_of(tensor)) for tensor in trace.inputs]
         self._outputs = [self._tensor(leaf) if isinstance(leaf, View) else leaf for leaf in leaves]
@@ -84,6 +85,7 @@ class Tape:
         table = np.zeros((len(steps), ROW_WIDTH), np.int64)
         for row, step in zip(table, steps, strict=True):
             addresses = [storage.data_ptr() + start for storage, start in map(self._locate, step.views)]
+            assert isinstance(step.kernel, Kernel)
             cells = [step.kernel, *addresses, *step.numbers]
             row[: len(cells)] = cells
         self._tables.append(table)

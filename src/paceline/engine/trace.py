@@ -24,8 +24,12 @@ class Node:
     grad_enabled: bool = False
 
     @property
+    def is_python(self) -> bool:
+        return not isinstance(self.op, torch._ops.OpOverload)
+
+    @property
     def name(self) -> str:
-        if not isinstance(self.op, torch._ops.OpOverload):
+        if self.is_python:
             return getattr(self.op, "__qualname__", repr(self.op))
         return self.op._schema.name.removeprefix("aten::").replace("::", ".")
 
@@ -69,5 +73,6 @@ class Trace:
                 return x._cdata  # type: ignore[attr-defined]
             return x.hex() if isinstance(x, float) else x
 
-        parts = [(node.name, node.args, node.kwargs, node.results) for node in self.nodes] + [self.outputs]
+        parts = [(node.name, node.args, node.kwargs, node.results) for node in self.nodes]
+        parts.append(self.outputs)
         return [[describe(leaf) for leaf in pytree.tree_leaves(part)] for part in parts]

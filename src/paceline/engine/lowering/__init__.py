@@ -41,7 +41,7 @@ def lower(nodes: list[Node]) -> Program:
 
 
 def _lower_node(node: Node) -> list[Instruction]:
-    if not isinstance(node.op, torch._ops.OpOverload):
+    if node.is_python:
         raise Unsupported("marked as uncaptured")
     if node.is_random:
         raise Unsupported("drawn by a torch generator")
@@ -116,10 +116,8 @@ def _redirect(instructions: list[Instruction], result: View, target: View) -> bo
         return False
     for step in instructions[writers[0] :]:
         for view in step.inputs:
-            same_elements = view.buffer is target.buffer and (view.offset, view.layout) == (
-                target.offset,
-                target.layout,
-            )
+            same_start = view.buffer is target.buffer and view.offset == target.offset
+            same_elements = same_start and view.layout == target.layout
             in_place = step is instructions[-1] and step.kernel in (Kernel.MAP, Kernel.MAP_EXACT) and same_elements
             if view.buffer.overlaps(target.buffer) and not (in_place and len(writers) == 1):
                 return False
@@ -146,7 +144,8 @@ def _through_pytorch(node: Node) -> Instruction:
         targets = [(i, next(supply)) for i, _ in created]
 
         def call() -> None:
-            with torch.set_grad_enabled(node.grad_enabled):  # some kernels keep a workspace only if it is
+            # Some kernels keep a workspace only with gradients enabled. Autocast has had its say already.
+            with torch.set_grad_enabled(node.grad_enabled), torch._C._DisableAutocast():
                 results = node.op(*args, **kwargs)
             for i, target in targets:
                 result = results if isinstance(results, torch.Tensor) else results[i]

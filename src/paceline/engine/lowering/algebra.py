@@ -141,7 +141,8 @@ def convert(x: Array, dtype: torch.dtype) -> Array:
         codes = DTYPE_CODES[dtype], DTYPE_CODES[x.dtype]
         return produce(Kernel.CONVERT, x.shape, dtype, [x.contiguous()], x.size, *codes)
     if dtype == torch.bool:
-        return apply(Op.NE, x, 0).to(dtype) if x.dtype == double else x.to(single).to(dtype)
+        nonzero = apply(Op.NE, x, 0) if x.dtype == double else x  # float32 would round a tiny double to zero
+        return nonzero.to(single).to(dtype)
     if dtype not in sources:
         raise Unsupported(f"conversion to {dtype}")
     return x.to(double if x.dtype == single else long).to(dtype)

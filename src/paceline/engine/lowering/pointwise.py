@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Any
+from collections.abc import Callable
 
 import torch
 
@@ -46,17 +46,14 @@ RULES.update(
     reciprocal=lambda x: 1.0 / x,
     rsqrt=lambda x: 1.0 / apply(Op.SQRT, x),
     isnan=lambda x: apply(Op.NE, x, x),
-    isinf=lambda x: apply(Op.EQ, absolute(x), math.inf),
     relu=lambda x: apply(Op.MAX, x, 0),
     masked_fill=lambda x, mask, value: where(mask, as_array(value, x.dtype), x),
     addcmul=lambda x, y, z, value=1: x + y * value * z,
     addcdiv=lambda x, y, z, value=1: x + y * value / z,
     sigmoid_backward=lambda grad, y: grad * (1.0 - y) * y,
     silu=lambda x: x * apply(Op.SIGMOID, x),
-    mish=lambda x: x * apply(Op.TANH, softplus(x)),
     leaky_relu=lambda x, slope=0.01: where(x > 0.0, x, x * slope),
     leaky_relu_backward=lambda grad, x, slope, is_result: where(x > 0.0, grad, grad * slope),
-    hardtanh=lambda x, low=-1, high=1: clamp(x, low, high),
     hardtanh_backward=lambda grad, x, low, high: where((x <= low) + (x >= high), 0.0, grad),
 )
 
@@ -87,7 +84,12 @@ def divide(x: Array, y: Operand, rounding_mode: str | None = None) -> Array:
 
 @lowers("abs")
 def absolute(x: Array) -> Array:
-    return apply(Op.ABS, x) if x.dtype == torch.float32 else apply(Op.MAX, x, 0 - x)
+    return apply(Op.ABS, x) if x.dtype == torch.float32 else apply(Op.MAX, 0 - x, x)  # a tie of zeros gives +0
+
+
+@lowers("isinf")
+def is_infinite(x: Array) -> Array:
+    return apply(Op.EQ, absolute(x), math.inf)
 
 
 @lowers("floor")
@@ -130,11 +132,16 @@ def clamp(x: Array, min: Operand = None, max: Operand = None) -> Array:
     return x if max is None else apply(Op.MIN, x, max)
 
 
+@lowers("hardtanh")
+def hardtanh(x: Array, low: float = -1, high: float = 1) -> Array:
+    return clamp(x, low, high)
+
+
 def _truth(x: Operand) -> Array:
     return as_array(x, torch.bool)
 
 
-def _on_truths(formula: Any) -> Any:
+def _on_truths(formula: Callable[..., Array]) -> Callable[..., Array]:
     def rule(*operands: Operand) -> Array:
         if promote(*operands) != torch.bool:
             raise Unsupported("bitwise integer arithmetic")
@@ -143,12 +150,13 @@ def _on_truths(formula: Any) -> Any:
     return rule
 
 
-for _name, _formula in {
+_LOGIC: dict[str, Callable[..., Array]] = {
     "and": lambda x, y: _truth(x) * _truth(y),
     "or": lambda x, y: apply(Op.MAX, _truth(x), _truth(y)),
     "xor": lambda x, y: apply(Op.NE, _truth(x), _truth(y)),
     "not": lambda x: apply(Op.EQ, x, 0),
-}.items():
+}
+for _name, _formula in _LOGIC.items():
     RULES[f"logical_{_name}"] = _formula
     RULES[f"bitwise_{_name}"] = _on_truths(_formula)
 
@@ -169,6 +177,11 @@ def softplus_backward(grad: Array, x: Array, beta: float, threshold: float) -> A
 def silu_backward(grad: Array, x: Array) -> Array:
     s = apply(Op.SIGMOID, x)
     return grad * s * apply(Op.MUL_ADD, x, 1.0 - s, 1.0)
+
+
+@lowers("mish")
+def mish(x: Array) -> Array:
+    return x * apply(Op.TANH, softplus(x))
 
 
 @lowers("mish_backward")

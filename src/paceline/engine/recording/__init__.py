@@ -1,0 +1,249 @@
+"""Runs a function once, for real, noting every operation and anything that a tape could not repeat."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from paceline.engine import primitives
+from paceline.engine.guards.snapshots import PLAIN
+from paceline.engine.guards.watch import Watch
+from paceline.engine.program import Buffer, View
+from paceline.engine.recording import modes, operations
+from paceline.engine.recording.buffers import Buffers
+from paceline.engine.recording.gradients import Gradients
+from paceline.engine.recording.journal import Journal
+from paceline.engine.recording.places import place
+from paceline.engine.recording.python_call import PythonCall
+from paceline.engine.tape import Tape
+from paceline.engine.trace import Node, Trace
+
+aten = torch.ops.aten
+
+
+class Recording:
+    """After `run`, either `undo` takes the call back, or `obstacle` says why it stands as an eager one."""
+
+    def __init__(self, inputs: list[Tensor], roots: Sequence[Any]) -> None:
+        """`roots` are the function, and those of its arguments that are not `inputs`."""
+        self._buffers, self._gradients, self._journal = Buffers(), Gradients(), Journal()
+        self.trace = Trace(inputs=[tensor.detach() for tensor in inputs], identities=self._buffers.identities)
+        self.result: Any = None
+        self.obstacle: str | None = None
+        self.may_settle = False
+        """The obstacle is a change of state, which may be a one-off such as filling a cache."""
+        self.written: list[Tensor] = []
+        """The tensors from outside that the call changes."""
+        self._inputs = [self._buffers.add_input(tensor) for tensor in inputs]
+        self._postponed: list[PythonCall] = []
+        self._validations: set[Buffer] = set()
+        self._ran_backward = False
+        self._watch = Watch()
+        self._watched: list[Callable[[Watch], Any]] = []
+        for root in roots:
+            self.guard(lambda watch, root=root: watch.follow(root))  # type: ignore[misc]
+
+    def run(self, function: Callable[[], Any]) -> None:
+        try:
+            with modes.observing(self):
+                self.result = function()
+        except Exception:
+            self.refuse("it raised an error")  # what it did up to there must stand
+            raise
+        if change := self._watch.guards.change():
+            self.refuse(f"it changes Python state ({change})", may_settle=True)
+        self._check_generators()
+        self._check_result()
+        if self.obstacle is None:
+            self.trace.outputs = pytree.tree_map_only(Tensor, self._view, self.result)
+            self.trace.gradients = self._gradients.settle(self._buffers)
+            # With the result copied, whatever the call made and is still alive was kept by someone else.
+            self.result = pytree.tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), self.result)
+            if origin := self._buffers.first_leak():
+                self.refuse(f"it keeps the tensor made at {origin} after it returns", may_settle=True)
+
+    def undo(self) -> None:
+        self._journal.undo()
+        self._gradients.undo()
+
+    def watch(self) -> Watch:
+        """What the tape depends on. Code that it calls in Python on every run reads its own variables afresh."""
+        if not self._postponed:
+            return self._watch
+        watch = Watch(skipped=frozenset(call.code for call in self._postponed if call.code))
+        for add in self._watched:
+            add(watch)
+        return watch
+
+    def guard(self, add: Callable[[Watch], Any]) -> None:
+        """Has `add` tell a watch of something that the call depends on."""
+        if self.obstacle is None:
+            self._watched.append(add)
+            with modes.unobserved():
+                add(self._watch)
+
+    def refuse(self, obstacle: str, may_settle: bool = False) -> None:
+        if self.obstacle is None:
+            self.obstacle, self.may_settle = obstacle, may_settle
+            if self._postponed:
+                self._catch_up()
+
+    def refuse_read(self) -> None:
+        self.refuse(f"it reads a tensor's value in Python at {place()}")
+
+    def before_each_run(self, function: Callable[[], None]) -> None:
+        if function not in self.trace.prologue:
+            self.trace.prologue.append(function)
+
+    def add_python_call(self, function: Callable[..., None], tensors: Sequence[Tensor]) -> None:
+        """Its effects can't be undone, so it waits for the tape, unless the call is known to stand."""
+        with modes.unobserved():
+            self._check_kinds(tensors)
+            leaves = self._gradients.replaced()
+            grads = [leaf.grad for leaf in leaves if leaf.grad is not None]
+            views = [self._view(tensor) for tensor in (*tensors, *grads)] if self.obstacle is None else []
+            if self.obstacle is not None:
+                return function(*tensors)
+            transient = [view.buffer in self._buffers.origins or view.buffer in self._inputs for view in views]
+            with_grad = [leaf for leaf in leaves if leaf.grad is not None]
+            without_grad = [leaf for leaf in leaves if leaf.grad is None]
+            call = PythonCall(function, transient[: len(tensors)], with_grad, without_grad)
+            self._postponed.append(call)
+            self.trace.nodes.append(Node(call, tuple(views), {}, place(), views, views, [], torch.is_grad_enabled()))
+
+    def note_gradient(self, leaf: Tensor, looked_at: bool = False, assigned: bool = False) -> None:
+        if leaf.is_leaf and self._buffers.is_from_outside(leaf) and self._buffers.find(leaf) not in self._inputs:
+            self._gradients.note(leaf, looked_at, assigned)
+
+    def dispatch(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._ran_backward |= torch._C._current_graph_task_id() != -1
+        tensors = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        self._check_kinds(tensors)
+        if self.obstacle is not None or op.namespace == "profiler":
+            return op(*args, **kwargs)
+        if op is aten.lift_fresh.default:
+            return self._literal(args[0])
+
+        views = {id(tensor): self._view(tensor) for tensor in tensors}
+        written = operations.written_by(op, args, kwargs)
+        node_args, node_kwargs = pytree.tree_map_only(Tensor, lambda tensor: views[id(tensor)], (args, kwargs))
+        operands, targets = [views[id(x)] for x in tensors], [views[id(x)] for x in written]
+        node = Node(op, node_args, node_kwargs, place(), operands, targets, [], torch.is_grad_enabled())
+        for tensor in written:
+            self._before_write(tensor, op)
+        if node.is_random:
+            self._journal.before_draw(operations.generator_of(node))
+            self._check_generators()
+        if self.obstacle is not None:
+            return op(*args, **kwargs)
+
+        result = op(*args, **kwargs)
+        if node.is_random:
+            self._journal.after_draw(operations.generator_of(node))
+        self._add(node, views, result)
+        if self.obstacle is not None and self._postponed:
+            return op(*args, **kwargs)  # again, now that the postponed calls have run
+        return result
+
+    def _add(self, node: Node, views: dict[int, View], result: Any) -> None:
+        if node.op is aten._local_scalar_dense.default and node.operands[0].buffer in self._validations and result:
+            # torch.distributions raises unless this is true. So will the tape.
+            args = node.operands[0], "a distribution got a parameter or value outside its domain"
+            self.trace.nodes.append(Node(primitives.require, args, {}, node.place, node.operands, []))
+            return
+        results = result if isinstance(result, tuple | list) else [result]
+        tensors = [each for each in results if each is not None]
+        if not all(isinstance(each, Tensor) for each in tensors):
+            return self.refuse_read()
+        if operations.shape_depends_on_data(node):
+            self.refuse(f"the shape of {node.name} at {node.place} depends on data")
+        self._check_kinds(tensors)
+        only_views = tensors and not node.written and all(map(self._buffers.find, tensors))
+        if self.obstacle is not None or only_views or torch.Tag.inplace_view in node.op.tags:
+            return  # a change of geometry needs no node, since each later use records its own
+        if tensors:
+            node.results = [None if each is None else self._result_view(node, views, each) for each in results]
+        if node.op is aten._is_all_true.default:
+            self._validations.add(self._view(result).buffer)
+        self.trace.nodes.append(node)
+
+    def _result_view(self, node: Node, operands: dict[int, View], tensor: Tensor) -> View:
+        if not self._buffers.find(tensor):
+            self._buffers.add_temporary(tensor, node.place)
+        view = operands.get(id(tensor)) or self._view(tensor)
+        if view.shape != tensor.shape:
+            self.refuse(f"{node.name} at {node.place} resizes a tensor")
+        return view
+
+    def _view(self, tensor: Tensor) -> View:
+        is_new = not self._buffers.find(tensor)
+        if is_new:
+            self._buffers.add_external(tensor)
+            if tensor.grad_fn is not None:
+                self.refuse(f"a tensor used at {place()} belongs to an autograd graph from outside the call")
+        if is_new or (isinstance(tensor, nn.Parameter) and self._buffers.is_from_outside(tensor)):
+            self.guard(lambda watch: watch.guard_tensor(tensor))
+        if tensor.requires_grad:
+            self.note_gradient(tensor)
+        return self._buffers.view(tensor)
+
+    def _literal(self, tensor: Tensor) -> Tensor:
+        """A tensor made from Python data. One that shares a NumPy array's memory is read anew each run."""
+        if self._buffers.find(tensor):
+            return tensor
+        self._buffers.add_literal(tensor)
+        owns_memory = tensor.untyped_storage().resizable()
+        return self.dispatch(aten.clone.default, (tensor,), {}) if owns_memory else tensor
+
+    def _before_write(self, tensor: Tensor, op: Any) -> None:
+        buffer = self._view(tensor).buffer
+        if buffer.storage is None:
+            return
+        if torch.Tag.inplace_view in op.tags:
+            self.refuse(f"it reshapes a tensor from outside in place at {place()}")
+        elif buffer in self._inputs or self._buffers.is_literal(buffer):
+            self.refuse(f"it changes an argument or a NumPy array in place at {place()}")
+        self.written.append(tensor)
+        self._journal.before_write(tensor)
+
+    def _check_kinds(self, tensors: Sequence[Tensor]) -> None:
+        for tensor in tensors:
+            if self.obstacle is None and (obstacle := operations.obstacle_in(tensor)):
+                self.refuse(obstacle)
+
+    def _check_generators(self) -> None:
+        if self._journal.generator_was_reset():
+            self.refuse("it seeds or resets a torch generator")
+
+    def _check_result(self) -> None:
+        for leaf in pytree.tree_leaves(self.result):
+            if not isinstance(leaf, Tensor):
+                if not isinstance(leaf, PLAIN):
+                    kind = type(leaf).__name__
+                    self.refuse(f"it returns a {kind}: return tensors, alone or in tuples, lists or dicts")
+                continue
+            self._check_kinds([leaf])
+            is_trainable = isinstance(leaf, nn.Parameter) and leaf.requires_grad and torch.is_grad_enabled()
+            if (leaf.grad_fn or is_trainable) and not self._ran_backward:
+                self.refuse("it returns a tensor that needs gradients: call it under torch.no_grad()")
+
+    def _catch_up(self) -> None:
+        """Does the call so far over again, with the postponed Python calls, so that it can go on as an eager one.
+
+        Starting the function afresh would be simpler, but would repeat what it did to Python state.
+        """
+        with modes.unobserved():
+            self._buffers.pin_live_temporaries()
+            self._journal.undo()
+            leaves = tuple(each.leaf for each in self._gradients if not each.leaf.is_inference())
+            grads = [leaf.grad for leaf in leaves]
+            self._gradients.undo()
+            # A graph built since has saved these leaves, and by now it rightly sees their new values.
+            with torch.autograd._unsafe_preserve_version_counter(leaves):
+                outputs = Tape(self.trace).run(())
+            for leaf, grad in zip(leaves, grads, strict=True):
+                leaf.grad = grad
+            if self.trace.outputs is not None:
+                self.result = outputs

@@ -1,0 +1,88 @@
+"""Keeps one `Buffer` for each piece of memory that a recorded call touches."""
+
+import gc
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from paceline.engine.program import Buffer, View
+
+
+class Buffers:
+    def __init__(self) -> None:
+        self.identities: dict[Buffer, Any] = {}
+        self.origins: dict[Buffer, str] = {}
+        """Where the call made each of its own buffers."""
+        self._known: dict[int, tuple[Buffer, StorageWeakRef]] = {}
+
+    def find(self, tensor: Tensor) -> Buffer | None:
+        if tensor.layout != torch.strided:
+            return None
+        known = self._known.get(tensor.untyped_storage()._cdata)
+        return known[0] if known else None
+
+    def view(self, tensor: Tensor) -> View:
+        memory = tensor.untyped_storage()
+        buffer = self._known[memory._cdata][0]
+        buffer.nbytes = max(buffer.nbytes, memory.nbytes())
+        return View.of(tensor, buffer)
+
+    def is_from_outside(self, tensor: Tensor) -> bool:
+        return self.find(tensor) not in self.origins
+
+    def add_temporary(self, tensor: Tensor, origin: str) -> None:
+        self.origins[self._add(tensor, None, len(self._known))] = origin
+
+    def add_input(self, tensor: Tensor) -> Buffer:
+        return self._add(tensor, tensor.untyped_storage(), len(self._known))
+
+    def add_external(self, tensor: Tensor) -> None:
+        memory = tensor.untyped_storage()
+        self._add(tensor, memory, ("address", memory.data_ptr()))
+
+    def add_literal(self, tensor: Tensor) -> None:
+        """Adds a tensor that was made from Python data or from a NumPy array."""
+        self._add(tensor, tensor.untyped_storage(), _Contents(tensor))
+
+    def is_literal(self, buffer: Buffer) -> bool:
+        return isinstance(self.identities[buffer], _Contents)
+
+    def first_leak(self) -> str | None:
+        """The origin of a temporary that something still holds."""
+        if self._live_temporaries():
+            gc.collect()  # slow, so only when it can change the answer
+        return next((self.origins[buffer] for buffer, _ in self._live_temporaries()), None)
+
+    def pin_live_temporaries(self) -> None:
+        """Has a tape work on the very memory that Python still holds."""
+        for buffer, memory in self._live_temporaries():
+            buffer.storage = torch.UntypedStorage._new_with_weak_ptr(memory.cdata)
+
+    def _live_temporaries(self) -> list[tuple[Buffer, StorageWeakRef]]:
+        known = self._known.values()
+        return [(buffer, memory) for buffer, memory in known if buffer.storage is None and not memory.expired()]
+
+    def _add(self, tensor: Tensor, storage: torch.UntypedStorage | None, identity: Any) -> Buffer:
+        memory = tensor.untyped_storage()
+        buffer = Buffer(memory.nbytes(), storage)
+        # The weak reference lets the memory go, but keeps its key from being used again.
+        self._known[memory._cdata] = buffer, StorageWeakRef(memory)
+        self.identities[buffer] = identity
+        return buffer
+
+
+class _Contents:
+    """Equal for two tensors that hold the same bits at the time of comparing."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor = tensor.detach()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Contents) and torch.equal(self._bits(), other._bits())
+
+    def _bits(self) -> Tensor:
+        flat = self._tensor.new_empty(self._tensor.numel())
+        flat.view(self._tensor.shape).copy_(self._tensor)
+        return flat.view(torch.uint8)

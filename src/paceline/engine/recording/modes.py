@@ -1,0 +1,128 @@
+"""The hooks into PyTorch through which a recording sees what a call does."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from paceline.engine.optim import CapturableOptimizer
+from paceline.engine.primitives import state
+
+if TYPE_CHECKING:
+    from paceline.engine.recording import Recording
+
+_EXPORTS = ("tolist", "numpy", "item", "data_ptr", "__array__", "__dlpack__", "__float__", "__int__", "__reduce_ex__")
+_READERS = {getattr(Tensor, name) for name in (*_EXPORTS, "__repr__", "__format__", "apply_", "map_", "map2_")}
+_CONSTRUCTORS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
+_SPLITS = {torch.tensor_split, Tensor.tensor_split}
+_BACKWARD = {Tensor.backward, torch.autograd.backward, torch.autograd.grad}
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+
+
+@contextlib.contextmanager
+def observing(recording: "Recording") -> Iterator[None]:
+    thread = threading.get_ident()
+
+    def on_forward(module: nn.Module, _: Any) -> None:
+        if threading.get_ident() == thread:
+            recording.guard(lambda watch: watch.guard_module(module))
+
+    def on_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        if threading.get_ident() == thread and not isinstance(optimizer, CapturableOptimizer):
+            recording.guard(lambda watch: watch.guard_attributes(optimizer))
+
+    with (
+        _recording_in_progress(recording),
+        nn.modules.module.register_module_forward_pre_hook(on_forward),
+        register_optimizer_step_pre_hook(on_step),
+        _Operations(recording),
+        _Functions(recording),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    with _recording_in_progress(None), _disable_current_modes(), torch._C.DisableTorchFunction():
+        yield
+
+
+@contextlib.contextmanager
+def _recording_in_progress(recording: "Recording | None") -> Iterator[None]:
+    outer, state.recording = state.recording, recording
+    try:
+        yield
+    finally:
+        state.recording = outer
+
+
+class _Operations(TorchDispatchMode):
+    def __init__(self, recording: "Recording") -> None:
+        super().__init__()
+        self._recording = recording
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # "skipping" it would import it, which takes over a second
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        with torch._C.DisableTorchFunction():
+            # Autograd takes `linear` and its like apart, but inference mode and its tensors bypass autograd.
+            if func.has_kernel_for_dispatch_key(_COMPOSITE) and torch._C._current_graph_task_id() == -1:
+                with self:
+                    return func._op_dk(_COMPOSITE, *args, **kwargs)
+            return self._recording.dispatch(func, args, kwargs)
+
+
+class _Functions(TorchFunctionMode):
+    """Sees what never reaches the dispatcher: values on their way to or from Python, and the use of `.grad`."""
+
+    def __init__(self, recording: "Recording") -> None:
+        super().__init__()
+        self._recording = recording
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if _reads_values(func, args, kwargs):
+            self._recording.refuse_read()
+        elif getattr(func, "__self__", None) is Tensor.grad:
+            reading = func.__name__ == "__get__"
+            self._recording.note_gradient(args[0], looked_at=reading, assigned=not reading)
+        elif func is F.one_hot and (count := args[1] if len(args) > 1 else kwargs.get("num_classes", -1)) > 0:
+            index = args[0] if args else kwargs["tensor"]
+            return index.new_zeros(*index.shape, count).scatter_(-1, index.unsqueeze(-1), 1)
+        elif func in _BACKWARD and hasattr(torch.overrides, "redispatch_function"):
+            with self:  # stay on for hooks and custom backward functions
+                return torch.overrides.redispatch_function(func, types, args, kwargs)
+        result = func(*args, **kwargs)
+        for value in (*args, *kwargs.values()):
+            if isinstance(value, np.ndarray) and not _shares_memory(result, value):
+                self._guard_contents(value)
+        return result
+
+    def _guard_contents(self, array: np.ndarray) -> None:
+        self._recording.guard(lambda watch: watch.guard(array.tobytes, "a NumPy array"))
+
+
+def _reads_values(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    if func in _CONSTRUCTORS:
+        lists = [value for value in (*args, *kwargs.values()) if isinstance(value, list | tuple)]
+        return any(isinstance(leaf, Tensor) for leaf in pytree.tree_leaves(lists))
+    if func in _SPLITS:
+        return sum(isinstance(value, Tensor) for value in (*args, *kwargs.values())) > 1
+    return func in _READERS
+
+
+def _shares_memory(result: Any, array: np.ndarray) -> bool:
+    with torch._C.DisableTorchFunction():
+        return isinstance(result, Tensor) and result.layout == torch.strided and result.data_ptr() == array.ctypes.data

@@ -1,0 +1,62 @@
+"""A tape, with the conditions under which it stands for a captured function."""
+
+import operator
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from paceline.engine.primitives import state
+from paceline.engine.recording import Recording
+from paceline.engine.tape import Tape
+from paceline.engine.trace import Trace
+
+_VERIFY_GROWTH = 8
+
+_grad_of = operator.attrgetter("grad")
+
+
+class Variant:
+    def __init__(self, signature: Any, recording: Recording) -> None:
+        trace, watch = recording.trace, recording.watch()
+        self.signature = signature
+        self.tape = Tape(trace)
+        self.guards = watch.guards
+        self.written = recording.written
+        self.runs = 0
+        self.verify_at = 1
+        """After this many runs, the next call is recorded again and compared with the tape."""
+        self._fingerprint = trace.fingerprint()
+        self._written_memory = {tensor.untyped_storage()._cdata for tensor in self.written}
+        self._leaves = [gradient.leaf for gradient in trace.gradients if gradient.needs_before]
+        self._grads = [gradient.before for gradient in trace.gradients if gradient.needs_before]
+        self._has_user_code = watch.has_user_code
+        self._checked_in: object = None
+
+    def applies(self) -> bool:
+        if self._leaves and not all(map(operator.is_, map(_grad_of, self._leaves), self._grads)):
+            return False
+        stretch = state.steady
+        if stretch is not None and stretch is self._checked_in:
+            return True
+        if not self.guards.hold():
+            return False
+        self._checked_in = None if self._has_user_code else stretch
+        return True
+
+    def overwrites(self, inputs: list[Tensor | np.ndarray]) -> bool:
+        """Whether an input is also reached some other way and changed, which the tape's copy of it would miss."""
+        memory = [value.untyped_storage()._cdata for value in inputs if type(value) is Tensor]
+        return not self._written_memory.isdisjoint(memory)
+
+    def verify(self, trace: Trace) -> str | None:
+        """Compares a new recording of the same call with the tape. Gives what is wrong, if they differ."""
+        fingerprint = trace.fingerprint()
+        if fingerprint == self._fingerprint:
+            self.verify_at = self.runs * _VERIFY_GROWTH
+            return None
+        pairs = zip(trace.nodes, self._fingerprint, fingerprint, strict=False)
+        where = next((f" at {node.place}" for node, old, new in pairs if old != new), "")
+        unverified = self.runs - self.runs // _VERIFY_GROWTH - 1
+        doubt = f", and up to {unverified} earlier calls may have used an outdated value" if unverified else ""
+        return f"what it does{where} depends on hidden Python state{doubt}"

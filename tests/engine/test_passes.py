@@ -1,0 +1,121 @@
+"""Fusion, dead code and buffer reuse: that they happen, and that they change no result."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from paceline import engine
+from tests.engine.support import compare, with_gradients
+
+X, W, B = (13, 70), (70, 70), (70,)
+
+
+def kernel_calls(function, *shapes):
+    return compare(function, *shapes, tolerance=1e-3).tapes[0].kernel_calls
+
+
+@pytest.mark.parametrize("depth", [70, 256, 257, 600])
+def test_bias_and_relu_join_the_product(depth):
+    assert kernel_calls(lambda x, w, b: torch.addmm(b, x, w).relu(), (13, depth), (depth, 70), B) == 1
+
+
+@pytest.mark.parametrize("depth", [70, 300])
+def test_the_gradient_of_relu_joins_the_product(depth):
+    def backward(grad, w, hidden):
+        hidden = hidden.tanh()
+        return torch.ops.aten.threshold_backward(grad @ w, hidden, 0)
+
+    assert kernel_calls(backward, (13, depth), (depth, 70), X) == 2
+
+
+def test_a_fused_relu_keeps_nan():
+    compare(lambda x, w: (x @ w).relu(), (13, 2), (2, 70), specials=True)
+
+
+def gate_made_later(x, w):
+    product = x @ w
+    return torch.ops.aten.threshold_backward(product, x.tanh(), 0)
+
+
+def gate_changed_in_between(x, w):
+    gate = x.tanh()
+    product = x @ w
+    return torch.ops.aten.threshold_backward(product, gate.neg_(), 0)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, w: (y := x @ w, y.relu()),
+        lambda x, w: (y := x @ w).relu() + y,
+        lambda x, w: (x @ w)[1:].relu(),
+        lambda x, w: (x @ w).T.relu(),
+        lambda x, w: (x @ w).relu_(),
+        lambda x, w: (x @ w).clamp_min(0.5),
+        lambda x, w: (x @ w).relu().relu(),
+        lambda x, w: torch.maximum(x @ w, x),
+        lambda x, w: (x @ w).expand(2, *X).relu(),
+        gate_made_later,
+        gate_changed_in_between,
+    ],
+)
+def test_near_misses_of_fusion(function):
+    compare(function, X, W, tolerance=1e-4)
+
+
+def test_a_deep_relu_network():
+    def network(x, w, b):
+        for _ in range(3):
+            x = F.linear(x, w * 0.1, b).relu()
+        return x
+
+    compare(with_gradients(network), X, W, B, tolerance=1e-4)
+
+
+def test_dead_code_is_dropped():
+    def function(x):
+        x.exp().sum().log()
+        return x + 1
+
+    assert kernel_calls(function, X) == 1
+
+
+def test_writes_to_outside_tensors_are_not_dead():
+    total = torch.zeros(3)
+
+    @engine.capture
+    def add(x):
+        total.add_(x * 2)
+
+    for _ in range(4):
+        add(torch.ones(3))
+    assert total.tolist() == [8] * 3
+
+
+def test_an_unused_draw_still_advances_the_generator():
+    def function():
+        torch.rand(5), torch.randperm(5)
+        return torch.rand(3), torch.randperm(9)
+
+    captured, eager = (engine.capture(function, generator=engine.Generator(0), eager=e) for e in (False, True))
+    for _ in range(3):
+        assert all(map(torch.equal, captured(), eager()))
+
+
+def test_dead_buffers_are_used_again():
+    def chain(x):
+        for _ in range(50):
+            x = x.tanh() * 1.5
+        return x
+
+    assert compare(chain, (256,)).tapes[0].arena_bytes <= 3 * 256 * 4
+
+
+def test_a_buffer_lives_as_long_as_any_view_of_it():
+    def function(x):
+        early = (x * 2)[3:5].T
+        for _ in range(5):
+            x = x.sin() + 1
+        return x.sum() + early
+
+    compare(function, X, tolerance=1e-4)
