@@ -50,7 +50,7 @@ class DQN(OffPolicyAgent):
 
     def before_rollout(self) -> None:
         """ε falls linearly over the first `exploration_fraction` of training."""
-        numbers, done = self.now.numbers, 1 - self.progress_remaining
+        numbers, done = self.numbers, 1 - self.progress_remaining
         start, end = numbers["exploration_initial_eps"], numbers["exploration_final_eps"]
         fallen = done / numbers["exploration_fraction"] if done < numbers["exploration_fraction"] else 1
         self.policy.exploration_rate.fill_(start + fallen * (end - start))
@@ -58,7 +58,7 @@ class DQN(OffPolicyAgent):
     def after_rollout(self, first_step: int) -> None:
         interval = self.now.target_update_interval
         due = self.num_timesteps // interval - first_step // interval
-        for _ in range(min(due, 1) if self.now.numbers["tau"] == 1 else due):
+        for _ in range(min(due, 1) if self.numbers["tau"] == 1 else due):
             self.update_target()
 
     @captured

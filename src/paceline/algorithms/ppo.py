@@ -38,7 +38,7 @@ class PPO(OnPolicyAgent):
     Settings = PPOSettings
 
     def update(self) -> None:
-        target_kl = self.now.numbers.get("target_kl")
+        target_kl = self.numbers.get("target_kl")
         for _ in range(self.now.n_epochs):
             self.n_updates += 1
             for batch in self.rollout.epoch(self.now.batch_size):

@@ -96,7 +96,7 @@ class TRPO(OnPolicyAgent):
 
     def line_search(self, batch: Batch, proposal: Proposal) -> None:
         """Takes the longest step that improves the objective and stays within the trust region, or none."""
-        numbers = self.now.numbers
+        numbers = self.numbers
         for attempt in range(self.now.line_search_max_iter):
             weights = proposal.origin + numbers["line_search_shrinking_factor"] ** attempt * proposal.step
             objective, kl = self.move_to(weights, batch, proposal.distribution)

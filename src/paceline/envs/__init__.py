@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import gymnasium as gym
-from gymnasium.vector import VectorEnv
+from gymnasium.vector import SyncVectorEnv, VectorEnv
 
 from paceline.envs.protocol import Envs
 from paceline.envs.serial import SerialEnvs
@@ -44,6 +44,8 @@ def make_envs(env: EnvLike, n_envs: int | None = None, **env_kwargs: Any) -> Env
 def _adapt(env: Any) -> Envs:
     if isinstance(env, Envs):
         return env
+    if type(env) is SyncVectorEnv:  # stepping its envs ourselves is faster, and wastes no step on a reset
+        return SerialEnvs(env.envs)
     if isinstance(env, VectorEnv):
         return VectorEnvs(env)
     parts = env if isinstance(env, list | tuple) else [env]

@@ -1,16 +1,28 @@
 """A Gymnasium `VectorEnv`, in any of its three autoreset modes."""
 
+import copy
+import warnings
 from collections.abc import Callable
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
 from paceline.envs.protocol import Envs, copy_info
 from paceline.envs.serial import method_of
 from paceline.spaces import Tree, map_tree
 
 _ALL = slice(None)
+_ENDINGS_TO_SUSPECT = 5
+
+
+class _CopiesLastStep(gym.Wrapper):
+    """SAME_STEP autoreset keeps an episode's last step without a copy, and then resets over it."""
+
+    def step(self, action: Any) -> Any:
+        result = self.env.step(action)
+        return (copy.deepcopy(result[0]), *result[1:4], copy_info(result[4])) if result[2] or result[3] else result
 
 
 class VectorEnvs(Envs):
@@ -23,6 +35,11 @@ class VectorEnvs(Envs):
         self._mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
         self._ended = np.zeros(env.num_envs, bool)
         self._infos: dict[str, Any] = {}
+        self._suspect_endings: int | None = None
+        if self._mode is AutoresetMode.SAME_STEP and isinstance(inner := env.unwrapped, SyncVectorEnv):
+            inner.envs = [_CopiesLastStep(each) for each in inner.envs]
+        elif self._mode is AutoresetMode.SAME_STEP:
+            self._suspect_endings = 0
 
     def _reset(self, seed: int | None) -> None:
         self._write(self.observation, _ALL, self.env.reset(seed=seed)[0])
@@ -34,9 +51,11 @@ class VectorEnvs(Envs):
         # In NEXT_STEP mode, an env that ended last time has only reset.
         self.stepped[:] = ~self._ended if self._mode is AutoresetMode.NEXT_STEP else True
         self._ended = (self.terminated | self.truncated) & self.stepped
+        ended = np.flatnonzero(self._ended).tolist()
+        if ended and self._suspect_endings is not None:
+            self._watch_for_lost_finals(ended[0], observation)
         self._write(self.next_observation, _ALL, observation)
         self._write(self.observation, _ALL, observation)
-        ended = np.flatnonzero(self._ended).tolist()
         if ended and self._mode is AutoresetMode.SAME_STEP:
             finals = self._infos["final_obs"]
             for i in ended:
@@ -46,6 +65,23 @@ class VectorEnvs(Envs):
             firsts = self.env.reset(options={"reset_mask": self._ended.copy()})[0]
             self._write(self.observation, ended, map_tree(lambda part: np.asarray(part)[ended], firsts))
         return ended
+
+    def _watch_for_lost_finals(self, i: int, firsts: Tree) -> None:
+        """In another process, a reset may overwrite a final observation before Gymnasium copies it."""
+        first, last = (map_tree(lambda part: part[i], tree) for tree in (firsts, self.observation))
+        trees = first, last, map_tree(lambda part: part[i], self._infos["final_obs"])
+        parts = list(zip(*map(self.observation_layout.flatten, trees), strict=True))
+        is_suspect = any(
+            np.array_equal(final, first) and not np.array_equal(final, last) for first, last, final in parts
+        )
+        self._suspect_endings = (self._suspect_endings or 0) + 1 if is_suspect else None
+        if self._suspect_endings == _ENDINGS_TO_SUSPECT:
+            self._suspect_endings = None
+            warnings.warn(
+                f"The final observations of {self.name} equal the next episodes' first. If the env reuses its arrays, "
+                "SAME_STEP autoreset loses the true ones: return copies, or use another autoreset mode.",
+                stacklevel=1,
+            )
 
     def info(self, index: int) -> dict[str, Any]:
         if self._ended[index] and "final_info" in self._infos:

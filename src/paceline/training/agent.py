@@ -128,7 +128,7 @@ class Agent(Learner):
         self.sync()
 
     def sync(self) -> None:
-        if self._adopted is not self.settings or self.now.schedules:
+        if self._adopted is not self.settings or self._current.schedules:
             self.refresh(self.progress_remaining)
 
     def configure(self) -> None:

@@ -16,7 +16,7 @@ from paceline import engine
 from paceline.errors import SettingError, SpaceError, suggest
 from paceline.policies import CombinedExtractor, NatureCNN, recipes
 from paceline.policies.networks import NetworkPolicy
-from paceline.training.settings import Now, Settings
+from paceline.training.settings import CurrentValues, Settings
 
 _EXTRACTORS = {"MlpPolicy": None, "MultiInputPolicy": CombinedExtractor, "CnnPolicy": NatureCNN}
 _STREAMS = ("weights", "updates", "predict", "sampler", "draws")
@@ -101,7 +101,8 @@ class Learner:
         self.settings, self._adopted = settings, None
         self.observation_space, self.action_space = observation_space, action_space
         self._entropy, self._policy_choice = entropy, policy
-        self.now = Now(settings)
+        self._current = CurrentValues(settings)
+        self.now, self.numbers = self._current.now, self._current.numbers
         self.metrics = engine.Averages()
         self.generator = engine.Generator(self.seed_for("updates"))
         self.optimizers: dict[str, Optimizer] = {}
@@ -124,8 +125,6 @@ class Learner:
         with engine.Generator(self.seed_for("weights")).lent_to_torch():
             self.policy = self._make_policy(policy, kwargs)
             self.policy.configure_predict(self.seed_for("predict"), self.is_eager)
-            self.now.adopt(settings)
-            self.now.advance(1.0)
             self.setup()
 
     def _make_policy(self, choice: Any, kwargs: dict[str, Any]) -> NetworkPolicy:
@@ -137,8 +136,11 @@ class Learner:
             kwargs.setdefault("features_extractor_class", extractor)
         options = self.policy_options()
         for name in kwargs.keys() & options.keys():
-            raise SettingError(f"{name} is a setting of {type(self).__name__} itself. Move it out of policy_kwargs.")
-        return cls(self.observation_space, self.action_space, **options, **kwargs)
+            if kwargs[name] != options[name]:
+                raise SettingError(
+                    f"{name} is a setting of {type(self).__name__} itself. Move it out of policy_kwargs."
+                )
+        return cls(self.observation_space, self.action_space, **options | kwargs)
 
     def _check_action_space(self, space: Space) -> None:
         if not any(fits(space) for fits in self.action_spaces.values()):
@@ -164,9 +166,7 @@ class Learner:
         """An optimiser that follows the learning rate and is saved. `plain` ignores `optimizer_class`."""
         cls, kwargs = (torch.optim.Adam, {}) if plain else (self._optimizer_class, self._optimizer_kwargs)
         try:
-            self.optimizers[name] = engine.make_optimizer(
-                cls, parameters, lr=self.now.numbers["learning_rate"], **kwargs
-            )
+            self.optimizers[name] = engine.make_optimizer(cls, parameters, lr=self.numbers["learning_rate"], **kwargs)
         except TypeError as error:
             raise SettingError(f"optimizer_kwargs {kwargs} don't suit {cls.__name__}: {error}") from None
         return self.optimizers[name]
@@ -176,15 +176,14 @@ class Learner:
         changed = self._adopted is not self.settings
         if changed:
             self._adopted = self.settings
-            self.now.adopt(self.settings)
-        self.now.advance(progress_remaining)
+            self._current.adopt(self.settings)
+        self._current.advance(progress_remaining)
         if changed:
             self.configure()
             engine.recheck()
         for optimizer in self.optimizers.values():
             for i, group in enumerate(optimizer.param_groups):
-                rate = self.now.numbers.get(group.get("setting")) if "setting" in group else None
-                rate = self.now.numbers["learning_rate"] if rate is None else rate
+                rate = self.numbers.get(group.get("setting", ""), self.numbers["learning_rate"])
                 if self._rates.get(key := (id(optimizer), i)) != rate:  # so a rate set by hand stays until then
                     group["lr"] = self._rates[key] = rate
 

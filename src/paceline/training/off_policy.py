@@ -186,7 +186,7 @@ class OffPolicyAgent(Agent):
         self.sync()
         if self.is_warming_up():
             return
-        settings, replay, numbers = self.settings, self.replay_buffer, self.now.numbers
+        settings, replay, numbers = self.settings, self.replay_buffer, self.numbers
         replay.n_steps, replay.gamma = settings.n_steps, numbers["gamma"]
         if settings.prioritized_replay:
             beta = numbers.get("prioritized_replay_beta")

@@ -99,7 +99,7 @@ class OnPolicyAgent(Agent):
         self.sync()
         self._is_spent = True
         if len(self.rollout.store):
-            numbers = self.now.numbers
+            numbers = self.numbers
             self.rollout.estimate_advantages(self._appraise, numbers["gamma"], numbers["gae_lambda"])
             self.update()
 

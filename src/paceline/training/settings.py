@@ -5,6 +5,7 @@ import functools
 import os
 import typing
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Annotated, Any, Self
 
 import torch
@@ -97,11 +98,11 @@ def describe(values: dict[str, Any]) -> str:
     return ", ".join(f"{name}={short(value)}" for name, value in values.items())
 
 
-class Now:
-    """The settings as they stand at this point of training, for use in captured code.
+class CurrentValues:
+    """The settings as they stand at this point of training.
 
-    A number that can vary is a 0-dimensional tensor here, so that a change needs no new capture.
-    `numbers` has the same as floats.
+    `now` is for captured code: a number that can vary is a 0-dimensional tensor there, so that a
+    change needs no new capture. `numbers` has the same as floats.
     """
 
     def __init__(self, settings: Settings) -> None:
@@ -109,18 +110,19 @@ class Now:
         values = torch.zeros(len(varying))
         self._tensors = dict(zip(varying, values, strict=True))
         self._cells, self._positions = values.numpy(), {name: i for i, name in enumerate(varying)}
+        self.now = SimpleNamespace()
         self.numbers: dict[str, float] = {}
         self.schedules: list[tuple[str, Any, kinds.Number]] = []
-
-    def __getattr__(self, name: str) -> Any:
-        raise AttributeError(f"there is no setting {name!r}")
+        self.adopt(settings)
+        self.advance(1.0)
 
     def adopt(self, settings: Settings) -> None:
-        self.numbers, self.schedules = {}, []
+        self.numbers.clear()
+        self.schedules.clear()
         for name, kind in settings.kinds().items():
             value = getattr(settings, name)
             is_number = kind.varies and (callable(value) or isinstance(value, float))
-            setattr(self, name, self._tensors[name] if is_number else value)
+            setattr(self.now, name, self._tensors[name] if is_number else value)
             if is_number and callable(value):
                 self.schedules.append((name, value, kinds.number_kind(kind)))
             elif is_number:
