@@ -22,6 +22,7 @@ class Layout:
     def __init__(self, space: Space, name: str) -> None:
         self.space = space
         self._paths: list[tuple[Any, ...]] = []
+        self._categories: dict[str, tuple[Any, Any]] = {}
         self.leaves: dict[str, Any] = {}
         for path, leaf in _walk(space, name, ()):
             key = ".".join([name, *map(str, path)])
@@ -29,6 +30,8 @@ class Layout:
                 raise SpaceError(f"Two parts of the {name} space would both be called {key}. Rename a key.")
             self._paths.append(path)
             self.leaves[key] = leaf
+            if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):
+                self._categories[key] = leaf.start, np.add(leaf.start, category_counts(leaf), dtype=np.int64)
 
     def allocate(self, *batch: int) -> Tree:
         return self.nest(np.zeros((*batch, *leaf.shape), leaf.dtype) for leaf in self.leaves.values())
@@ -48,9 +51,14 @@ class Layout:
     def nest(self, parts: Iterable[Any]) -> Tree:
         return _nest(self.space, iter(parts))
 
+    def require_known_categories(self, name: str, array: np.ndarray, source: str = "") -> None:
+        if (bounds := self._categories.get(name)) and not ((array >= bounds[0]) & (array < bounds[1])).all():
+            raise SpaceError(f"{source}{name} = {array}, which is outside its space, {self.leaves[name]}.")
+
     def as_batch(self, value: Tree) -> tuple[Tree, bool]:
         """`value` as arrays with a leading batch dimension, and whether it had one already."""
-        arrays, sizes = [], set()
+        arrays = []
+        sizes: set[int | None] = set()
         for (name, leaf), part in zip(self.leaves.items(), self.flatten(value), strict=True):
             array = np.asarray(part, leaf.dtype)
             if array.shape == leaf.shape:
@@ -60,6 +68,7 @@ class Layout:
                 sizes.add(len(array))
             else:
                 raise SpaceError(f"{name} has shape {array.shape}, not {leaf.shape} or a batch of that.")
+            self.require_known_categories(name, array)
             arrays.append(array)
         if len(sizes) > 1:
             raise SpaceError(f"The parts of a value have different batch sizes: {[a.shape for a in arrays]}.")
@@ -93,6 +102,10 @@ def map_tree(function: Callable[[Any], Any], tree: Tree) -> Tree:
     if isinstance(tree, dict):
         return {key: map_tree(function, part) for key, part in tree.items()}
     return tuple(map_tree(function, part) for part in tree) if isinstance(tree, tuple) else function(tree)
+
+
+def category_counts(space: spaces.Discrete | spaces.MultiDiscrete) -> Any:
+    return space.n if isinstance(space, spaces.Discrete) else space.nvec
 
 
 def is_image(space: Space) -> bool:

@@ -68,6 +68,7 @@ class Envs(ABC):
             array[index] = part if part.dtype.kind in "biuf" else 0
             if part.dtype != array.dtype and not _survives(part, array[index]):
                 raise SpaceError(f"{self.name} gave {name} = {part}, which its space's {array.dtype} can't hold.")
+            layout.require_known_categories(name, part, f"{self.name} gave ")
 
 
 def _survives(value: np.ndarray, stored: np.ndarray) -> bool:

@@ -26,7 +26,8 @@ class SerialEnvs(Envs):
         self.envs = list(envs)
         self._infos: list[dict[str, Any]] = [{} for _ in envs]
         # An observation of just this shape and dtype needs no further checks.
-        self._plain = (self.observation_space.shape, self.observation_space.dtype)
+        space = self.observation_space
+        self._plain = (space.shape, space.dtype) if isinstance(space, gym.spaces.Box) else None
         self._all_stepped = False
 
     def _reset(self, seed: int | None) -> None:

@@ -34,6 +34,8 @@ class EpisodicReplay(Replay):
 
         super().__init__(capacity, observation_space, action_space, n_envs, **options)
         store, self._kernels = self.store, kernels
+        if store.length < 2:
+            raise SettingError(f"A capacity of {capacity} is too small: each env needs room for two steps or more.")
         # An env's episode k lasts from the time _starts[k % rows, env] up to _stops[k % rows, env].
         self._starts, self._stops = np.zeros((2, store.rows, store.n_envs), np.int64)
         self._numbers = np.zeros(len(store.links), np.int64)

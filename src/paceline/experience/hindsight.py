@@ -9,7 +9,7 @@ from gymnasium import Space, spaces
 from paceline.envs import Envs
 from paceline.errors import EnvError, SettingError, SpaceError, suggest
 from paceline.experience.batch import Reader
-from paceline.experience.draws import Prioritized
+from paceline.experience.draws import Prioritized, random_numbers
 from paceline.experience.energy import trajectory_energy
 from paceline.experience.episodic import EpisodicReplay
 
@@ -64,7 +64,7 @@ class HerReplayBuffer(EpisodicReplay):
             "max_transition_energy": max_transition_energy,
         }
         self._relabelled_share, self._strategy = n_sampled_goal / (n_sampled_goal + 1), strategy
-        self._max_energy = max_transition_energy if energy_based else None
+        self._energy_based = energy_based
         if energy_based:
             self._draw = Prioritized(self.store, self._stream, alpha=1.0, new_priority=_ENERGY_FLOOR)
         self._given = compute_reward, compute_terminated
@@ -82,7 +82,7 @@ class HerReplayBuffer(EpisodicReplay):
 
     def _after_push(self) -> None:
         super()._after_push()
-        if self._max_energy is not None:
+        if self._energy_based:
             newest = self.store.slot_at(self.store.written - 1, self._envs)
             for slot in newest[self.store.is_filled(newest) & ~self._is_open()]:
                 self._weigh_episode(slot)
@@ -92,13 +92,13 @@ class HerReplayBuffer(EpisodicReplay):
         _, (start,), (stop,) = self._span(np.array([slot]))
         slots = self._slots(slot % store.n_envs, start, stop)
         goals = np.concatenate([store.columns[_ACHIEVED][slots[:1]], store.successors(_ACHIEVED, slots)])
-        assert isinstance(self._draw, Prioritized) and self._max_energy is not None
-        energy = trajectory_energy(goals, self._max_energy)
+        assert isinstance(self._draw, Prioritized)
+        energy = trajectory_energy(goals, self._own_options["max_transition_energy"])
         self._draw.update(slots, np.full(len(slots), max(energy / len(slots), _ENERGY_FLOOR)))
 
     def _restore(self, state: dict[str, Any]) -> None:
         super()._restore(state)
-        if self._max_energy is not None:
+        if self._energy_based:
             slots = self.store.filled_slots()
             times, _, stops = self._span(slots)
             is_open = self._is_open()[slots % self.store.n_envs] & (stops == self.store.written)
@@ -109,13 +109,11 @@ class HerReplayBuffer(EpisodicReplay):
         if self._reward is None:
             raise SettingError("HerReplayBuffer needs compute_reward, unless an agent supplies its env's.")
         batch = reader.arrays
-        self._draw.pick(batch.index, batch.weight, 0.0 if self._max_energy else self.beta)
+        self._draw.pick(batch.index, batch.weight, 0.0 if self._energy_based else self.beta)
         reader.read()
         reader.look_ahead(self.n_steps, self.gamma)
         # The picks come in random order, so the first are as good as any. Rounding is random too.
-        count = min(
-            int(self._relabelled_share * len(batch.index) + self._below(np.array([2**20]))[0] / 2**20), len(batch.index)
-        )
+        count = int(self._relabelled_share * len(batch.index) + random_numbers(self._stream, 1)[0])
         goals = self._relabel(reader, count) if count else None
         reader.read_successors()
         if goals is not None:

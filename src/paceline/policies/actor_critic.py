@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from paceline.errors import SettingError
 from paceline.experience.store import Extras
 from paceline.policies.actions import BoxActions, actions_for
+from paceline.policies.arguments import number_in, split_net_arch
 from paceline.policies.distributions import Categorical, Gaussian
-from paceline.policies.encoders import Activation, NatureCNN, hidden_layers, split_net_arch
+from paceline.policies.encoders import Activation, NatureCNN, hidden_layers
 from paceline.policies.networks import NetworkPolicy
 from paceline.policies.policy import Carry, Decision
 from paceline.policies.sde import StateDependentNoise
@@ -56,10 +57,11 @@ class ActorCriticPolicy(NetworkPolicy):
         self.mlp_extractor = MlpExtractor(self.features_extractor.features_dim, net_arch, self.activation_fn)
         latent = self.mlp_extractor.latent_dim_pi
 
+        log_std_init = number_in("log_std_init", log_std_init)
         self.sde: StateDependentNoise | None = None
         self.actions = actions_for(action_space, stretch_symmetric=False)
         if isinstance(self.actions, BoxActions):
-            self.log_std = nn.Parameter(torch.full((self.actions.size,), float(log_std_init)))
+            self.log_std = nn.Parameter(torch.full((self.actions.size,), log_std_init))
             if use_sde:
                 self.sde = StateDependentNoise(latent, self.actions.size, full_std, use_expln)
                 self.log_std = self.sde.new_log_std(log_std_init)

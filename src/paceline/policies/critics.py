@@ -6,9 +6,9 @@ import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
-from paceline.errors import SettingError
 from paceline.policies.actions import BoxActions, actions_for
-from paceline.policies.encoders import hidden_layers, positive_count, split_net_arch
+from paceline.policies.arguments import number_in, positive_count, split_net_arch
+from paceline.policies.encoders import hidden_layers
 from paceline.policies.networks import Network, NetworkPolicy
 from paceline.spaces import Tree
 
@@ -63,8 +63,7 @@ class CriticPolicy(NetworkPolicy):
         **common: Any,
     ) -> None:
         super().__init__(observation_space, action_space, **common)
-        if not 0 <= dropout_rate < 1:
-            raise SettingError(f"dropout_rate must be from 0 to below 1, not {dropout_rate}.")
+        dropout_rate = number_in("dropout_rate", dropout_rate, 0, 1)
         self.actor_arch, self.critic_arch = split_net_arch(
             self.default_net_arch if net_arch is None else net_arch, "pi", "qf"
         )

@@ -11,7 +11,7 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from paceline.errors import SettingError, SpaceError
-from paceline.spaces import Layout, Tree, is_image
+from paceline.spaces import Layout, Tree, category_counts, is_image
 
 Activation = Callable[[], nn.Module]
 
@@ -55,8 +55,7 @@ def _categories(space: Any) -> list[tuple[int, int]]:
     """The first value and the count of values of each discrete component."""
     if not isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         return []
-    counts = space.n if isinstance(space, spaces.Discrete) else space.nvec
-    return list(zip(np.ravel(space.start).tolist(), np.ravel(counts).tolist(), strict=True))
+    return list(zip(np.ravel(space.start).tolist(), np.ravel(category_counts(space)).tolist(), strict=True))
 
 
 class BaseFeaturesExtractor(nn.Module):
@@ -94,10 +93,10 @@ class NatureCNN(BaseFeaturesExtractor):
         shape = observation_space.shape or ()
         if len(shape) != 3 or min(shape[1:]) < 36:
             raise SpaceError(f"NatureCNN needs images of at least 36x36, not {observation_space}. Use MlpPolicy.")
-        layers, channels, sides = [], shape[0], shape[1:]
+        layers, channels, sides = [], shape[0], list(shape[1:])
         for filters, kernel, stride in [(32, 8, 4), (64, 4, 2), (64, 3, 1)]:
             layers += [nn.Conv2d(channels, filters, kernel, stride), nn.ReLU()]
-            channels, sides = filters, tuple((side - kernel) // stride + 1 for side in sides)
+            channels, sides = filters, [(side - kernel) // stride + 1 for side in sides]
         self.cnn = nn.Sequential(*layers, nn.Flatten())
         self.linear = nn.Sequential(nn.Linear(channels * math.prod(sides), features_dim), nn.ReLU())
 
@@ -137,24 +136,3 @@ def hidden_layers(
         layers.append(activation_fn())
         inputs = width
     return layers, inputs
-
-
-def split_net_arch(net_arch: Any, *networks: str) -> list[list[int]]:
-    """The widths for each of `networks`, from one list for all or a dict of lists."""
-    if isinstance(net_arch, list) and len(net_arch) == 1 and isinstance(net_arch[0], dict):
-        net_arch = net_arch[0]  # SB3's older form
-    by_network = net_arch if isinstance(net_arch, dict) else dict.fromkeys(networks, net_arch)
-    lists = [by_network.get(name, []) for name in networks]
-    if by_network.keys() - set(networks) or not all(
-        isinstance(widths, list | tuple) and all(isinstance(n, int | np.integer) and n > 0 for n in widths)
-        for widths in lists
-    ):
-        by_name = f", or a dict of such lists under {' and '.join(networks)}" if len(networks) > 1 else ""
-        raise SettingError(f"net_arch must be a list of positive widths such as [64, 64]{by_name}, not {net_arch!r}.")
-    return [[int(n) for n in widths] for widths in lists]
-
-
-def positive_count(name: str, value: Any) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < 1:
-        raise SettingError(f"{name} must be a whole number of at least 1, not {value!r}.")
-    return int(value)

@@ -1,5 +1,7 @@
 """Running statistics of observations and returns, kept in the policy and saved with it."""
 
+from typing import Any
+
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
@@ -7,6 +9,9 @@ from torch import Tensor, nn
 from paceline.errors import SettingError
 from paceline.policies.recipes import Recipe
 from paceline.spaces import Layout, Tree, is_image
+
+# VecNormalize's prior, a ten-thousandth of an observation at 0, would swamp the variance of a value like 1e9 ± 1.
+_NO_PRIOR = 1e-30
 
 
 class RunningMoments(nn.Module):
@@ -16,11 +21,12 @@ class RunningMoments(nn.Module):
     var: Tensor
     count: Tensor
 
-    def __init__(self, shape: tuple[int, ...]) -> None:
+    def __init__(self, shape: tuple[int, ...], prior_count: float) -> None:
+        """It starts as if it had seen `prior_count` values with mean 0 and variance 1."""
         super().__init__()
         self.register_buffer("mean", torch.zeros(shape, dtype=torch.float64))
         self.register_buffer("var", torch.ones(shape, dtype=torch.float64))
-        self.register_buffer("count", torch.tensor(1e-4, dtype=torch.float64))
+        self.register_buffer("count", torch.tensor(prior_count, dtype=torch.float64))
 
     def update(self, values: Tensor, counted: Tensor | None = None) -> None:
         """`counted`, if given, marks which of a batch of numbers to take."""
@@ -52,14 +58,14 @@ class Normalizer(nn.Module, Recipe):
             raise SettingError("clip_obs, clip_reward and epsilon must be positive numbers.")
         self._layout = Layout(observation_space, "observation")
         self.clip_obs, self.clip_reward, self.epsilon = clip_obs, clip_reward, epsilon
-        self.observations = nn.ModuleDict(
+        self.observations: Any = nn.ModuleDict(
             {
-                str(i): RunningMoments(leaf.shape)
+                str(i): RunningMoments(leaf.shape, _NO_PRIOR)
                 for i, leaf in enumerate(self._layout.leaves.values())
                 if norm_obs and isinstance(leaf, spaces.Box) and not is_image(leaf)
             }
         )
-        self.returns = RunningMoments(()) if norm_reward else None
+        self.returns = RunningMoments((), prior_count=1e-4) if norm_reward else None
 
     @property
     def is_active(self) -> bool:

@@ -7,7 +7,8 @@ from gymnasium import Space, spaces
 from torch import Tensor, nn
 
 from paceline.policies.actions import DiscreteActions
-from paceline.policies.encoders import NatureCNN, hidden_layers, positive_count, split_net_arch
+from paceline.policies.arguments import positive_count, split_net_arch
+from paceline.policies.encoders import NatureCNN, hidden_layers
 from paceline.policies.networks import Network, NetworkPolicy
 from paceline.policies.policy import Carry, Decision
 from paceline.spaces import Tree

@@ -8,9 +8,10 @@ from torch import Tensor, nn
 
 from paceline.errors import SettingError
 from paceline.policies.actions import BoxActions
+from paceline.policies.arguments import number_in, positive_count
 from paceline.policies.critics import CriticPolicy
 from paceline.policies.distributions import Categorical, Gaussian
-from paceline.policies.encoders import hidden_layers, positive_count
+from paceline.policies.encoders import hidden_layers
 from paceline.policies.networks import Network
 from paceline.policies.policy import Carry, Decision
 from paceline.policies.sde import StateDependentNoise
@@ -68,6 +69,7 @@ class SACPolicy(CriticPolicy):
         **common: Any,
     ) -> None:
         super().__init__(observation_space, action_space, **common)
+        log_std_init, clip_mean = number_in("log_std_init", log_std_init), number_in("clip_mean", clip_mean, 0)
         self.actor = SoftActor(self, use_sde, log_std_init, use_expln, clip_mean)
         self.sde = self.actor.sde
         self.critic, self.critic_target = self.make_critics(self.actor, self._critic_outputs())

@@ -137,14 +137,16 @@ class Sampler:
             self._push = None
 
     def _push_copy(self) -> None:
-        transition: Transition | None = self.last_step()
-        if self._processor is not None and transition:
-            for env in transition.env_index[self._lengths[transition.env_index] == 1]:
-                self._processor.reset(int(env))
-            transition = self._processor.process(transition)
-        if transition is not None and self._buffer is not None:
-            if isinstance(self._buffer, Store) or not isinstance(transition, Transition) or len(transition):
-                (getattr(self._buffer, "add", None) or self._buffer.append)(transition)
+        step = self.last_step()
+        if not len(step):
+            return
+        pushed: Any = step
+        if self._processor is not None:
+            for env in step.env_index[self._lengths[step.env_index] == 1].tolist():
+                self._processor.reset(env)
+            pushed = self._processor.process(step)
+        if pushed is not None and self._buffer is not None:
+            (getattr(self._buffer, "add", None) or self._buffer.append)(pushed)
 
     def last_step(self) -> Transition:
         """A copy of the last step, without any env that only reset in it."""
@@ -274,7 +276,7 @@ class Sampler:
 
 
 def _numbers_in(info: dict[str, Any], prefix: str = "") -> dict[str, float]:
-    found = {}
+    found: dict[str, float] = {}
     for key, value in info.items():
         if isinstance(value, dict):
             found |= _numbers_in(value, f"{prefix}{key}/")

@@ -1,0 +1,154 @@
+import csv
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+import warnings
+
+import pytest
+
+from paceline import PPO, cli
+from paceline.algorithms import ALGORITHMS
+from tests.probes import Counter, small
+
+MY_ENV = """
+import gymnasium as gym, numpy as np, paceline
+
+class Mine(gym.Env):
+    observation_space, action_space = gym.spaces.Box(0, 1, (1,)), gym.spaces.Discrete(2)
+    def __init__(self, pay=1.0):
+        self.pay = pay
+    def reset(self, *, seed=None, options=None):
+        return np.zeros(1, np.float32), {}
+    def step(self, action):
+        return np.zeros(1, np.float32), self.pay, True, False, {}
+
+class Same(paceline.BaseFeaturesExtractor):
+    def __init__(self, space):
+        super().__init__(space, 1)
+    def forward(self, x):
+        return x
+
+gym.register("Mine-v0", Mine, disable_env_checker=True)
+"""
+
+
+@pytest.fixture
+def paceline(tmp_path, monkeypatch, capsys):
+    """Runs a command in this process, in an empty folder. Gives its exit code, output and errors."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(warnings, "formatwarning", warnings.formatwarning)
+
+    def run(line):
+        monkeypatch.setattr(sys, "argv", ["paceline", *line.split()])
+        with pytest.raises(SystemExit) as exit:
+            cli.main()
+        return exit.value.code, *capsys.readouterr()
+
+    return run
+
+
+def in_new_process(line, folder):
+    return subprocess.run([sys.executable, "-m", "paceline", *line.split()], cwd=folder, capture_output=True, text=True)
+
+
+def test_train_writes_a_run_that_evaluate_reads(paceline, tmp_path):
+    code, out, err = paceline(
+        "train PPO CartPole-v1 --steps 2e3 --seed 1 --set n_epochs=2 --env-arg max_episode_steps=9"
+    )
+    run = tmp_path / "runs" / "ppo-CartPole-v1-1"
+    assert (code, "paceline evaluate runs/ppo-CartPole-v1-1" in out) == (0, True)
+    assert "100%  2,048 steps  return" in err
+    assert "\x1b" not in err
+
+    params = json.loads((run / "params.json").read_text())
+    assert [params[key] for key in ("seed", "n_epochs", "n_envs", "gamma", "vf_coef")] == [1, 2, 8, 0.98, 0.5]
+    with (run / "progress.csv").open() as file:
+        assert [row["time/total_timesteps"] for row in csv.DictReader(file)] == ["768", "1536", "2048"]
+    header, *episodes = (run / "monitor.csv").read_text().splitlines()
+    assert json.loads(header[1:])["env_id"] == "CartPole-v1"
+    assert 2048 - 8 * 9 <= sum(int(row["l"]) for row in csv.DictReader(episodes)) <= 2048
+
+    result = json.loads(paceline(f"evaluate {run} --episodes 7 --json")[1])
+    assert (result["episodes"], result["std_return"] < 1, 8 <= result["mean_return"] <= 9) == (7, True, True)
+    assert "return 3.0 ± 0.0" in paceline(f"evaluate {run}/model --env-arg max_episode_steps=3")[1]
+
+
+def test_a_budget_of_episodes_and_no_overwriting(paceline, tmp_path):
+    assert paceline("train dqn CartPole-v1 --episodes 3 --out run --quiet")[0] == 0
+    assert len((tmp_path / "run" / "monitor.csv").read_text().splitlines()) == 2 + 3
+    before = (tmp_path / "run" / "model.zip").read_bytes()
+    code, _, err = paceline("train dqn CartPole-v1 --episodes 3 --out run")
+    assert (code, "already exists" in err) == (1, True)
+    assert (tmp_path / "run" / "model.zip").read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("train pop CartPole-v1", "Did you mean 'ppo'?"),
+        ("train ppo cartpole", "Did you mean 'CartPole-v1'?"),
+        ("train ppo CartPole-v7", "Did you mean 'CartPole-v1'?"),
+        ("train ppo nowhere:Env-v0", "No module named 'nowhere'"),
+        ("train ppo CartPole-v1 --set gama=0.9", "Did you mean 'gamma'?"),
+        ("train ppo CartPole-v1 --set gamma=0,9", "gamma must be a number from 0 to 1"),
+        ("train ppo CartPole-v1 --set gamma", "KEY=VALUE"),
+        ("train ppo CartPole-v1 --set n_envs=0", "n_envs must be"),
+        ("train ppo CartPole-v1 --set policy_kwargs.log_std_init=x", "log_std_init"),
+        ("train ppo CartPole-v1 --steps many", "steps must be"),
+        ("train ppo CartPole-v1 --seed -1", "seed must be"),
+        ("train ppo CartPole-v1 --env-arg gravity=1", "gravity"),
+        ("train ppo CartPole-v1 --allow nowhere", "--allow nowhere failed"),
+        ("train td3 CartPole-v1", "These can: A2C, DQN"),
+        ("evaluate missing", "There is no file missing"),
+        ("evaluate .", "holds no model.zip"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_leaves_nothing_behind(paceline, tmp_path, line, message):
+    code, _, err = paceline(line)
+    assert (code, err.count("\n"), err.startswith("error: ")) == (1, 1, True)
+    assert message in err
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_model_of_an_unregistered_env_asks_for_one(paceline):
+    small(PPO, Counter()).save("model")
+    assert "Name one with --env" in paceline("evaluate model.zip")[2]
+    assert "observation space" in paceline("evaluate model.zip --env CartPole-v1")[2]
+
+
+def test_a_users_module_is_imported_only_when_allowed(tmp_path):
+    (tmp_path / "my_env.py").write_text(MY_ENV)
+    options = "--steps 10 --out run --env-arg pay=2.5 --allow my_env --set policy_kwargs.features_extractor_class=Same"
+    assert in_new_process(f"train a2c my_env:Mine-v0 {options}", tmp_path).returncode == 0
+    assert "--allow MODULE" in in_new_process("evaluate run", tmp_path).stderr
+    assert "return 2.5" in in_new_process("evaluate run --allow my_env", tmp_path).stdout
+    failed = in_new_process("train a2c my_env:Mine-v0 --env-arg pay=nan", tmp_path)
+    assert "error: Mine-v0 (env 0) gave nan in reward at step 1" in failed.stderr
+    assert "Traceback" not in failed.stderr
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs SIGINT")
+def test_ctrl_c_keeps_the_model(tmp_path):
+    command = [sys.executable, "-m", "paceline", "train", "ppo", "CartPole-v1", "--steps", "1e9", "--out", "run"]
+    restore = lambda: signal.signal(signal.SIGINT, signal.default_int_handler)  # noqa: E731
+    process = subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True, preexec_fn=restore)
+    try:
+        progress, deadline = tmp_path / "run" / "progress.csv", time.monotonic() + 120
+        while not (progress.exists() and progress.stat().st_size) and time.monotonic() < deadline:
+            time.sleep(0.1)
+        process.send_signal(signal.SIGINT)
+        assert "Interrupted after" in process.communicate(timeout=60)[1]
+    finally:
+        process.kill()
+    assert process.returncode == 130
+    assert PPO.load(tmp_path / "run" / "model").n_updates > 0
+
+
+def test_help_names_every_algorithm_and_needs_no_torch(paceline):
+    assert all(name in paceline("train --help")[1] for name in ALGORITHMS)
+    script = "import sys, paceline.cli; print({'torch', 'numpy', 'gymnasium'} & set(sys.modules))"
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "set()\n"

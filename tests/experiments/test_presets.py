@@ -1,0 +1,63 @@
+import tomllib
+from importlib import resources
+
+import gymnasium as gym
+import pytest
+from torch import nn
+
+from paceline import Schedule
+from paceline.algorithms import ALGORITHMS
+from paceline.errors import SettingError
+from paceline.experiments import presets
+from paceline.experiments.runs import Run
+from paceline.experiments.values import parse_assignments
+
+
+def envs_of(algorithm):
+    tables = tomllib.loads((resources.files(presets) / f"{algorithm}.toml").read_text())
+    return sorted({name for envs in tables for name in envs.split()})
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_every_preset_builds_its_agent(algorithm):
+    newest = {spec.id.rsplit("-v", 1)[0]: spec.id for spec in gym.registry.values()}
+    for name in envs_of(algorithm):
+        run = Run(algorithm, newest.get(name, f"{name}-v4"))
+        assert run.steps == run.preset["steps"]
+        if name != "FetchReach":  # its package isn't a dependency
+            assert run.make_agent().num_timesteps == 0
+
+
+def test_changes_are_laid_over_the_preset():
+    run = Run("QR-DQN", "CartPole-v1", steps="1e3", settings=parse_assignments(["policy_kwargs.net_arch=[8]"]))
+    assert (run.steps, run.settings["policy_kwargs"]) == (1000, {"net_arch": [8], "n_quantiles": 10})
+    assert Run("ppo", "CartPole-v1", use_preset=False).settings == {}
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("learning-rate = 3e-4", {"learning_rate": 3e-4}),
+        ("normalize=TRUE", {"normalize": True}),
+        ("target_kl=none", {"target_kl": None}),
+        ("ent_coef=auto_0.1", {"ent_coef": "auto_0.1"}),
+        ("gradient_steps=-1", {"gradient_steps": -1}),
+        ("train_freq=1,episode", {"train_freq": (1, "episode")}),
+        ("tensorboard_log=logs/a-b", {"tensorboard_log": "logs/a-b"}),
+        ("gamma=Schedule.linear(0.9, end=1)", {"gamma": Schedule.linear(0.9, 1)}),
+        ("policy_kwargs.activation_fn=relu", {"policy_kwargs": {"activation_fn": nn.ReLU}}),
+        ('k={"net_arch": [1], activation_fn: "Tanh"}', {"k": {"net_arch": [1], "activation_fn": nn.Tanh}}),
+        ("k=dict(activation_fn=nn.ELU)", {"k": {"activation_fn": nn.ELU}}),
+    ],
+)
+def test_values_as_people_type_them(text, expected):
+    assert parse_assignments([text]) == expected
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["gamma", "=1", "k=[1, 2", "k=open('x', 'w')", "activation_fn=ReLOO", "k=" + "[" * 5000, "k=" + "1" * 20_000],
+)
+def test_what_cannot_be_read_is_refused(text):
+    with pytest.raises(SettingError):
+        parse_assignments([text])

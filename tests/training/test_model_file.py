@@ -1,0 +1,167 @@
+import io
+import json
+import random
+import sys
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from paceline import (
+    DQN,
+    PPO,
+    SAC,
+    Agent,
+    BaseFeaturesExtractor,
+    NormalActionNoise,
+    PacelineError,
+    Policy,
+    Replay,
+    archive,
+)
+from paceline.errors import FileError
+from tests.probes import ALGORITHMS, OFF_POLICY, name_of, small, usual_env, weights
+
+FORMATS = Path(__file__).parents[1] / "formats"
+
+
+def edited(path, change):
+    with zipfile.ZipFile(path) as old:
+        members = {name: old.read(name) for name in old.namelist()}
+    document = json.loads(members["paceline.json"])
+    change(document)
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as new:
+        for name, data in (members | {"paceline.json": json.dumps(document)}).items():
+            new.writestr(name, data)
+    return file
+
+
+@pytest.mark.parametrize("cls", ALGORITHMS, ids=name_of)
+def test_a_loaded_agent_takes_the_update_that_the_saved_one_would(cls, tmp_path):
+    agent = small(cls, usual_env(cls), normalize=True, learning_rate=lambda left: 1e-3 * (1 + left**2)).learn(128)
+    agent.save(tmp_path / "new" / "model")
+    loaded = Agent.load(tmp_path / "new" / "model.zip")
+    assert (type(loaded), loaded.num_timesteps, loaded.n_updates) == (cls, agent.num_timesteps, agent.n_updates)
+    assert loaded.tally.means() == agent.tally.means()
+    assert loaded.learning_rate(0.37) == pytest.approx(1e-3 * (1 + 0.37**2))
+    if cls in OFF_POLICY:
+        batch = agent.replay_buffer.draw(32).tensors
+        agent.update(batch), loaded.update(batch)
+    else:
+        loaded.rollout, stream = agent.rollout, agent._stream.copy()
+        agent.update()
+        agent._stream[:] = stream
+        loaded.update()
+    assert torch.equal(weights(loaded), weights(agent))
+    assert all(torch.equal(loaded.variables[name], value) for name, value in agent.variables.items())
+
+
+def test_loading_takes_an_env_of_any_size_and_overrides(tmp_path):
+    small(SAC, "Pendulum-v1", action_noise=NormalActionNoise(0, 0.1)).learn(40).save(tmp_path / "model")
+    loaded = SAC.load(tmp_path / "model", "Pendulum-v1", custom_objects={"learning_rate": 2e-3}, gamma=0.5, n_envs=3)
+    assert (loaded.actor.optimizer.param_groups[0]["lr"], loaded.gamma, loaded.n_envs) == (2e-3, 0.5, 3)
+    assert isinstance(loaded.action_noise, NormalActionNoise)
+    with pytest.warns(UserWarning, match="replay is nearly empty"):
+        loaded.learn(30, reset_num_timesteps=False)
+    assert (loaded.num_timesteps, loaded.n_updates) == (70, 20 + 4)
+    loaded.set_env(["Pendulum-v1"])
+    assert (loaded.n_envs, len(loaded.learn(5, reset_num_timesteps=False).replay_buffer)) == (1, 35)
+
+
+def test_mistakes_in_loading_are_named(tmp_path):
+    agent = small(PPO, "CartPole-v1")
+    agent.save(path := tmp_path / "model.pkl")
+    agent.policy.save(tmp_path / "policy")
+    for attempt, error, message in [
+        (lambda: PPO.load(path, learning_rat=1), TypeError, "mean 'learning_rate'"),
+        (lambda: SAC.load(path), FileError, "Open it with PPO.load"),
+        (lambda: PPO.load(tmp_path / "policy"), FileError, "is a policy file, not a model"),
+        (lambda: PPO.load(tmp_path / "gone.zip"), FileNotFoundError, r"no file .*gone\.zip\.$"),
+        (lambda: PPO.load(path, "Acrobot-v1"), PacelineError, "observation space"),
+        (lambda: PPO.load(path).learn(1), PacelineError, "no env"),
+        (lambda: PPO.load(edited(path, lambda d: d.update(version=99))), FileError, "newer Paceline"),
+    ]:
+        with pytest.raises(error, match=message):
+            attempt()
+    with pytest.warns(UserWarning, match="leaves this one as it is"):
+        agent.load(path)
+
+
+class Mine(BaseFeaturesExtractor):
+    def __init__(self, observation_space, width, activation=nn.ELU):
+        super().__init__(observation_space, width)
+        self.net = nn.Sequential(nn.Linear(4, width), activation())
+
+    def forward(self, observation):
+        return self.net(observation)
+
+
+def test_a_users_classes_are_found_but_never_imported(tmp_path, monkeypatch):
+    kwargs = {"features_extractor_class": Mine, "features_extractor_kwargs": {"width": 5, "activation": nn.SiLU}}
+    small(PPO, "CartPole-v1", policy_kwargs=kwargs).save(path := tmp_path / "model.zip")
+    assert isinstance(PPO.load(path).policy.features_extractor.net[1], nn.SiLU)
+
+    (tmp_path / "lodger.py").write_text("class Other: pass")
+    monkeypatch.syspath_prepend(tmp_path)
+    for name in ("lodger:Other", "subprocess:Popen", "torch.nn.modules.linear:Linear"):
+
+        def rename(document, name=name):
+            document["content"]["settings"]["policy_kwargs"]["features_extractor_class"]["name"] = name
+
+        with pytest.raises(FileError, match="never imports"):
+            PPO.load(edited(path, rename))
+    assert "lodger" not in sys.modules
+
+
+def test_what_a_file_cannot_hold_is_asked_for_on_loading(tmp_path):
+    kwargs = {"net_arch": [4], "activation_fn": lambda: nn.LeakyReLU(0.2)}
+    PPO("MlpPolicy", "CartPole-v1", policy_kwargs=kwargs).save(tmp_path / "model")
+    with pytest.raises(FileError, match=r"activation_fn was .* Pass it again"):
+        PPO.load(tmp_path / "model")
+    assert PPO.load(tmp_path / "model", policy_kwargs=kwargs).policy.mlp_extractor.policy_net[1].negative_slope == 0.2
+
+
+def test_an_interrupted_save_leaves_the_old_file_whole(tmp_path, monkeypatch):
+    agent = small(PPO, "CartPole-v1")
+    agent.save(tmp_path / "model")
+    before = (tmp_path / "model.zip").read_bytes()
+
+    def fail(_):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(archive.os, "fsync", fail)
+    with pytest.raises(OSError, match="No space"):
+        agent.learn(64).save(tmp_path / "model")
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [before]
+
+
+@pytest.mark.parametrize(("name", "load"), [("model", Agent.load), ("policy", Policy.load), ("replay", Replay.load)])
+def test_cut_and_altered_files_give_a_clear_error(name, load):
+    data, rng = (FORMATS / f"{name}-1.zip").read_bytes(), random.Random(0)
+    for _ in range(40):
+        at = rng.randrange(100, len(data) - 200)
+        for damaged in (data[:at], data[:at] + bytes(byte ^ 0xFF for byte in data[at : at + 90]) + data[at + 90 :]):
+            with pytest.raises(FileError):
+                load(io.BytesIO(damaged))
+
+
+def test_files_of_every_format_version_open():
+    """tests/formats/README.md says how they were made."""
+    expected = json.loads((FORMATS / "expected.json").read_text())
+    for kind, newest in archive.FORMAT_VERSIONS.items():
+        assert all((FORMATS / f"{kind}-{version}.zip").exists() for version in range(1, newest + 1))
+    agent = SAC.load(FORMATS / "model-1.zip", "Pendulum-v1")
+    for policy in (agent, Policy.load(FORMATS / "policy-1.zip")):
+        actions = policy.predict(expected["observations"], deterministic=True)[0]
+        np.testing.assert_allclose(actions, expected["actions"], atol=1e-5)
+    agent.load_replay_buffer(FORMATS / "replay-1.zip")
+    assert [agent.replay_buffer[i].reward for i in range(60)] == expected["rewards"]
+    assert agent.learn(5, reset_num_timesteps=False).n_updates == expected["n_updates"] + 5
+
+
+def test_a_replay_for_other_spaces_is_refused():
+    with pytest.raises(PacelineError, match="saved observation space"):
+        small(DQN, "CartPole-v1").load_replay_buffer(FORMATS / "replay-1.zip")
