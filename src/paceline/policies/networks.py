@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from gymnasium import Space
 from torch import Tensor, nn
 
-from paceline.errors import SettingError, UnknownSettingError, suggest
+from paceline.errors import SettingError
 from paceline.policies import recipes
 from paceline.policies.encoders import Activation, FlattenExtractor, Preprocessor, encoded_space
 from paceline.policies.normalizer import Normalizer
@@ -36,10 +36,7 @@ class NetworkPolicy(Policy):
             )
         if isinstance(activation_fn, nn.Module) or not callable(activation_fn or nn.ReLU):
             raise SettingError(f"activation_fn must be a class such as torch.nn.ReLU, not {activation_fn!r}.")
-        known = recipes.keywords_of(extractor)
-        takes_anything = extractor.__init__.__code__.co_flags & 0x08  # type: ignore[misc]
-        for name in () if takes_anything else (features_extractor_kwargs or {}).keys() - known:
-            raise UnknownSettingError(f"{extractor.__name__} has no argument {name!r}. {suggest(name, known)}")
+        recipes.check_keywords(extractor, features_extractor_kwargs or {})
         self.activation_fn = activation_fn or type(self).default_activation
         self._extractor = extractor, features_extractor_kwargs or {}
         options = normalize if isinstance(normalize, dict) else {"norm_obs": normalize, "norm_reward": normalize}

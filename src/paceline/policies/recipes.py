@@ -1,7 +1,7 @@
 """Constructor arguments as plain data and back, without pickle and without importing anything."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -17,9 +17,7 @@ from paceline.schedules import Schedule
 
 class _RecordsArguments(type):
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-        known = keywords_of(cls)
-        for name in kwargs.keys() - known:
-            raise UnknownSettingError(f"{cls.__name__} has no argument {name!r}. {suggest(name, known)}")
+        check_keywords(cls, kwargs)
         instance = super().__call__(*args, **kwargs)
         instance._arguments = args, kwargs
         instance._finish()
@@ -47,11 +45,19 @@ def keywords_of(cls: type) -> set[str]:
     return names
 
 
+def check_keywords(cls: type, given: Iterable[str]) -> None:
+    """A class of the user's that takes `**kwargs` may use any name."""
+    takes_any = inspect.getfullargspec(cls.__init__).varkw and not cls.__module__.startswith("paceline.")  # type: ignore[misc]
+    known = keywords_of(cls)
+    for name in () if takes_any else set(given) - known:
+        raise UnknownSettingError(f"{cls.__name__} has no argument {name!r}. {suggest(name, known)}")
+
+
 def class_name(cls: type) -> str:
     return f"{cls.__module__}:{cls.__qualname__}"
 
 
-def find_class(name: str, *bases: type) -> type:
+def find_class(name: str, *bases: type) -> Any:
     """The class called `name` among those already defined that descend from one of `bases`.
 
     A class in another module will do if it is the only one of that name: a script's `__main__`
@@ -70,7 +76,8 @@ def find_class(name: str, *bases: type) -> type:
 
 def descendants(cls: type) -> Iterator[Any]:
     yield cls
-    for child in type.__subclasses__(cls):
+    children: list[type] = type.__subclasses__(cls)
+    for child in children:
         yield from descendants(child)
 
 

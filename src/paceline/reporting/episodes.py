@@ -31,7 +31,7 @@ class Tally:
     def means(self) -> dict[str, float]:
         """Of the recent episodes, under SB3's names."""
         recent = list(self.recent)
-        columns = {
+        columns: dict[str, list[float]] = {
             "ep_len_mean": [episode.length for episode in recent],
             "ep_rew_mean": [episode.total_reward for episode in recent],
             "success_rate": [episode.success for episode in recent if episode.success is not None],

@@ -29,7 +29,7 @@ Hook = Callable[..., bool] | None
 _INFO_RECORDS = 10_000
 
 
-class _ClassMethodOnly(classmethod):  # type: ignore[type-arg]
+class _ClassMethodOnly(classmethod):
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         method = super().__get__(instance, owner)
 
@@ -104,7 +104,7 @@ class Agent(Learner):
 
     @property
     def env(self) -> Envs | None:
-        return self._sampler and self._sampler.envs
+        return self._sampler.envs if self._sampler else None
 
     def get_env(self) -> Envs | None:
         return self.env

@@ -40,7 +40,7 @@ def as_callbacks(callback: Callback | Sequence[Callback] | None) -> list[Callbac
     for each in callbacks:
         if not isinstance(each, Callback):
             raise SettingError(f"A callback must be an instance of a subclass of paceline.Callback, not {each!r}.")
-    return callbacks  # type: ignore[return-value]
+    return callbacks
 
 
 def hook(name: str, callbacks: list[Callback], agent: Any) -> Callable[..., None] | None:

@@ -68,7 +68,15 @@ class _Setting:
         agent.settings = dataclasses.replace(agent.settings, **{self._name: value})
 
 
+def _signature(fields: tuple[dataclasses.Field[Any], ...]) -> inspect.Signature:
+    keyword, either = inspect.Parameter.KEYWORD_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
+    rate, *others = (inspect.Parameter(field.name, keyword, default=field.default) for field in fields)
+    leading = inspect.Parameter("policy", either), inspect.Parameter("env", either), rate.replace(kind=either)
+    return inspect.Signature([*leading, inspect.Parameter("n_envs", keyword, default=None), *others])
+
+
 class Learner:
+    __signature__: ClassVar[inspect.Signature | None]
     Settings: ClassVar[type[Settings]] = Settings
     policy_class: ClassVar[type[NetworkPolicy]]
     default_policy_kwargs: ClassVar[dict[str, Any]] = {}
@@ -82,21 +90,14 @@ class Learner:
         fields = dataclasses.fields(cls.Settings)
         for field in fields:
             setattr(cls, field.name, _Setting(field.name))
-        keyword, either = inspect.Parameter.KEYWORD_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
-        rate, *others = (inspect.Parameter(field.name, keyword, default=field.default) for field in fields)
-        if not any(
-            "__init__" in vars(base)
-            for base in cls.__mro__
-            if not base.__module__.startswith(("paceline.", "builtins"))
-        ):
-            leading = inspect.Parameter("policy", either), inspect.Parameter("env", either), rate.replace(kind=either)
-            cls.__signature__ = inspect.Signature(
-                [*leading, inspect.Parameter("n_envs", keyword, default=None), *others]
-            )  # type: ignore[attr-defined]
+        if getattr(cls.__init__, "__module__", "").startswith(
+            "paceline."
+        ):  # so that help() and editors list the settings
+            cls.__signature__ = _signature(fields)
+        else:
+            cls.__signature__ = None
 
-    def _build(
-        self, policy: Any, observation_space: Space, action_space: Space, settings: Settings, entropy: int
-    ) -> None:
+    def _build(self, policy: Any, observation_space: Space, action_space: Space, settings: Any, entropy: int) -> None:
         self._check_action_space(action_space)
         self.settings, self._adopted = settings, None
         self.observation_space, self.action_space = observation_space, action_space
@@ -132,7 +133,7 @@ class Learner:
         if cls is not choice and not (isinstance(choice, str) and choice in _EXTRACTORS):
             hint = suggest(str(choice), _EXTRACTORS)
             raise SettingError(f"The policy must be a name or a subclass of {cls.__name__}, not {choice!r}. {hint}")
-        if extractor := _EXTRACTORS.get(choice):
+        if extractor := _EXTRACTORS.get(str(choice)):
             kwargs.setdefault("features_extractor_class", extractor)
         options = self.policy_options()
         for name in kwargs.keys() & options.keys():
