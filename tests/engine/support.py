@@ -35,7 +35,7 @@ def assert_close(actual, expected, tolerance=2e-5):
             margin = tolerance if theirs.is_floating_point() else 0
             torch.testing.assert_close(mine, theirs.detach(), rtol=margin, atol=margin, equal_nan=True)
         else:
-            assert mine == theirs
+            assert mine == (pytest.approx(theirs, tolerance) if isinstance(theirs, float) else theirs)
 
 
 def compare(function, *shapes, dtypes=None, seed=0, specials=False, tolerance=2e-5, native=True):

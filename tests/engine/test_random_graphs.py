@@ -127,6 +127,14 @@ def test_conversions(source):
     compare(lambda x: [(x * x).to(dtype) for dtype in DTYPES], (19,), dtypes=[source], native=False)
 
 
+def test_an_operand_too_wide_for_a_narrow_integer_wraps_as_in_pytorch():
+    compare(lambda x: (x < -1, x == 258, x > torch.tensor(257)), (19,), dtypes=[torch.uint8], native=False)
+
+
+def test_a_backward_pass_without_operations():
+    compare(with_gradients(torch.add), (), ())
+
+
 def test_a_tiny_double_is_true():
     compare(lambda x: ((x * 1e-100).bool(), x > 0), (19,), dtypes=[torch.float64])
 

@@ -77,29 +77,27 @@ class Captured:
         with self._lock:
             self._calls += 1
             for variant in self._variants:
-                if variant.signature == signature and variant.runs != variant.verify_at and variant.applies():
-                    return self._run(variant, inputs, args, kwargs)
-        with GLOBALS_LOCK, self._lock:
-            # Look again: while another thread was recording, its hooks made every guard fail.
-            known = next((each for each in self._variants if each.signature == signature and each.applies()), None)
-            if known and known.runs != known.verify_at:
-                return self._run(known, inputs, args, kwargs)
-            if known is None and not self._can_record(signature, inputs):
-                return self._run_eagerly(args, kwargs)
-            return self._record(known, signature, inputs, args, kwargs)
+                if variant.signature == signature and variant.is_routine and variant.applies():
+                    if inputs and variant.overwrites(inputs):
+                        break
+                    return variant.run(inputs)
+        with GLOBALS_LOCK, self._lock:  # always in this order, or two threads could each wait for the other
+            return self._call_with_globals(signature, inputs, args, kwargs)
+
+    def _call_with_globals(self, signature: Any, inputs: list[Tensor | np.ndarray], args: Any, kwargs: Any) -> Any:
+        # A routine tape may apply after all: while another thread was recording, its hooks made every guard fail.
+        known = next((each for each in self._variants if each.signature == signature and each.applies()), None)
+        if known and not known.is_due:
+            return self._run(known, inputs, args, kwargs)
+        if known is None and not self._can_record(signature, inputs):
+            return self._run_eagerly(args, kwargs)
+        return self._record(known, signature, inputs, args, kwargs)
 
     def _run(self, variant: Variant, inputs: list[Tensor | np.ndarray], args: Any, kwargs: Any) -> Any:
-        if variant.written:
-            if inputs and variant.overwrites(inputs):
-                return self._run_eagerly(args, kwargs)
-            if state.steady is None:
-                # An autograd graph that saved one of these must refuse to use it, as after eager code.
-                torch.autograd.graph.increment_version(variant.written)
-        variant.runs += 1
-        if variant.tape.uses_torch_generator:
-            with self._own_torch_generator():
-                return variant.tape.run(inputs)
-        return variant.tape.run(inputs)
+        if variant.overwrites(inputs):
+            return self._run_eagerly(args, kwargs)
+        with self._own_torch_generator():
+            return variant.run(inputs)
 
     def _run_eagerly(self, args: Any, kwargs: Any) -> Any:
         self._eager_calls += 1
@@ -127,6 +125,7 @@ class Captured:
             recording.run(lambda: self._call(given))
             if given.were_changed():
                 recording.refuse("it changes a list, a dict or a gradient among its arguments")
+            recording.conclude()
             if known and recording.obstacle is None and (difference := known.verify(recording.trace)):
                 recording.refuse(difference)
             if recording.obstacle is None:

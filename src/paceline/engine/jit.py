@@ -31,9 +31,13 @@ def compiled(function: Callable[..., Any], signature: str, announce: str = "") -
         # The lock only saves a second process the work: Numba's own writes are atomic.
         with contextlib.suppress(OSError, NotImplementedError):
             stack.enter_context(filelock.FileLock(f"{folder}.lock", timeout=_LOCK_SECONDS))
+        if folder.exists():
+            with contextlib.suppress(Exception):  # a damaged cache can raise anything; a true fault shows again below
+                return _build(function, signature, folder, announce)
+            shutil.rmtree(folder, ignore_errors=True)
         try:
             return _build(function, signature, folder, announce)
-        except Exception:  # a damaged cache or a full disk; a true fault shows again below
+        except OSError:  # such as a full disk
             shutil.rmtree(folder, ignore_errors=True)
             return _build(function, signature, None, announce)
 

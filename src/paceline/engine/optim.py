@@ -49,10 +49,12 @@ class CapturableOptimizer(Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        self._read_settings()
         if recording := primitives.state.recording:
             recording.before_each_run(self._read_settings)
-            recording.guard(lambda watch: watch.guard(self._structure, f"the parameters of {type(self).__name__}"))
+            label = f"the parameters or hooks of {type(self).__name__}"
+            recording.guard(lambda watch: watch.follow_all(watch.guard(self._structure, label)))
+        else:
+            self._read_settings()
         with torch.no_grad():
             for group, settings in zip(self.param_groups, self._settings, strict=True):
                 for weights in group["params"]:
@@ -86,12 +88,15 @@ class CapturableOptimizer(Optimizer):
                 state[name] = state[name].to(weights.device, weights.dtype)
         return state
 
-    def _read_settings(self) -> None:
+    def _read_settings(self) -> bool:
+        """Copies the settings to where the kernels find them. Says whether any had changed."""
         numbers = [*map(self._numbers, self.param_groups)]
-        if numbers != self._last_read:
-            for cells, group in zip(self._cells, numbers, strict=True):
-                cells[:] = group
-            self._last_read = numbers
+        if numbers == self._last_read:
+            return False
+        for cells, group in zip(self._cells, numbers, strict=True):
+            cells[:] = group
+        self._last_read = numbers
+        return True
 
     def _structure(self) -> list[Any]:
         hooks = self._optimizer_step_pre_hooks, self._optimizer_step_post_hooks

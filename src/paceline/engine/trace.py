@@ -50,6 +50,8 @@ class Gradient:
     """It was assigned before anything could see it."""
     needs_before: bool = False
     """The trace holds only if `.grad` starts out as `before`."""
+    needs_any: bool = False
+    """The trace holds only if `.grad` starts out as some tensor, not None."""
 
 
 @dataclass(eq=False)
@@ -59,7 +61,7 @@ class Trace:
     outputs: Any = None
     """What the function returned, with views for tensors."""
     gradients: list[Gradient] = field(default_factory=list)
-    prologue: list[Callable[[], None]] = field(default_factory=list)
+    prologue: list[Callable[[], bool]] = field(default_factory=list)
     identities: dict[Buffer, Any] = field(default_factory=dict)
     """What tells a buffer from others across recordings: an address, contents, or its order of appearance."""
 

@@ -4,6 +4,7 @@ import operator
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from paceline.engine.primitives import state
@@ -22,19 +23,28 @@ class Variant:
         self.signature = signature
         self.tape = Tape(trace)
         self.guards = watch.guards
-        self.written = recording.written
         self.runs = 0
-        self.verify_at = 1
-        """After this many runs, the next call is recorded again and compared with the tape."""
+        self.is_routine = not self.tape.uses_torch_generator
+        """The next call needs nothing global: neither PyTorch's generator nor a recording."""
+        self._verify_at = 1
+        self._written = recording.written
         self._fingerprint = trace.fingerprint()
-        self._written_memory = {tensor.untyped_storage()._cdata for tensor in self.written}
+        self._written_memory = {tensor.untyped_storage()._cdata for tensor in self._written}
         self._leaves = [gradient.leaf for gradient in trace.gradients if gradient.needs_before]
         self._grads = [gradient.before for gradient in trace.gradients if gradient.needs_before]
+        self._leaves_with_any_grad = [gradient.leaf for gradient in trace.gradients if gradient.needs_any]
         self._has_user_code = watch.has_user_code
         self._checked_in: object = None
 
+    @property
+    def is_due(self) -> bool:
+        """Whether the next call is to be recorded again, and compared with the tape."""
+        return self.runs == self._verify_at
+
     def applies(self) -> bool:
         if self._leaves and not all(map(operator.is_, map(_grad_of, self._leaves), self._grads)):
+            return False
+        if self._leaves_with_any_grad and any(leaf.grad is None for leaf in self._leaves_with_any_grad):
             return False
         stretch = state.steady
         if stretch is not None and stretch is self._checked_in:
@@ -43,6 +53,15 @@ class Variant:
             return False
         self._checked_in = None if self._has_user_code else stretch
         return True
+
+    def run(self, inputs: list[Tensor | np.ndarray]) -> Any:
+        self.runs += 1
+        if self.runs == self._verify_at:
+            self.is_routine = False
+        if self._written and state.steady is None:
+            # An autograd graph that saved one of these must refuse to use it, as after eager code.
+            torch.autograd.graph.increment_version(self._written)
+        return self.tape.run(inputs)
 
     def overwrites(self, inputs: list[Tensor | np.ndarray]) -> bool:
         """Whether an input is also reached some other way and changed, which the tape's copy of it would miss."""
@@ -53,7 +72,8 @@ class Variant:
         """Compares a new recording of the same call with the tape. Gives what is wrong, if they differ."""
         fingerprint = trace.fingerprint()
         if fingerprint == self._fingerprint:
-            self.verify_at = self.runs * _VERIFY_GROWTH
+            self._verify_at = self.runs * _VERIFY_GROWTH
+            self.is_routine = not self.tape.uses_torch_generator
             return None
         pairs = zip(trace.nodes, self._fingerprint, fingerprint, strict=False)
         where = next((f" at {node.place}" for node, old, new in pairs if old != new), "")

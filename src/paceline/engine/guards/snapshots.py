@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 MAX_ITEMS = 4096
-"""Of a longer container only the identity and length are compared."""
+"""Of a longer container only the identity, the length and which item is last are compared."""
 MAX_ARRAY_BYTES = 1 << 16
 _MAX_DEPTH = 6
 
@@ -40,7 +40,7 @@ def snapshot(value: Any, leaves: list[Any], depth: int = 0) -> Any:
         return value
     if isinstance(value, CONTAINERS):
         if len(value) > MAX_ITEMS or depth > _MAX_DEPTH:
-            return _Same(value, len)
+            return _Same(value, _outline)
         if isinstance(value, dict):
             return {key: snapshot(item, leaves, depth + 1) for key, item in value.items()}
         if isinstance(value, set | frozenset):
@@ -52,6 +52,11 @@ def snapshot(value: Any, leaves: list[Any], depth: int = 0) -> Any:
     leaves.append(value)
     by_identity = value.numel() > 1 if isinstance(value, torch.Tensor) else type(value).__eq__ is object.__eq__
     return value if by_identity else _Same(value)
+
+
+def _outline(container: Any) -> tuple[int, int]:
+    """The last item gives away a full deque that is still being appended to."""
+    return len(container), id(container[-1]) if container and isinstance(container, list | deque) else 0
 
 
 def generator_state(generator: Any) -> str:

@@ -4,8 +4,10 @@ import argparse
 import dataclasses
 import functools
 import inspect
+import io
 import operator
 import sys
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FunctionType, MemberDescriptorType, MethodType, SimpleNamespace
 from typing import Any
@@ -25,6 +27,8 @@ _GLOBAL_HOOKS = [
 ]
 _NEVER_IMPLICIT = {"__init__", "__post_init__", "__repr__", "__str__", "__eq__", "__hash__", "__del__"}
 _NEVER_IMPLICIT |= {"__getstate__", "__setstate__", "__reduce__", "__copy__", "__deepcopy__"}
+_FOLLOWED_WHEN_USED = (nn.Module, torch.optim.Optimizer, Iterator)
+_describe_tensor = operator.attrgetter("shape", "requires_grad")
 _describe_parameter = operator.attrgetter("shape", "requires_grad", "_backward_hooks", "_post_accumulate_grad_hooks")
 
 
@@ -45,7 +49,7 @@ class Watch:
         self._loose_objects: list[Any] = []
         self._loose_names = ["__call__", "__getitem__", "__next__"]
         self._any_name_is_loose = False
-        self._follow_all(self.guard(lambda: _GLOBAL_HOOKS, "a global module hook"))
+        self.follow_all(self.guard(lambda: _GLOBAL_HOOKS, "a global module hook"))
         self.guard(torch.get_default_dtype, "the default dtype")
         self.guard(functools.partial(getattr, state, "stream"), "the active Generator")
 
@@ -62,7 +66,7 @@ class Watch:
             self.guards.add_address(tensor)
             if isinstance(tensor, nn.Parameter) or (tensor.requires_grad and tensor.is_leaf):
                 getter = functools.partial(_describe_parameter, tensor)
-                self._follow_all(self.guard(getter, "a parameter's requires_grad or hooks"))
+                self.follow_all(self.guard(getter, "a parameter's requires_grad or hooks"))
 
     def guard_module(self, module: nn.Module) -> None:
         """Watches a module that gets called. Its children are watched when they are."""
@@ -73,7 +77,7 @@ class Watch:
     def guard_attributes(self, owner: Any) -> None:
         if hasattr(owner, "__dict__") and not isinstance(owner, type) and self._is_new("attributes", owner):
             objects = self.guard(functools.partial(vars, owner), f"{type(owner).__name__}.")
-            self._follow_all(each for each in objects if not isinstance(each, nn.Module | torch.optim.Optimizer))
+            self.follow_all(each for each in objects if not isinstance(each, _FOLLOWED_WHEN_USED))
 
     def follow(self, value: Any) -> None:
         """Watches `value`, which the code may use in any way."""
@@ -82,7 +86,7 @@ class Watch:
         if isinstance(value, torch.Tensor):
             self.guard_tensor(value)
         elif isinstance(value, (*CONTAINERS, np.ndarray)):
-            self._follow_all(self.guard(lambda: value, f"a {type(value).__name__}"))
+            self.follow_all(self.guard(lambda: value, f"a {type(value).__name__}"))
             self._follow_subclass(value)
         elif isinstance(value, GENERATORS):
             self.guards.add_generator(value)
@@ -91,17 +95,19 @@ class Watch:
         elif isinstance(value, FunctionType):
             self._read(value)
         elif isinstance(value, functools.partial):
-            self._follow_all([value.func, *value.args, *value.keywords.values()])
+            self.follow_all([value.func, *value.args, *value.keywords.values()])
         elif inspect.isbuiltin(value):
             self.follow(value.__self__)
         elif origins.is_engine(type(value).__module__):
             self.follow(getattr(value, "__wrapped__", None))
-        elif isinstance(value, Iterator) and origins.is_library(type(value).__module__):
-            self.guard(lambda: (repr(value), operator.length_hint(value)), "an iterator")
+        elif isinstance(value, weakref.ref):
+            self.follow(value())
+        elif _is_opaque_iterator(value):
+            self.guard(object, "an iterator")  # nothing shows whether it has moved, so this never holds
         elif not origins.is_library_namespace(value):
             self._follow_object(value)
 
-    def _follow_all(self, values: Iterable[Any]) -> None:
+    def follow_all(self, values: Iterable[Any]) -> None:
         for value in values:
             self.follow(value)
 
@@ -111,7 +117,7 @@ class Watch:
 
     def _follow_object(self, value: Any) -> None:
         if isinstance(value, nn.Module):
-            self._follow_all(value.children())
+            self.follow_all(value.children())
             self.guard_module(value)
         elif isinstance(value, type):
             self._link(value, "__init__")
@@ -162,8 +168,10 @@ class Watch:
         uses = bytecode.uses(function.__code__, self._skipped)
         if uses.reflects and origins.is_users(module):
             self._loosen_all_names()
-        self._follow_all([*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()])
-        self._follow_all(map(sys.modules.get, uses.imports))
+        self.follow_all([*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()])
+        self.follow_all(map(sys.modules.get, uses.imports))
+        if "__class__" in function.__code__.co_freevars:  # super() passes the owner on without naming it
+            self.follow(owner)
         for chain in uses.chains:
             value = self._root(chain, function, owner)
             for name in chain.attributes:
@@ -176,6 +184,8 @@ class Watch:
     def _root(self, chain: bytecode.Chain, function: FunctionType, owner: Any) -> Any:
         name, code = chain.root, function.__code__
         if name and chain.is_global and name in function.__globals__:
+            if origins.is_library_namespace(function.__globals__[name]):  # an import, taken to stay
+                return function.__globals__[name]
             getter = functools.partial(function.__globals__.get, name)
             return self._variable(function.__globals__, name, getter, f"the global {name}")
         if name and not chain.is_global and function.__closure__ and name in code.co_freevars:
@@ -188,10 +198,12 @@ class Watch:
             value = getter()
         except (ValueError, AttributeError, KeyError):  # not assigned yet
             return _MISSING
-        if not inspect.ismodule(value) and self._is_new(f"variable {name}", holder):
+        if self._is_new(f"variable {name}", holder):
             objects = self.guard(getter, label)
+            if type(value) is torch.Tensor and self.has_user_code:
+                self.guard(functools.partial(_describe_tensor, value), f"the shape or requires_grad of {label}")
             if isinstance(value, (*CONTAINERS, np.ndarray)) and self._is_new("follow", value):
-                self._follow_all(objects)
+                self.follow_all(objects)
                 self._follow_subclass(value)
         return value
 
@@ -199,7 +211,7 @@ class Watch:
         """Guards `owner.name`, and gives its value unless that is code or out of sight."""
         if isinstance(owner, (*PLAIN, *CONTAINERS, *GENERATORS, torch.Tensor, np.ndarray)):
             self.follow(owner)
-            if not origins.is_users(type(owner).__module__):
+            if not origins.is_users(type(owner).__module__) and name not in getattr(owner, "__dict__", ()):
                 return _MISSING
         if origins.is_library_namespace(owner):
             return owner
@@ -226,6 +238,8 @@ class Watch:
     def _read_definitions(self, owner: Any, name: str) -> None:
         for base in origins.classes_of(owner):  # all of them, because of super()
             definition = vars(base).get(name)
+            if definition and origins.is_users(base.__module__) and self._is_new(f"method {name}", base):
+                self.guard(functools.partial(vars(base).get, name), f"{base.__name__}.{name}")
             if isinstance(definition, staticmethod) or (isinstance(owner, type) and inspect.isfunction(definition)):
                 self._read(getattr(definition, "__func__", definition))
             elif function := getattr(definition, "fget", None) or getattr(definition, "__func__", definition):
@@ -252,3 +266,8 @@ class Watch:
         is_record = dataclasses.is_dataclass(owner) or isinstance(owner, SimpleNamespace | argparse.Namespace)
         if self._any_name_is_loose and is_record:
             self.guard_attributes(owner)
+
+
+def _is_opaque_iterator(value: Any) -> bool:
+    is_iterator = isinstance(value, Iterator) and not isinstance(value, io.IOBase)
+    return is_iterator and origins.is_library(type(value).__module__)

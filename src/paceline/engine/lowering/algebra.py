@@ -170,8 +170,8 @@ def apply(op: Op, *operands: Operand) -> Array:
     if dtype == torch.bool:
         dtype = torch.float32
     elif not dtype.is_floating_point and dtype != torch.int64:
-        for number in (x for x in operands if not isinstance(x, Array)):
-            constant(number, dtype)  # PyTorch would wrap one that doesn't fit
+        if not all(_fits(x, dtype) for x in operands):
+            raise Unsupported(f"an operand that may not fit {dtype}")  # PyTorch would wrap it round
         dtype = torch.int64
     if dtype != torch.float32 and (op > Op.SQRT or dtype not in DTYPE_CODES):
         raise Unsupported(f"{op.name.lower()} of {dtype}")
@@ -191,6 +191,12 @@ def apply(op: Op, *operands: Operand) -> Array:
     kernel = Kernel.MAP if dtype == torch.float32 else Kernel.MAP_EXACT
     result.buffer.pending.append(Instruction(kernel, [result], list(inputs), numbers))
     return result
+
+
+def _fits(x: Operand, dtype: torch.dtype) -> bool:
+    if isinstance(x, Array):
+        return torch.promote_types(x.dtype, dtype) == dtype
+    return torch.iinfo(dtype).min <= x <= torch.iinfo(dtype).max
 
 
 def where(condition: Array, x: Operand, y: Operand) -> Array:

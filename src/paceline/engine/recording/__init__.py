@@ -24,7 +24,7 @@ aten = torch.ops.aten
 
 
 class Recording:
-    """After `run`, either `undo` takes the call back, or `obstacle` says why it stands as an eager one."""
+    """After `conclude`, either `undo` takes the call back, or `obstacle` says why it stands as an eager one."""
 
     def __init__(self, inputs: list[Tensor], roots: Sequence[Any]) -> None:
         """`roots` are the function, and those of its arguments that are not `inputs`."""
@@ -34,12 +34,12 @@ class Recording:
         self.obstacle: str | None = None
         self.may_settle = False
         """The obstacle is a change of state, which may be a one-off such as filling a cache."""
+        self.ran_backward = False
         self.written: list[Tensor] = []
         """The tensors from outside that the call changes."""
         self._inputs = [self._buffers.add_input(tensor) for tensor in inputs]
         self._postponed: list[PythonCall] = []
         self._validations: set[Buffer] = set()
-        self._ran_backward = False
         self._watch = Watch()
         self._watched: list[Callable[[Watch], Any]] = []
         for root in roots:
@@ -52,8 +52,13 @@ class Recording:
         except Exception:
             self.refuse("it raised an error")  # what it did up to there must stand
             raise
+
+    def conclude(self) -> None:
+        """Looks for the obstacles that show only after the call, and completes the trace if there are none."""
         if change := self._watch.guards.change():
             self.refuse(f"it changes Python state ({change})", may_settle=True)
+        for read_settings in self.trace.prologue:
+            self.before_each_run(read_settings)
         self._check_generators()
         self._check_result()
         if self.obstacle is None:
@@ -93,9 +98,13 @@ class Recording:
     def refuse_read(self) -> None:
         self.refuse(f"it reads a tensor's value in Python at {place()}")
 
-    def before_each_run(self, function: Callable[[], None]) -> None:
-        if function not in self.trace.prologue:
-            self.trace.prologue.append(function)
+    def before_each_run(self, read_settings: Callable[[], bool]) -> None:
+        """Calls `read_settings` now, and before each run of the tape. It says whether it found a change."""
+        if read_settings not in self.trace.prologue:
+            self.trace.prologue.append(read_settings)
+            read_settings()
+        elif read_settings():
+            self.refuse("it changes an optimiser's settings between or after its steps", may_settle=True)
 
     def add_python_call(self, function: Callable[..., None], tensors: Sequence[Tensor]) -> None:
         """Its effects can't be undone, so it waits for the tape, unless the call is known to stand."""
@@ -118,7 +127,7 @@ class Recording:
             self._gradients.note(leaf, looked_at, assigned)
 
     def dispatch(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self._ran_backward |= torch._C._current_graph_task_id() != -1
+        self.ran_backward |= torch._C._current_graph_task_id() != -1
         tensors = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         self._check_kinds(tensors)
         if self.obstacle is not None or op.namespace == "profiler":
@@ -211,7 +220,7 @@ class Recording:
     def _check_kinds(self, tensors: Sequence[Tensor]) -> None:
         for tensor in tensors:
             if self.obstacle is None and (obstacle := operations.obstacle_in(tensor)):
-                self.refuse(obstacle)
+                self.refuse(obstacle, may_settle=nn.parameter.is_lazy(tensor))
 
     def _check_generators(self) -> None:
         if self._journal.generator_was_reset():
@@ -226,7 +235,7 @@ class Recording:
                 continue
             self._check_kinds([leaf])
             is_trainable = isinstance(leaf, nn.Parameter) and leaf.requires_grad and torch.is_grad_enabled()
-            if (leaf.grad_fn or is_trainable) and not self._ran_backward:
+            if (leaf.grad_fn or is_trainable) and not self.ran_backward:
                 self.refuse("it returns a tensor that needs gradients: call it under torch.no_grad()")
 
     def _catch_up(self) -> None:

@@ -34,6 +34,7 @@ class Gradients:
                 continue
             gradient.after = after
             gradient.needs_before = used or (not gradient.overwritten and (before is None or after is before))
+            gradient.needs_any = gradient.looked_at and not (gradient.overwritten or gradient.needs_before)
             if after is not None and (buffer := buffers.find(after)):
                 buffer.storage = after.untyped_storage()  # it outlives the run, so it can't lie in the arena
             relevant.append(gradient)

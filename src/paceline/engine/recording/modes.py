@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -20,9 +20,11 @@ from paceline.engine.primitives import state
 if TYPE_CHECKING:
     from paceline.engine.recording import Recording
 
-_EXPORTS = ("tolist", "numpy", "item", "data_ptr", "__array__", "__dlpack__", "__float__", "__int__", "__reduce_ex__")
-_READERS = {getattr(Tensor, name) for name in (*_EXPORTS, "__repr__", "__format__", "apply_", "map_", "map2_")}
+_VALUE_READERS = ("tolist", "item", "__float__", "__int__", "__index__", "__repr__", "__format__", "apply_", "map_")
+_MEMORY_READERS = ("numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage", "__deepcopy__", "__reduce_ex__")
+_READERS = {getattr(Tensor, name) for name in _VALUE_READERS + _MEMORY_READERS}
 _CONSTRUCTORS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
+_INDEXERS = {Tensor.__getitem__, Tensor.__setitem__}
 _SPLITS = {torch.tensor_split, Tensor.tensor_split}
 _BACKWARD = {Tensor.backward, torch.autograd.backward, torch.autograd.grad}
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
@@ -42,6 +44,7 @@ def observing(recording: "Recording") -> Iterator[None]:
 
     with (
         _recording_in_progress(recording),
+        _without_autocast_cache(),
         nn.modules.module.register_module_forward_pre_hook(on_forward),
         register_optimizer_step_pre_hook(on_step),
         _Operations(recording),
@@ -65,6 +68,17 @@ def _recording_in_progress(recording: "Recording | None") -> Iterator[None]:
         state.recording = outer
 
 
+@contextlib.contextmanager
+def _without_autocast_cache() -> Iterator[None]:
+    """A tape must cast the weights itself, since they change."""
+    was_enabled = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(was_enabled)
+
+
 class _Operations(TorchDispatchMode):
     def __init__(self, recording: "Recording") -> None:
         super().__init__()
@@ -78,10 +92,14 @@ class _Operations(TorchDispatchMode):
         kwargs = kwargs or {}
         with torch._C.DisableTorchFunction():
             # Autograd takes `linear` and its like apart, but inference mode and its tensors bypass autograd.
-            if func.has_kernel_for_dispatch_key(_COMPOSITE) and torch._C._current_graph_task_id() == -1:
+            if _is_composite(func) and torch._C._current_graph_task_id() == -1:
                 with self:
                     return func._op_dk(_COMPOSITE, *args, **kwargs)
             return self._recording.dispatch(func, args, kwargs)
+
+
+def _is_composite(op: Any) -> bool:
+    return op.namespace == "aten" and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE)
 
 
 class _Functions(TorchFunctionMode):
@@ -101,9 +119,11 @@ class _Functions(TorchFunctionMode):
         elif func is F.one_hot and (count := args[1] if len(args) > 1 else kwargs.get("num_classes", -1)) > 0:
             index = args[0] if args else kwargs["tensor"]
             return index.new_zeros(*index.shape, count).scatter_(-1, index.unsqueeze(-1), 1)
-        elif func in _BACKWARD and hasattr(torch.overrides, "redispatch_function"):
-            with self:  # stay on for hooks and custom backward functions
-                return torch.overrides.redispatch_function(func, types, args, kwargs)
+        elif func in _BACKWARD:
+            self._recording.ran_backward = True
+            if hasattr(torch.overrides, "redispatch_function"):
+                with self:  # stay on for hooks and custom backward functions
+                    return torch.overrides.redispatch_function(func, types, args, kwargs)
         result = func(*args, **kwargs)
         for value in (*args, *kwargs.values()):
             if isinstance(value, np.ndarray) and not _shares_memory(result, value):
@@ -116,11 +136,17 @@ class _Functions(TorchFunctionMode):
 
 def _reads_values(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     if func in _CONSTRUCTORS:
-        lists = [value for value in (*args, *kwargs.values()) if isinstance(value, list | tuple)]
-        return any(isinstance(leaf, Tensor) for leaf in pytree.tree_leaves(lists))
+        return _lists_tensors([*args, *kwargs.values()])
+    if func in _INDEXERS:
+        return _lists_tensors(args[1] if isinstance(args[1], tuple) else [args[1]])
     if func in _SPLITS:
         return sum(isinstance(value, Tensor) for value in (*args, *kwargs.values())) > 1
     return func in _READERS
+
+
+def _lists_tensors(values: Sequence[Any]) -> bool:
+    lists = [value for value in values if isinstance(value, list | tuple)]
+    return any(isinstance(leaf, Tensor) for leaf in pytree.tree_leaves(lists))
 
 
 def _shares_memory(result: Any, array: np.ndarray) -> bool:

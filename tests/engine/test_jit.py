@@ -1,0 +1,113 @@
+"""The one-off build of kernels, and their cache."""
+
+import contextlib
+import os
+import runpy
+import subprocess
+import sys
+import tempfile
+
+import platformdirs
+import pytest
+
+from paceline.engine import jit
+
+SOURCE = """
+from paceline.engine.jit import compiled
+
+def double(x):
+    return 2 * x
+
+answer = compiled(double, "int64(int64)", announce="a tiny function")(21)
+"""
+
+
+@pytest.fixture
+def script(tmp_path):
+    path = tmp_path / "installation" / "tiny.py"
+    path.parent.mkdir()
+    path.write_text(SOURCE)
+    return path
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    """The folder that PACELINE_CACHE_DIR names. The two that stand in for it lie beside it."""
+    monkeypatch.setenv("PACELINE_CACHE_DIR", str(tmp_path / "chosen"))
+    monkeypatch.setattr(platformdirs, "user_cache_dir", lambda _: str(tmp_path / "home"))
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "temporary"))
+    jit._cache_root.cache_clear()
+    yield tmp_path / "chosen"
+    jit._cache_root.cache_clear()
+
+
+@pytest.fixture
+def build(script, cache, capsys):
+    def run(expected=42):
+        assert runpy.run_path(str(script), run_name="__main__")["answer"] == expected
+        return capsys.readouterr().err
+
+    return run
+
+
+def block(folder):
+    """A file in the way stops even root, whom permissions don't."""
+    folder.touch()
+
+
+def test_it_says_what_it_does_once(build, cache):
+    message = build()
+    assert f"compiling a tiny function once, into {cache}" in message
+    assert "compiled in" in message
+    assert build() == ""
+
+
+def test_it_writes_nothing_into_the_installation(build, script):
+    build()
+    assert [*script.parent.iterdir()] == [script]
+
+
+def test_edited_source_is_built_again(build, script):
+    build()
+    script.with_name("helper.py").write_text("# something that the function might call")
+    assert "compiling" in build()
+    script.write_text(SOURCE.replace("2 * x", "3 * x"))
+    assert "compiling" in build(expected=63)
+
+
+def test_an_unwritable_folder_gives_way_to_the_next(build, cache):
+    block(cache)
+    assert f"into {cache.with_name('home')}" in build()
+
+
+def test_a_read_only_folder_gives_way_to_the_next(build, cache):
+    cache.mkdir(mode=0o500)
+    if os.access(cache, os.W_OK):
+        pytest.skip("permissions don't bind this user")
+    assert f"into {cache.with_name('home')}" in build()
+
+
+def test_with_nowhere_to_write_it_builds_in_memory(build, cache):
+    for name in ("chosen", "home", "temporary"):
+        block(cache.with_name(name))
+    assert "without a cache: set PACELINE_CACHE_DIR" in build()
+
+
+@pytest.mark.parametrize("suffix", ["nbi", "nbc"])
+@pytest.mark.parametrize("damage", [lambda data: b"", lambda data: data[: len(data) // 2]])
+def test_a_damaged_cache_heals(build, cache, suffix, damage):
+    build()
+    (file,) = cache.rglob(f"*.{suffix}")
+    file.write_bytes(damage(file.read_bytes()))
+    assert f"into {cache}" in build()
+    assert build() == ""
+
+
+def test_of_two_processes_that_start_at_once_only_one_builds(script, cache):
+    script.write_text(SOURCE + "assert answer == 42")
+    with contextlib.ExitStack() as stack:
+        start = [sys.executable, script]
+        processes = [stack.enter_context(subprocess.Popen(start, stderr=subprocess.PIPE, text=True)) for _ in "ab"]
+        messages = [process.communicate()[1] for process in processes]
+    assert [process.returncode for process in processes] == [0, 0]
+    assert sum("compiling" in message for message in messages) == 1
