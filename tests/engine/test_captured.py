@@ -140,13 +140,14 @@ def test_one_tensor_passed_twice_and_then_two():
     assert [function(*pair)[0] for pair in [(x, x), (x, x), (x, y)]] == [0, 0, 1]
 
 
-@pytest.mark.parametrize("x", [torch.zeros(2), np.zeros(2)])
+@pytest.mark.parametrize("x", [torch.zeros(2), torch.zeros(4)[::2], np.zeros(2)])
 def test_an_argument_changed_in_place_is_changed_for_the_caller(x):
     function = engine.capture(lambda x: x.add_(1))
     with pytest.warns(engine.EagerWarning, match="changes an argument"):
         function(x)
     function(x)
     assert x.tolist() == [2, 2]
+    assert isinstance(x, np.ndarray) or x._base is None or x._base.tolist() == [2, 0, 2, 0]
 
 
 def test_a_dict_changed_in_place_is_changed_for_the_caller():
