@@ -1,0 +1,89 @@
+import contextlib
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from paceline.cli import options
+from paceline.errors import FileError, SettingError
+
+_SLOWEST = 1e-4
+
+
+def play(
+    source: Annotated[
+        Path, typer.Argument(metavar="RUN_FILE_OR_RECORDING", help="A run's folder, a model or policy, or a ttyrec.")
+    ],
+    env: Annotated[str | None, typer.Option(metavar="ID", help="Default: the env that it was trained on.")] = None,
+    env_args: options.EnvArguments = None,
+    episodes: Annotated[int, typer.Option(metavar="N", min=1, help="Episodes to play.")] = 5,
+    seed: Annotated[int, typer.Option(metavar="S", min=0, help="Of the env, and of stochastic actions.")] = 0,
+    stochastic: Annotated[bool, typer.Option("--stochastic", help="Sample actions, as in training.")] = False,
+    speed: Annotated[float, typer.Option(metavar="X", help="2 is twice as fast; inf never waits.")] = 1.0,
+    allow: options.Allowed = None,
+) -> None:
+    """Watch a trained agent, or replay a ttyrec. Ctrl-C stops."""
+    if not speed >= _SLOWEST:
+        raise SettingError(f"--speed must be at least {_SLOWEST}, not {speed}.")
+    with contextlib.suppress(KeyboardInterrupt):
+        if _is_recording(source):
+            from paceline.reporting.recording import read_ttyrec, viewing
+
+            viewing.replay(read_ttyrec(source), speed)
+        else:
+            options.import_modules([*(allow or []), *([env.partition(":")[0]] if env and ":" in env else [])])
+            _watch(source, env, env_args or [], episodes, seed, stochastic, speed)
+
+
+def _is_recording(source: Path) -> bool:
+    if not source.is_file():
+        return ".ttyrec" in source.name and not source.is_dir()
+    with source.open("rb") as file:
+        start = file.read(8)
+    if start.startswith((b"GIF87a", b"GIF89a")) or start[4:] == b"ftyp":
+        raise FileError(f"{source} is a video. Open it in a browser or a video player.")
+    # A damaged model should get the model reader's error.
+    return not start.startswith(b"PK\x03\x04") and source.suffix not in (".zip", ".pkl")
+
+
+def _watch(
+    source: Path, env_id: str | None, env_args: list[str], episodes: int, seed: int, stochastic: bool, speed: float
+) -> None:
+    from paceline.experiments import runs
+    from paceline.experiments.values import parse_assignments
+    from paceline.policies import Policy
+    from paceline.reporting.recording import making, sources, viewing
+    from paceline.training import Sampler
+
+    def make(env_kwargs: dict[str, Any]) -> Any:
+        return making.only_env(runs.env_for(file, env_id, env_kwargs))
+
+    file = runs.model_path(source)
+    policy = Policy.load(file)
+    rendered = (sources.PIXELS, sources.TEXT) if viewing.has_display() else (sources.TEXT, sources.PIXELS)
+    env = making.make_showing(make, parse_assignments(env_args), (sources.TTY, *rendered))
+    try:
+        env = viewing.ShowEpisodes(env, speed)
+        sampler = Sampler(env, policy, seed=seed, deterministic=not stochastic, history=1)
+        with _warnings_afterwards(), contextlib.suppress(viewing.WindowClosed):
+            for number in range(1, episodes + 1):
+                sampler.collect(episodes=1)
+                episode = sampler.episodes[-1]
+                print(f"episode {number}: return {episode.total_reward:g}, length {episode.length}", flush=True)
+                if number < episodes:
+                    env.linger()
+    finally:
+        env.close()
+
+
+@contextlib.contextmanager
+def _warnings_afterwards() -> Iterator[None]:
+    """Only changed cells are redrawn, so a warning printed over a terminal's picture would stay in it."""
+    try:
+        with warnings.catch_warnings(record=True) as held:
+            yield
+    finally:
+        for warning in held:
+            warnings.showwarning(warning.message, warning.category, warning.filename, warning.lineno)
