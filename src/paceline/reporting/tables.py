@@ -4,8 +4,12 @@ import codecs
 import csv
 import io
 import math
+import re
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from paceline.archive import atomic_writer
 from paceline.errors import FileError, MissingFileError
@@ -14,6 +18,10 @@ MISSING = "nan"
 """Written where a row has no value, because viskit would plot an empty cell as 0."""
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_DELIMITERS = ",;\t|"
+_NO_VALUE = ("", "na", "n/a", "#n/a", "null", "none")
+_WORDS = dict.fromkeys(_NO_VALUE, math.nan) | {"true": 1.0, "false": 0.0}
+_MAX_LINES_ABOVE_HEADER = 20
 
 
 class Table:
@@ -70,63 +78,148 @@ def _cell(value: Any) -> Any:
     return " ".join((f"'{value}" if value.startswith(_FORMULA_STARTS) else value).splitlines())
 
 
-def read_rows(path: Path) -> list[dict[str, str]]:
-    """The whole rows of a CSV file, under its header in lower case. A first line that starts with # is skipped."""
-    _, keys, rows = _parse(path)
-    return [{key.lower(): _text(cell) for key, cell in zip(keys, row, strict=True)} for row in rows]
+def read_rows(path: Path, needs: Sequence[str] = ()) -> list[dict[str, str]]:
+    """The whole rows of a CSV file, under its header in lower case. A first line that starts with # is skipped.
+
+    `needs` names columns that the file must have, unless it is empty. Titles above their header are skipped too.
+    """
+    sheet = _read_sheet(path, needs)
+    keys = [_text(key).lower() for key in sheet.keys]
+    return [dict(zip(keys, map(_text, row), strict=True)) for row in _whole_rows(sheet, strict=bool(needs))]
 
 
 def read_numbers(path: Path) -> dict[str, list[float]]:
     """The columns that hold numbers, under their names in lower case, with NaN where a row has none."""
-    rows, columns = read_rows(path), {}
-    for key in rows[0] if rows else ():
-        numbers = [number(row[key]) for row in rows]
-        if all(each is not None for each in numbers):
-            columns[key] = [each for each in numbers if each is not None]
-        elif any(each is not None and not math.isnan(each) for each in numbers):
-            bad = rows[numbers.index(None)][key]
-            raise FileError(f"{path} has {bad!r} among the numbers of {key}. Write numbers like 1234.5.")
+    return {key: column.tolist() for key, column in read_columns(path).items()}
+
+
+def read_columns(path: Path, needs: Sequence[str] = ()) -> dict[str, np.ndarray]:
+    """`read_numbers` as arrays, quick enough for millions of rows. The columns in `needs` must hold numbers."""
+    sheet = _read_sheet(path, needs)
+    keys = [_text(key).lower() for key in sheet.keys]
+    if (table := _plain_numbers(sheet)) is not None:
+        return {key: column for key, column in zip(keys, table.T, strict=True) if key}
+    columns = {}
+    for key, cells in zip(keys, zip(*_whole_rows(sheet, strict=bool(needs)), strict=True), strict=False):
+        numbers = [number(_text(cell)) for cell in cells]
+        if None not in numbers:
+            columns[key] = np.array(numbers)
+        elif key in needs or any(each is not None and not math.isnan(each) for each in numbers):
+            raise not_a_number(path, key, _text(cells[numbers.index(None)]))
+    columns.pop("", None)  # from a delimiter at the end of every line
     return columns
+
+
+def read_comment(path: Path) -> str | None:
+    """The first line, if it starts with #."""
+    return _read_sheet(path).comment
 
 
 def number(cell: str) -> float | None:
     """The number in a cell, NaN for an empty one, or None for text."""
-    words = {"": math.nan, "true": 1.0, "false": 0.0}
     try:
-        return words[cell.lower()] if cell.lower() in words else float(cell)
+        return float(cell.replace("−", "-"))
     except ValueError:
-        return None
+        return _WORDS.get(cell.lower())
+
+
+def not_a_number(path: Path, key: str, cell: str) -> FileError:
+    return FileError(f"{path} has {cell!r} among the numbers of {key}. Write numbers like 1234.5.")
 
 
 def _text(cell: str) -> str:
     return cell[1:] if cell.startswith("'") and cell[1:].startswith(_FORMULA_STARTS) else cell
 
 
+class _Sheet(NamedTuple):
+    path: Path
+    comment: str | None
+    keys: list[str]
+    delimiter: str
+    lines: list[str]
+    """Those below the header, without a torn last one."""
+
+
 def _parse(path: Path) -> tuple[str | None, list[str], list[list[str]]]:
     """The comment, the header and the whole rows."""
+    sheet = _read_sheet(path)
+    return sheet.comment, sheet.keys, _whole_rows(sheet)
+
+
+def _read_sheet(path: Path, needs: Sequence[str] = ()) -> _Sheet:
     if not path.is_file():
         raise MissingFileError(f"There is no file {path}.")
     data = path.read_bytes()
     is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     text = data.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace")
-    # A crash can leave a run of NUL bytes in place of a row's end: what came before it on that line is torn.
-    lines = [line.rpartition("\0")[2] for line in text.splitlines()]
-    lines = [line for line in lines if line.strip(' \t,;"')]
+    lines = text.splitlines()
+    if "\0" in text:
+        # A crash can leave a run of NUL bytes in place of a row's end: what came before it on that line is torn.
+        lines = [line.rpartition("\0")[2] for line in lines]
+    lines = [line for line in lines if line.strip(' \t,;|"')]
     comment = lines.pop(0) if lines and lines[0].lstrip('"').startswith("#") else None
-    if not lines:
-        return comment, [], []
-    delimiter = max(",;\t", key=lines[0].count)
+    # We end every row with a bare line feed. If a file like that stops short of one, its last line may be cut.
+    last_is_torn = "\r" not in text and not text.endswith(("\n", "\0"))
+    if not lines or (needs and last_is_torn and len(lines) == 1):
+        return _Sheet(path, comment, [], ",", [])
+    for index, header in enumerate(lines[:_MAX_LINES_ABOVE_HEADER]):
+        delimiter = max(_DELIMITERS, key=header.count)
+        keys = _split(path, header, delimiter)
+        names = [key.lower() for key in keys]
+        if twice := [key for key in needs if names.count(key) > 1]:
+            raise FileError(f"{path} has two columns named {twice[0]}. Remove or rename one.")
+        if set(needs) <= set(names):
+            rows = lines[index + 1 : -1 if last_is_torn else None]
+            # Files that were joined end to end repeat their header.
+            return _Sheet(path, comment, keys, delimiter, [row for row in rows if row != header] if needs else rows)
+    raise FileError(f"{path} has no header that names {', '.join(needs)}. It starts with {lines[0][:60]!r}.")
+
+
+def _plain_numbers(sheet: _Sheet) -> np.ndarray | None:
+    """The rows of a file that holds only numbers, as ours mostly do, parsed in C. Otherwise None."""
+    if sheet.delimiter != "," or not sheet.lines:
+        return None
     try:
-        keys, *rows = ([cell.strip() for cell in next(csv.reader([line], delimiter=delimiter))] for line in lines)
+        table = np.loadtxt(sheet.lines, delimiter=",", comments=None, ndmin=2)
+    except ValueError:
+        return None
+    return table if table.shape[1] == len(sheet.keys) else None
+
+
+def _whole_rows(sheet: _Sheet, strict: bool = False) -> list[list[str]]:
+    """A crash only ever shortens a row. If `strict`, a misfit that no crash explains is an error."""
+    width = len(sheet.keys)
+    rows = [_split(sheet.path, line, sheet.delimiter) for line in sheet.lines]
+    if strict:
+        rows = [row if any(row[width:]) else row[:width] for row in rows]
+        misfits = [row for row in rows if len(row) != width]
+        if len(misfits) > max(1, len(rows) // 10):
+            raise FileError(
+                f"{sheet.path} has {width} columns, but {len(misfits)} rows don't, such as "
+                f"{sheet.delimiter.join(misfits[0])[:60]!r}. Give every row {width} cells, with numbers like 1234.5."
+            )
+    rows = [row for row in rows if len(row) == width]
+    return rows if sheet.delimiter == "," else _with_decimal_points(sheet.path, rows)
+
+
+def _split(path: Path, line: str, delimiter: str) -> list[str]:
+    try:
+        cells = next(csv.reader([line], delimiter=delimiter)) if '"' in line else line.split(delimiter)
     except csv.Error as error:
         raise FileError(f"{path} is not a CSV file: {error}") from None
-    if delimiter != ",":  # such spreadsheets write decimal commas
-        rows = [[_with_decimal_point(cell) for cell in row] for row in rows]
-    # We end every row with a bare line feed. If a file like that stops short of one, its last row may be cut.
-    if rows and "\r" not in text and not text.endswith(("\n", "\0")):
-        rows.pop()
-    return comment, keys, [row for row in rows if len(row) == len(keys)]
+    return [cell.strip() for cell in cells]
 
 
-def _with_decimal_point(cell: str) -> str:
-    return cell.replace(",", ".") if number(cell.replace(",", ".")) is not None else cell
+def _with_decimal_points(path: Path, rows: list[list[str]]) -> list[list[str]]:
+    """Spreadsheets that don't part cells with commas may write decimal commas, or commas between thousands."""
+    numbers = [cell for row in rows for cell in row if number(cell.replace(",", ".")) is not None]
+    with_comma = [cell for cell in numbers if "," in cell]
+    with_point = [cell for cell in numbers if "." in cell]
+    # 1,234 is a decimal only beside one that can't be thousands, and 1.234 is none beside decimal commas.
+    could_be_thousands = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}").fullmatch
+    if with_comma:
+        unclear = with_comma if all(map(could_be_thousands, with_comma)) else filter(could_be_thousands, with_point)
+        if cell := next(iter(unclear), None):
+            raise FileError(f"{path} has {cell!r}, which may be thousands or a decimal. Write numbers like 1234.5.")
+    decimals = {cell: cell.replace(",", ".") for cell in with_comma}
+    return [[decimals.get(cell, cell) for cell in row] for row in rows]
