@@ -8,8 +8,10 @@ from paceline.version import __version__
 if TYPE_CHECKING:
     from paceline import engine
     from paceline.algorithms import A2C, DDPG, DQN, PPO, QRDQN, SAC, TD3, TQC, TRPO, DroQ
+    from paceline.envs import WorkerEnvs
     from paceline.errors import PacelineError
     from paceline.experience import EpisodicReplay, HerReplayBuffer, RandomAccessQueue, Replay, Transition
+    from paceline.experiments import resume
     from paceline.policies import (
         BaseFeaturesExtractor,
         NoisyPolicy,
@@ -18,7 +20,7 @@ if TYPE_CHECKING:
         Policy,
     )
     from paceline.schedules import Schedule
-    from paceline.training import Agent, Callback, Sampler, StepProcessor, evaluate
+    from paceline.training import Agent, Callback, Evaluator, RunFolder, Sampler, StepProcessor, Variant, evaluate
 
 __all__ = [
     "A2C",
@@ -35,6 +37,7 @@ __all__ = [
     "Callback",
     "DroQ",
     "EpisodicReplay",
+    "Evaluator",
     "HerReplayBuffer",
     "NoisyPolicy",
     "NormalActionNoise",
@@ -43,16 +46,31 @@ __all__ = [
     "Policy",
     "RandomAccessQueue",
     "Replay",
+    "RunFolder",
     "Sampler",
     "Schedule",
     "StepProcessor",
     "Transition",
+    "Variant",
+    "WorkerEnvs",
     "__version__",
     "engine",
     "evaluate",
+    "resume",
 ]
 
-_PACKAGES = ("errors", "schedules", "engine", "envs", "experience", "policies", "training", "algorithms")
+_PACKAGES = (
+    "errors",
+    "schedules",
+    "envs",
+    "reporting",
+    "engine",
+    "experience",
+    "policies",
+    "training",
+    "algorithms",
+    "experiments",
+)
 
 
 def __getattr__(name: str) -> Any:
@@ -60,7 +78,7 @@ def __getattr__(name: str) -> Any:
     if name in _PACKAGES:
         return importlib.import_module(f"paceline.{name}")
     if name in __all__:
-        modules = [importlib.import_module(f"paceline.{package}") for package in _PACKAGES]
+        modules = (importlib.import_module(f"paceline.{package}") for package in _PACKAGES)
         return next(vars(module)[name] for module in modules if name in vars(module))
     raise AttributeError(f"module 'paceline' has no attribute {name!r}")
 

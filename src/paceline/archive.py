@@ -5,6 +5,7 @@ import json
 import math
 import os
 import secrets
+import struct
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -12,19 +13,22 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
+import psutil
 import safetensors
 import safetensors.numpy
 
-from paceline.errors import FileError, MissingFileError
+from paceline.errors import DamagedFileError, FileError, MissingFileError, PacelineError, TooLargeError
 from paceline.version import __version__
 
 File = str | os.PathLike[str] | IO[bytes]
 
-FORMAT_VERSIONS = {"model": 1, "policy": 1, "replay": 1}
+FORMAT_VERSIONS = {"model": 1, "policy": 1, "replay": 1, "checkpoint": 1}
 MAX_DOCUMENT_BYTES = 64 * 2**20
-_MAX_COMPRESSION = 1000  # we store members as they are, but a user may zip them again
-_DOCUMENT, _ARRAYS = "paceline.json", "arrays.safetensors"
-_DAMAGE = (zipfile.BadZipFile, zlib.error, safetensors.SafetensorError, EOFError, RuntimeError, OverflowError)
+_MAX_COMPRESSION = 200  # we store members as they are, but a user may zip them again
+_DOCUMENT = "paceline.json"
+_SHARD_BYTES = 32 * 2**20  # arrays are written and read a piece at a time, so a large replay is never copied whole
+_DAMAGE = (zipfile.BadZipFile, zlib.error, safetensors.SafetensorError, EOFError, struct.error)
+_MISFITS = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RuntimeError, AssertionError)
 
 
 def write(file: File, kind: str, content: dict[str, Any]) -> None:
@@ -37,7 +41,8 @@ def write(file: File, kind: str, content: dict[str, Any]) -> None:
             file = stack.enter_context(atomic_writer(Path(file) if Path(file).suffix else _with_zip(file)))
         with zipfile.ZipFile(file, "w") as archive:
             archive.writestr(zipfile.ZipInfo(_DOCUMENT), text)
-            archive.writestr(zipfile.ZipInfo(_ARRAYS), safetensors.numpy.save(arrays))
+            for number, shard in enumerate(_shards(arrays)):
+                archive.writestr(zipfile.ZipInfo(f"arrays-{number}.safetensors"), safetensors.numpy.save(shard))
 
 
 @contextlib.contextmanager
@@ -45,21 +50,71 @@ def reading(file: File, *kinds: str) -> Iterator[dict[str, Any]]:
     """Gives the content of a file of one of `kinds`. Missing or ill-typed parts, in the block too, are damage."""
     if isinstance(file, str | os.PathLike):
         file = _find(file)
-    try:
-        with zipfile.ZipFile(file) as archive:
-            if _DOCUMENT not in archive.namelist():
-                raise FileError(f"{file} is a zip, but not one that Paceline wrote.")
-            document = json.loads(_read_member(archive, _DOCUMENT, MAX_DOCUMENT_BYTES))
-            _check_format(file, document, kinds)
-            content = _insert_arrays(document["content"], safetensors.numpy.load(_read_member(archive, _ARRAYS)))
-    except FileError:
-        raise
-    except (*_DAMAGE, KeyError, TypeError, ValueError) as error:
-        raise FileError(f"{file} is damaged, or is not a Paceline file ({error}).") from error
-    try:
+    with blaming(file):
+        with contextlib.ExitStack() as stack:
+            stream = stack.enter_context(file.open("rb")) if isinstance(file, Path) else file
+            try:
+                content = _read(file, stack.enter_context(zipfile.ZipFile(stream)), kinds)
+            except OSError as error:  # a wrong offset in the zip's index
+                raise ValueError(error) from error
         yield content
-    except (KeyError, IndexError) as error:
-        raise FileError(f"{file} is damaged: it lacks {error}.") from error
+
+
+@contextlib.contextmanager
+def blaming(file: File) -> Iterator[None]:
+    """For code that uses a file's content: if a part is missing or of the wrong form, the file is at fault."""
+    try:
+        yield
+    except PacelineError:
+        raise
+    except (*_DAMAGE, *_MISFITS) as error:
+        name = file if isinstance(file, str | os.PathLike) else "The file"
+        raise DamagedFileError(f"{name} is damaged, or is not a Paceline file ({error!r:.200}).") from error
+
+
+def _read(file: File, archive: zipfile.ZipFile, kinds: tuple[str, ...]) -> dict[str, Any]:
+    if _DOCUMENT not in archive.namelist():
+        raise DamagedFileError(f"{file} is a zip, but not one that Paceline wrote.")
+    members = archive.infolist()
+    size, packed = sum(member.file_size for member in members), sum(member.compress_size for member in members)
+    if size > min(2**20 + _MAX_COMPRESSION * packed, psutil.virtual_memory().total):
+        raise TooLargeError(f"{file} would unpack to {size:,} bytes, which is implausible or more than the memory.")
+    if archive.getinfo(_DOCUMENT).file_size > MAX_DOCUMENT_BYTES:
+        raise TooLargeError(f"{file} has a description of more than {MAX_DOCUMENT_BYTES:,} bytes.")
+    document = json.loads(archive.read(_DOCUMENT))
+    _check_format(file, document, kinds)
+    pieces: dict[str, list[np.ndarray]] = {}
+    for member in members:
+        if member.filename.endswith(".safetensors"):
+            for name, piece in safetensors.numpy.load(archive.read(member)).items():
+                pieces.setdefault(name, []).append(piece)
+    return dict(_insert_arrays(document["content"], {name: _joined(parts) for name, parts in pieces.items()}))
+
+
+def _shards(arrays: dict[str, np.ndarray]) -> Iterator[dict[str, np.ndarray]]:
+    """A large array is cut along its first axis, and has a piece under its name in each of several shards."""
+    shard: dict[str, np.ndarray] = {}
+    size = 0
+    for name, array in arrays.items():
+        count = min(-(-array.nbytes // _SHARD_BYTES), len(array)) if array.nbytes > _SHARD_BYTES else 1
+        for piece in np.array_split(array, count) if count > 1 else [array]:
+            if shard and (name in shard or size + piece.nbytes > _SHARD_BYTES):
+                yield shard
+                shard, size = {}, 0
+            shard[name], size = piece, size + piece.nbytes
+    yield shard
+
+
+def _joined(pieces: list[np.ndarray]) -> np.ndarray:
+    """Lets go of each piece as it is copied."""
+    if len(pieces) == 1:
+        return pieces[0]
+    whole = np.empty((sum(map(len, pieces)), *pieces[0].shape[1:]), pieces[0].dtype)
+    end = len(whole)
+    while pieces:
+        piece = pieces.pop()
+        whole[end - len(piece) : end], end = piece, end - len(piece)
+    return whole
 
 
 @contextlib.contextmanager
@@ -92,13 +147,6 @@ def _find(path: str | os.PathLike[str]) -> Path:
         if candidate.is_file():
             return candidate
     raise MissingFileError(f"There is no file {path}{'' if Path(path).suffix else f' or {_with_zip(path)}'}.")
-
-
-def _read_member(archive: zipfile.ZipFile, name: str, limit: float = math.inf) -> bytes:
-    member = archive.getinfo(name)
-    if member.file_size > min(limit, 2**20 + _MAX_COMPRESSION * member.compress_size):
-        raise ValueError(f"{name} claims {member.file_size:,} bytes")
-    return archive.read(member)
 
 
 def _check_format(file: File, document: dict[str, Any], kinds: tuple[str, ...]) -> None:

@@ -24,8 +24,20 @@ class EnvError(PacelineError, ValueError):
     """An environment that can't be made, or that gave something impossible."""
 
 
+class WorkerError(EnvError):
+    """A worker process raised, died or hung."""
+
+
+class DivergedError(PacelineError, ValueError):
+    """A check in a training step failed: usually, the loss is NaN."""
+
+
 class FileError(PacelineError, ValueError):
     """A file that is damaged, of another kind, or in the way."""
+
+
+class DamagedFileError(FileError):
+    pass
 
 
 class MissingFileError(FileError, FileNotFoundError):

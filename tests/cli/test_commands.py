@@ -1,3 +1,4 @@
+import collections
 import csv
 import json
 import os
@@ -11,6 +12,7 @@ import pytest
 
 from paceline import PPO, cli
 from paceline.algorithms import ALGORITHMS
+from paceline.reporting.tables import read_numbers, read_rows
 from tests.probes import Counter, small
 
 MY_ENV = """
@@ -82,7 +84,7 @@ def test_a_budget_of_episodes_and_no_overwriting(paceline, tmp_path):
     assert len((tmp_path / "run" / "monitor.csv").read_text().splitlines()) == 2 + 3
     before = (tmp_path / "run" / "model.zip").read_bytes()
     code, _, err = paceline("train dqn CartPole-v1 --episodes 3 --out run")
-    assert (code, "already exists" in err) == (1, True)
+    assert (code, "already holds files" in err) == (1, True)
     assert (tmp_path / "run" / "model.zip").read_bytes() == before
 
 
@@ -97,12 +99,17 @@ def test_a_budget_of_episodes_and_no_overwriting(paceline, tmp_path):
         ("train ppo CartPole-v1 --set gamma=0,9", "gamma must be a number from 0 to 1"),
         ("train ppo CartPole-v1 --set gamma", "KEY=VALUE"),
         ("train ppo CartPole-v1 --set n_envs=0", "n_envs must be"),
-        ("train ppo CartPole-v1 --set policy_kwargs.log_std_init=x", "log_std_init"),
+        ("train ppo Pendulum-v1 --set policy_kwargs.log_std_init=x", "log_std_init"),
         ("train ppo CartPole-v1 --steps many", "steps must be"),
         ("train ppo CartPole-v1 --seed -1", "seed must be"),
         ("train ppo CartPole-v1 --env-arg gravity=1", "gravity"),
         ("train ppo CartPole-v1 --allow nowhere", "--allow nowhere failed"),
         ("train td3 CartPole-v1", "These can: A2C, DQN"),
+        ("train ppo CartPole-v1 --patience 3", "need --eval-every"),
+        ("train ppo CartPole-v1 --log jsnol", "Did you mean 'jsonl'?"),
+        ("train ppo CartPole-v1 --record-every 2 --record-format avi", "avi"),
+        ("train ppo CartPole-v1 --workers 9", "from 1 to 8 workers"),
+        ("resume nowhere", "no checkpoint"),
         ("evaluate missing", "There is no file missing"),
         ("evaluate .", "holds no model.zip"),
     ],
@@ -112,6 +119,43 @@ def test_a_mistake_gets_one_line_and_leaves_nothing_behind(paceline, tmp_path, l
     assert (code, err.count("\n"), err.startswith("error: ")) == (1, 1, True)
     assert message in err
     assert not list(tmp_path.iterdir())
+
+
+def test_a_recorded_run_resumes_and_is_overwritten_only_when_asked(paceline, tmp_path):
+    train = "train a2c FrozenLake-v1 --out run --seed 0 --env-arg max_episode_steps=1 --record-format ttyrec"
+    recordings = lambda: sorted(int(path.stem[8:]) for path in (tmp_path / "run" / "recordings").iterdir())  # noqa: E731
+    assert paceline(f"{train} --steps 10 --record-every 4 --eval-every 5 --eval-episodes 2")[0] == 0
+    assert recordings() == [0, 4, 8]
+    assert "Finished after 20 steps" in paceline("resume run --steps 20")[1]
+    assert recordings() == [0, 4, 8, 12, 16]
+    assert read_numbers(tmp_path / "run" / "evaluations.csv")["step"] == [5, 10, 15, 20]
+    assert "taken 20 steps already" in paceline("resume run --steps 10")[2]
+
+    assert paceline(f"{train} --steps 5 --record-every 2")[0] == 1
+    assert paceline(f"{train} --steps 5 --record-every 2 --overwrite --set gama=1")[0] == 1
+    assert recordings() == [0, 4, 8, 12, 16]
+    assert paceline(f"{train} --steps 5 --record-every 2 --overwrite")[0] == 0
+    assert recordings() == [0, 2, 4]
+
+
+def test_frozen_results_are_kept_by_condition_and_added_to(paceline, tmp_path):
+    small(PPO, "CartPole-v1").save("model")
+
+    def counts(options):
+        assert paceline(f"evaluate model --out results --episodes 2 {options}")[0] == 0
+        rows = read_rows(tmp_path / "results" / "results.csv")
+        return collections.Counter((row["variant"], row["env_args"], row["seed"]) for row in rows)
+
+    plain, again, short = ("default", "{}", "0"), ("default", "{}", "1"), ("default", '{"max_episode_steps": 3}', "0")
+    assert counts("") == {plain: 2}
+    assert counts("") == counts("--seed 1") == {plain: 2, again: 2}
+    assert counts("--env-arg max_episode_steps=3") == {plain: 2, again: 2, short: 2}
+    assert counts("--overwrite --variant default --variant stochastic") == {
+        plain: 2,
+        short: 2,
+        ("stochastic", "{}", "0"): 2,
+    }
+    assert "Did you mean 'stochastic'?" in paceline("evaluate model --variant stocastic")[2]
 
 
 def test_a_model_of_an_unregistered_env_asks_for_one(paceline):
@@ -141,7 +185,7 @@ def test_ctrl_c_keeps_the_model(tmp_path):
         while not (progress.exists() and progress.stat().st_size) and time.monotonic() < deadline:
             time.sleep(0.1)
         process.send_signal(signal.SIGINT)
-        assert "Interrupted after" in process.communicate(timeout=60)[1]
+        assert "paceline resume run" in process.communicate(timeout=60)[1]
     finally:
         process.kill()
     assert process.returncode == 130

@@ -1,6 +1,17 @@
 import csv
+import math
+import multiprocessing
 
-from paceline.reporting.logger import CsvOutput, Logger
+import numpy as np
+import pytest
+from scipy import stats
+from stable_baselines3.common.monitor import load_results
+
+from paceline.reporting import CsvOutput, JsonLinesOutput, Logger, Monitor
+from paceline.reporting.confidence import confidence_interval
+from paceline.reporting.logger import read_json_lines
+from paceline.reporting.tables import read_rows
+from tests.probes import Counter
 
 
 def test_a_late_key_gets_a_column_and_text_stays_text(tmp_path):
@@ -11,4 +22,52 @@ def test_a_late_key_gets_a_column_and_text_stays_text(tmp_path):
         logger.dump()
     with (tmp_path / "progress.csv").open(newline="") as file:
         rows = list(csv.reader(file))
-    assert rows == [["a", "note", "b"], ["1", "", ""], ["-2", '\'=SUM(A1), "x"\n', ""], ["", "", "0.5"]]
+    assert rows == [["a", "note", "b"], ["1", "nan", "nan"], ["-2", '\'=SUM(A1), "x"', "nan"], ["nan", "nan", "0.5"]]
+
+
+@pytest.mark.parametrize("damage", [b"", b"3,0.", b"3,0.\0\0\0\0", b"\0\0\0\0"])
+def test_row_24_logs_go_on_after_a_kill_with_one_header_and_every_whole_row(tmp_path, damage):
+    for rows in ([{"a": 1}, {"a": 2, "b": 0.5}], [{"b": 4, "c": math.nan}]):
+        outputs = [CsvOutput(tmp_path / "log.csv"), JsonLinesOutput(tmp_path / "log.jsonl")]
+        for output in outputs:
+            for row in rows:
+                output.write(row, 0)
+            output.close()
+        if len(rows) == 2:
+            for path in tmp_path.iterdir():
+                path.write_bytes(path.read_bytes() + damage)
+    assert (tmp_path / "log.csv").read_text() == "a,b,c\n1,nan,nan\n2,0.5,nan\nnan,4,nan\n"
+    assert read_json_lines(tmp_path / "log.jsonl") == [{"a": 1}, {"a": 2, "b": 0.5}, {"b": 4, "c": None}]
+
+
+def play(path, keywords):
+    env = Monitor(Counter((2,)), path, keywords)
+    for _ in range(100):
+        env.reset()
+        env.step(0)
+        info = env.step(0)[4]
+    env.close()
+    return env, info
+
+
+def test_row_24_four_writers_share_a_monitor_file_that_sb3_reads(tmp_path):
+    path, context = tmp_path / "monitor.csv", multiprocessing.get_context("fork")
+    writers = [context.Process(target=play, args=(path, keywords)) for keywords in ((), (), ("time",), ("label",))]
+    [writer.start() for writer in writers]
+    [writer.join() for writer in writers]
+    rows = read_rows(path)
+    assert (len(rows), {row["r"] for row in rows}, path.read_text().count("r,l,t")) == (400, {"3.0"}, 1)
+    assert [sum(row[key] != "nan" for row in rows) for key in ("time", "label")] == [100, 100]
+    assert len(load_results(str(tmp_path))) == 400
+
+
+def test_a_monitor_needs_no_file():
+    env, info = play(None, ("time",))
+    assert len(env.episodes) == 100
+    assert [info["episode"][key] for key in ("r", "l", "time")] == [3, 2, 2]
+
+
+@pytest.mark.parametrize("count", [2, 3, 4, 9, 100])
+def test_the_confidence_interval_is_students(count):
+    values = np.random.default_rng(count).normal(size=count)
+    assert confidence_interval(values.tolist()) == pytest.approx(stats.ttest_1samp(values, 0).confidence_interval())

@@ -174,8 +174,8 @@ def test_hooks_fire_in_order_and_stop_ends_training():
     names = [name for name in vars(Callback) if name.startswith("on_")]
     recorder = type("Recorder", (Callback,), {name: lambda *_, name=name: events.append(name[3:]) for name in names})
     agent = small(A2C, Counter((2,)), n_steps=2).learn(100, [recorder(), At(3, lambda agent: agent.stop())])
-    rollout = ["rollout_start", "step", "step", "episode_end", "rollout_end", "update_end"]
-    assert events == ["training_start", *rollout, "rollout_start", "step", "training_end"]
+    rollout = ["rollout_start", "episode_start", "step", "step", "episode_end", "rollout_end", "update_end"]
+    assert events == ["training_start", *rollout, "rollout_start", "episode_start", "step", "training_end"]
     assert (agent.num_timesteps, agent.n_updates) == (3, 1)
 
 

@@ -148,6 +148,64 @@ def test_cut_and_altered_files_give_a_clear_error(name, load):
                 load(io.BytesIO(damaged))
 
 
+JUNK = [None, True, -1, 0, 10**12, 1e308, "x", [], [10**9], {}, {"$array": "x"}, {"@": "class", "name": "os:system"}]
+
+
+def places(value):
+    """Every (container, key) in a JSON document, but only the first few of a long list."""
+    keys = value if isinstance(value, dict) else range(min(len(value), 3)) if isinstance(value, list) else ()
+    return [place for key in keys for place in [(value, key), *places(value[key])]]
+
+
+@pytest.mark.parametrize(("name", "load"), [("model", Agent.load), ("policy", Policy.load), ("replay", Replay.load)])
+def test_a_whole_zip_with_altered_content_opens_or_gives_a_clear_error(name, load):
+    rng, refused = random.Random(0), 0
+
+    def alter(document):
+        container, key = rng.choice(places(document))
+        container[key] = rng.choice(JUNK)
+
+    for _ in range(250):
+        try:
+            loaded = load(edited(FORMATS / f"{name}-1.zip", alter))
+            if name == "replay":
+                loaded.sample(8)
+        except PacelineError:
+            refused += 1
+    assert refused > 50
+
+
+def test_oversized_and_foreign_files_are_refused_at_once(tmp_path):
+    def widen(document):
+        document["content"]["settings"]["policy_kwargs"]["net_arch"] = [30_000, 30_000]
+
+    with pytest.raises(FileError, match="far larger networks"):
+        Agent.load(edited(FORMATS / "model-1.zip", widen))
+    with zipfile.ZipFile(bomb := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as file:
+        file.writestr("paceline.json", b" " * 30_000_000)
+    with pytest.raises(PacelineError, match="would unpack to 30,000,000 bytes"):
+        Agent.load(bomb)
+    torch.save({"weights": torch.zeros(1)}, tmp_path / "foreign.zip")
+    with pytest.raises(FileError, match="not one that Paceline wrote"):
+        Agent.load(tmp_path / "foreign.zip")
+    with pytest.raises(FileError, match="not a Paceline file"):
+        Agent.load(io.BytesIO(b"cos\nsystem\n(S'true'\ntR."))
+
+
+def test_large_arrays_are_written_in_pieces(monkeypatch):
+    monkeypatch.setattr(archive, "_SHARD_BYTES", 100)
+    arrays = {
+        "long": np.arange(999.0).reshape(-1, 3),
+        "wide": np.ones((2, 99)),
+        "scalar": np.array(True),
+        "none": np.ones(0),
+    }
+    archive.write(file := io.BytesIO(), "replay", arrays)
+    with archive.reading(file, "replay") as content:
+        np.testing.assert_equal(content, arrays)
+    assert len(zipfile.ZipFile(file).namelist()) > 80
+
+
 def test_files_of_every_format_version_open():
     """tests/formats/README.md says how they were made."""
     expected = json.loads((FORMATS / "expected.json").read_text())
@@ -157,6 +215,7 @@ def test_files_of_every_format_version_open():
     for policy in (agent, Policy.load(FORMATS / "policy-1.zip")):
         actions = policy.predict(expected["observations"], deterministic=True)[0]
         np.testing.assert_allclose(actions, expected["actions"], atol=1e-5)
+    assert len(SAC.load(FORMATS / "checkpoint-1.zip").replay_buffer) == 60
     agent.load_replay_buffer(FORMATS / "replay-1.zip")
     assert [agent.replay_buffer[i].reward for i in range(60)] == expected["rewards"]
     assert agent.learn(5, reset_num_timesteps=False).n_updates == expected["n_updates"] + 5

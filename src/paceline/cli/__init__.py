@@ -7,13 +7,19 @@ from typing import Annotated
 import typer
 
 from paceline.cli.evaluate import evaluate
+from paceline.cli.play import play
+from paceline.cli.report import report
+from paceline.cli.resume import resume
 from paceline.cli.train import train
 from paceline.errors import PacelineError
 from paceline.version import __version__
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(train)
+app.command()(resume)
 app.command()(evaluate)
+app.command()(play)
+app.command()(report)
 
 
 def _show_version(wanted: bool) -> None:

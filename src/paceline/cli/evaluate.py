@@ -1,37 +1,66 @@
+import contextlib
+import itertools
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from paceline.cli import options
+from paceline.cli.options import count, flag
+from paceline.errors import SettingError, suggest
 
 
 def evaluate(
     source: Annotated[Path, typer.Argument(metavar="RUN_OR_FILE", help="A run's folder, or a model or policy file.")],
     env: Annotated[str | None, typer.Option(metavar="ID", help="Default: the env that it was trained on.")] = None,
     env_args: options.EnvArguments = None,
-    episodes: Annotated[str, typer.Option(metavar="N", help="Episodes to play.")] = "100",
-    seed: Annotated[int, typer.Option(metavar="S", min=0, help="Of the env, and of stochastic actions.")] = 0,
-    stochastic: Annotated[bool, typer.Option("--stochastic", help="Sample actions, as in training.")] = False,
-    max_episode_steps: Annotated[str, typer.Option(metavar="N", help="End any episode at this length.")] = "1e5",
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    variants: Annotated[
+        list[str] | None,
+        typer.Option("--variant", metavar="NAME", help="default, stochastic, or one of the policy's own. Repeatable."),
+    ] = None,
+    episodes: Annotated[str, count("Episodes to play, for each variant.")] = "100",
+    seed: Annotated[
+        int | None, typer.Option(metavar="S", min=0, help="Default: 0, or with --out the first not used there yet.")
+    ] = None,
+    stochastic: Annotated[bool, flag("--stochastic", "Sample actions, as in training.")] = False,
+    max_episode_steps: Annotated[str, count("End any episode at this length.")] = "1e5",
+    render: Annotated[bool, flag("--render", "Show the episodes in a window.")] = False,
+    as_json: Annotated[bool, flag("--json", "Print one JSON object.")] = False,
+    out: Annotated[Path | None, typer.Option(metavar="FOLDER", help="Add each episode to results.csv there.")] = None,
+    overwrite: Annotated[bool, flag("--overwrite", "Replace the earlier results of the same condition.")] = False,
     allow: options.Allowed = None,
 ) -> None:
     """Measure a trained agent's return on fresh episodes."""
     from paceline import training
     from paceline.experiments import runs
+    from paceline.experiments.results import Condition, Results
     from paceline.experiments.values import parse_assignments
     from paceline.policies import Policy
 
     options.import_modules([*(allow or []), *([env.partition(":")[0]] if env and ":" in env else [])])
-    file = runs.model_path(source)
-    policy = Policy.load(file)
-    envs = runs.env_for(file, env, parse_assignments(env_args or []))
-    try:
-        limits = {"episodes": episodes, "max_episode_steps": max_episode_steps}
-        result = training.evaluate(policy, envs, deterministic=not stochastic, seed=seed, **limits)  # type: ignore[arg-type]
-    finally:
-        envs.close()
-    conditions = {"env": envs.name, "seed": seed, "deterministic": not stochastic}
-    print(json.dumps(result.summary() | conditions) if as_json else f"{envs.name}: {result}")
+    file, env_kwargs = runs.model_path(source), parse_assignments(env_args or [])
+    policy, names = Policy.load(file), list(dict.fromkeys(variants or ["default"]))
+    known = {"default": policy, "stochastic": policy, **policy.variants()}
+    for name in set(names) - known.keys():
+        raise SettingError(f"This policy has no variant {name!r}. {suggest(name, known)}")
+
+    summaries: dict[str, dict[str, Any]] = {}
+    with contextlib.ExitStack() as stack:
+        envs = runs.env_for(file, env, env_kwargs | ({"render_mode": "human"} if render else {}))
+        stack.callback(envs.close)
+        results = stack.enter_context(Results(out)) if out else None
+        for name in names:
+            deterministic = not stochastic and name != "stochastic"
+            condition = Condition(runs.model_label(file, policy), envs.name, env_kwargs, name, deterministic)
+            used = results.seeds(condition) if results and not overwrite else set()
+            its_seed = next(each for each in itertools.count() if each not in used) if seed is None else seed
+            limits: dict[str, Any] = {"episodes": episodes, "max_episode_steps": max_episode_steps}
+            result = training.evaluate(known[name], envs, deterministic=deterministic, seed=its_seed, **limits)
+            if results:
+                results.add(condition, its_seed, result, overwrite)
+            summaries[name] = result.summary() | {"env": envs.name, "seed": its_seed, "deterministic": deterministic}
+            if not as_json:
+                print(f"{envs.name}{'' if name == 'default' else f', {name}'}: {result}")
+    if as_json:
+        print(json.dumps(summaries[names[0]] | ({"variants": summaries} if variants else {})))

@@ -1,4 +1,4 @@
-import shlex
+import functools
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from paceline.cli import options
+from paceline.cli.options import count, flag
 
 
 def train(
@@ -13,14 +14,13 @@ def train(
         str, typer.Argument(metavar="ALGO", help="a2c, ppo, trpo, dqn, qrdqn, ddpg, td3, sac, tqc or droq.")
     ],
     env: Annotated[str, typer.Argument(metavar="ENV", help="A Gymnasium id, such as CartPole-v1 or module:MyEnv-v0.")],
-    steps: Annotated[
-        str | None, typer.Option(metavar="N", help="Steps over all envs, such as 1e6. Default: the preset's, or 1e5.")
-    ] = None,
-    episodes: Annotated[str | None, typer.Option(metavar="N", help="Stop after this many episodes.")] = None,
+    steps: Annotated[str | None, count("Steps over all envs, such as 1e6. Default: the preset's, or 1e5.")] = None,
+    episodes: Annotated[str | None, count("Stop after this many episodes.")] = None,
     seed: Annotated[int | None, typer.Option(metavar="S", help="Default: a random one, noted in params.json.")] = None,
     out: Annotated[
         Path | None, typer.Option(metavar="RUN", help="The run's folder. Default: a new one in runs/.")
     ] = None,
+    overwrite: Annotated[bool, flag("--overwrite", "Delete the run that is in that folder.")] = False,
     settings: Annotated[
         list[str] | None,
         typer.Option(
@@ -31,28 +31,58 @@ def train(
     ] = None,
     env_args: options.EnvArguments = None,
     preset: Annotated[bool, typer.Option(help="Start from the tuned settings for this env, if there are any.")] = True,
+    eval_every: Annotated[str | None, count("Evaluate every N steps, and keep the best model.")] = None,
+    eval_episodes: Annotated[str, count("Episodes in each evaluation.")] = "10",
+    stop_at_return: Annotated[
+        float | None, typer.Option(metavar="R", help="Stop when an evaluation reaches R.")
+    ] = None,
+    patience: Annotated[str | None, count("Stop after N evaluations without a gain.")] = None,
+    checkpoint_every: Annotated[str | None, count("Steps between checkpoints. Default: every two minutes.")] = None,
+    record_every: Annotated[str | None, count("Record every Nth training episode.")] = None,
+    record_format: Annotated[str | None, typer.Option(metavar="F", help="mp4, gif, ttyrec or ttyrec.bz2.")] = None,
+    log: Annotated[list[str] | None, typer.Option(metavar="F", help="Log to jsonl or tensorboard too.")] = None,
+    workers: Annotated[str | None, count("Step the envs in N processes. For slow envs.")] = None,
+    worker_timeout: Annotated[float, typer.Option(metavar="SECONDS", help="How long a worker's step may take.")] = 600,
+    restart_workers: Annotated[bool, flag("--restart-workers", "Replace a worker that fails, and go on.")] = False,
     allow: options.Allowed = None,
-    quiet: Annotated[bool, typer.Option("--quiet", help="Show no progress.")] = False,
+    quiet: options.Quiet = False,
 ) -> None:
-    """Train an agent, and write its model and logs to a run folder."""
+    """Train an agent, and write its model, logs and checkpoints to a run folder."""
+    from paceline.envs import make_envs
+    from paceline.errors import SettingError
     from paceline.experiments.runs import Run
     from paceline.experiments.values import parse_assignments
+    from paceline.training import Callback, Evaluator, RunFolder
 
     options.import_modules(allow)
     changes, env_kwargs = parse_assignments(settings or []), parse_assignments(env_args or [])
     run = Run(algorithm, env, steps, episodes, seed, changes, env_kwargs, preset)
-    agent = run.make_agent()
-    folder = run.new_folder(out)
+    folder = RunFolder(out or run.unused_folder(), checkpoint_every, log_formats=log or (), overwrite=overwrite)
+    callbacks: list[Callback] = []
+    if eval_every is not None:
+        eval_env = functools.partial(make_envs, env, **env_kwargs)
+        callbacks.append(
+            Evaluator(eval_env, eval_every, eval_episodes, stop_at_return=stop_at_return, patience=patience)
+        )
+    elif stop_at_return is not None or patience is not None:
+        raise SettingError("--stop-at-return and --patience need --eval-every.")
+    if (record_format and not record_every) or (restart_workers and not workers):
+        raise SettingError("--record-format needs --record-every, and --restart-workers needs --workers.")
+    if workers and "n_envs" not in run.settings:
+        run.settings["n_envs"] = workers
+    agent = run.make_agent(
+        workers=workers,
+        worker_timeout=worker_timeout,
+        restart_workers=restart_workers,
+        record_every=record_every,
+        record_format=record_format,
+    )
     if not quiet:
         source = "its preset" if run.preset else "default settings"
-        print(f"Training {type(agent).__name__} on {env} from {source}, seed {run.seed}, in {folder}", file=sys.stderr)
-    try:
-        run.train(agent, folder, show_progress=not quiet)
-    except KeyboardInterrupt:
-        print(f"Interrupted after {agent.num_timesteps:,} steps. The model so far is in {folder}.", file=sys.stderr)
-        raise typer.Exit(130) from None
-    finally:
-        agent.sampler.envs.close()
-    if not agent.n_updates:
-        print("warning: the budget ended before the first update, so the agent is untrained.", file=sys.stderr)
-    print(f"Saved {folder / 'model.zip'}. Next: paceline evaluate {shlex.quote(str(folder))}")
+        print(
+            f"Training {type(agent).__name__} on {env} from {source}, seed {run.seed}, in {folder.path}",
+            file=sys.stderr,
+        )
+    with options.resumable(folder.path):
+        run.train(agent, folder, callbacks, show_progress=not quiet)
+    options.report_ending(agent, folder.path)

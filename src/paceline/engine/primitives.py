@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from paceline.engine.codes import SPLITMIX
+from paceline.errors import DivergedError
 
 
 class _ThreadState(threading.local):
@@ -81,11 +82,11 @@ def rmsprop_(weights: Tensor, squares: Tensor, step: Tensor, grads: Tensor, sett
 @_primitive("Tensor condition, str message")
 def require(condition: Tensor, message: str) -> None:
     if not condition.all():
-        raise ValueError(message)
+        raise DivergedError(message)
 
 
 def check(condition: Tensor, message: str) -> None:
-    """Raises `ValueError(message)` unless `condition` is true everywhere. Unlike `assert`, it can be captured."""
+    """Raises a `ValueError` unless `condition` is true everywhere. Unlike `assert`, it can be captured."""
     require(condition.bool(), message)
 
 

@@ -32,6 +32,10 @@ class Envs(ABC):
         self.action_layout = Layout(action_space, "action")
         self.observation = self.observation_layout.allocate(num_envs)
         self.next_observation = self.observation_layout.allocate(num_envs)
+        self.recipe: dict[str, Any] | None = None
+        """The id and arguments that make one of these envs, if that is all it takes."""
+        self.only_resetting = np.zeros(num_envs, bool)
+        """The envs that will spend the next step on a reset."""
         self.reward = np.zeros(num_envs)
         self.terminated, self.truncated, self.stepped = (np.zeros(num_envs, bool) for _ in range(3))
 
@@ -57,6 +61,14 @@ class Envs(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
+
+    def snapshot(self) -> list[Any] | None:
+        """For each env, data from which `restore` can repeat its open episode. None if this kind of batch can't."""
+        return None
+
+    def restore(self, states: list[Any]) -> list[bool]:
+        """Repeats each episode, and tells where that led to the saved observation. The others start anew."""
+        raise NotImplementedError
 
     def _write(self, target: Tree, index: Any, observation: Tree) -> None:
         """`target[index] = observation`, without NumPy's silent broadcasting and truncation."""

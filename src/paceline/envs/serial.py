@@ -6,7 +6,9 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from paceline.envs.journal import MAX_ACTION_BYTES, Journal
 from paceline.envs.protocol import Envs, copy_info
+from paceline.envs.recipe import recipe_of
 from paceline.errors import EnvError
 from paceline.spaces import Tree, map_tree, require_same
 
@@ -24,6 +26,8 @@ class SerialEnvs(Envs):
             raise EnvError(f"The same {name} object is in the batch twice. The factory must make a new env each time.")
         super().__init__(len(envs), first.observation_space, first.action_space, name)
         self.envs = list(envs)
+        self.recipe = recipe_of(first)
+        self._journals = [Journal(env, owns_global_generators=len(envs) == 1) for env in envs]
         self._infos: list[dict[str, Any]] = [{} for _ in envs]
         # An observation of just this shape and dtype needs no further checks.
         space = self.observation_space
@@ -36,6 +40,7 @@ class SerialEnvs(Envs):
         self._all_stepped = False
 
     def _start_episode(self, i: int, seed: int | None = None) -> None:
+        self._journals[i].before_reset(seed)
         result = self.envs[i].reset() if seed is None else self.envs[i].reset(seed=seed)
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
             raise EnvError(f"{self.name}.reset must return (observation, info), as in Gymnasium.")
@@ -50,7 +55,10 @@ class SerialEnvs(Envs):
             if type(action) is not np.ndarray:
                 result = env.step(map_tree(lambda part: part[i].copy(), action))  # noqa: B023
             else:
-                result = env.step(action[i] if action.ndim == 1 else action[i].copy())
+                own = action[i] if action.ndim == 1 else action[i].copy()
+                if len(trail := self._journals[i].actions) < MAX_ACTION_BYTES:
+                    trail += own.tobytes()
+                result = env.step(own)
             try:
                 observation, self.reward[i], self.terminated[i], self.truncated[i], self._infos[i] = result
             except (TypeError, ValueError):
@@ -80,6 +88,36 @@ class SerialEnvs(Envs):
 
     def info(self, index: int) -> dict[str, Any]:
         return self._infos[index]
+
+    def snapshot(self) -> list[Any]:
+        parts = self.observation_layout.flatten(self.observation)
+        return [
+            journal.state_dict() | {"observation": [part[i : i + 1].copy() for part in parts]}
+            for i, journal in enumerate(self._journals)
+        ]
+
+    def restore(self, states: list[Any]) -> list[bool]:
+        self._all_stepped = False
+        restored = [self._repeat_episode(i, state) for i, state in enumerate(states)]
+        for i in np.flatnonzero(np.logical_not(restored)).tolist():
+            self._journals[i].rewind(states[i])  # the failed attempt is no episode
+            self._start_episode(i)
+        return restored
+
+    def _repeat_episode(self, i: int, state: dict[str, Any]) -> bool:
+        journal, space = self._journals[i], self.action_space
+        journal.rewind(state)
+        if state["actions"] is None or space.shape is None:
+            return False
+        self._start_episode(i, state["seed"])
+        for action in state["actions"].view(space.dtype).reshape(-1, *space.shape):
+            observation, _, terminated, truncated, _ = self.envs[i].step(action.copy())
+            if terminated or truncated:
+                return False
+            self._write(self.observation, i, observation)
+        journal.actions += state["actions"].tobytes()
+        parts = zip(self.observation_layout.flatten(self.observation), state["observation"], strict=True)
+        return all(np.array_equal(part[i : i + 1], saved) for part, saved in parts)
 
     def method(self, name: str) -> Callable[..., Any] | None:
         return method_of(self.envs[0], name)

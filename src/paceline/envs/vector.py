@@ -10,6 +10,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
 from paceline.envs.protocol import Envs, copy_info
+from paceline.envs.recipe import recipe_of
 from paceline.envs.serial import method_of
 from paceline.spaces import Tree, map_tree
 
@@ -30,6 +31,7 @@ class VectorEnvs(Envs):
         name = env.spec.id if env.spec else type(env.unwrapped).__name__
         super().__init__(env.num_envs, env.single_observation_space, env.single_action_space, name)
         self.env = env
+        self.recipe = recipe_of(env) if env is env.unwrapped else None  # a vector wrapper doesn't show in the spec
         # The attribute comes first: vector envs of one class can share, and overwrite, one metadata dict.
         mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
         self._mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
@@ -43,14 +45,14 @@ class VectorEnvs(Envs):
 
     def _reset(self, seed: int | None) -> None:
         self._write(self.observation, _ALL, self.env.reset(seed=seed)[0])
-        self._ended[:] = False
+        self._ended[:] = self.only_resetting[:] = False
 
     def step(self, action: Tree) -> list[int]:
         result = self.env.step(map_tree(np.copy, action))
         observation, self.reward[:], self.terminated[:], self.truncated[:], self._infos = result
-        # In NEXT_STEP mode, an env that ended last time has only reset.
-        self.stepped[:] = ~self._ended if self._mode is AutoresetMode.NEXT_STEP else True
+        self.stepped[:] = ~self.only_resetting
         self._ended = (self.terminated | self.truncated) & self.stepped
+        self.only_resetting[:] = self._ended & (self._mode is AutoresetMode.NEXT_STEP)
         ended = np.flatnonzero(self._ended).tolist()
         if ended and self._suspect_endings is not None:
             self._watch_for_lost_finals(ended[0], observation)

@@ -46,7 +46,7 @@ class Replay:
         seed: Seed = None,
     ) -> None:
         for name, count in {"capacity": capacity, "n_envs": n_envs, "n_steps": n_steps}.items():
-            if not (1 <= count < np.inf and count == int(count)):
+            if not (1 <= count < 2**63 and count == int(count)):
                 raise SettingError(f"{name} must be a whole number of at least 1, not {count}.")
         if not (0 <= gamma <= 1 and 0 <= beta <= 1 and 0 <= alpha < np.inf):
             raise SettingError("gamma and beta must be from 0 to 1, and alpha must not be negative.")
@@ -205,6 +205,9 @@ class Replay:
         self._draw.update(index, priorities)
 
     def save(self, file: archive.File) -> None:
+        archive.write(file, "replay", self.describe())
+
+    def describe(self) -> dict[str, Any]:
         store = self.store
         content = {
             "capacity": self.capacity,
@@ -214,7 +217,7 @@ class Replay:
             "options": {"n_steps": self.n_steps, "gamma": self.gamma, "beta": self.beta, **self._options},
             "class_options": {type(self).__name__: self._own_options},
         }
-        archive.write(file, "replay", content | self._state())
+        return content | self._state()
 
     @classmethod
     def load(cls, file: archive.File, **options: Any) -> Self:
@@ -227,16 +230,19 @@ class Replay:
 
     def restore(self, file: archive.File) -> None:
         """Replaces this replay's transitions with a file's, which may have another capacity or number of envs."""
-        with archive.reading(file, "replay") as content:
-            capacity, observation_space, action_space, n_envs = _geometry(content)
-            spaces.require_same("saved observation", observation_space, self.store.observations.space)
-            spaces.require_same("saved action", action_space, self.store.actions.space)
-            if (capacity, n_envs) == (self.capacity, self.store.n_envs):
-                self._restore(content)
-            else:
-                saved = Replay(capacity, observation_space, action_space, n_envs)
-                saved._restore(content)
-                self.take_over(saved)
+        with archive.reading(file, "replay", "checkpoint") as content:
+            self.restore_from(content.get("replay", content))
+
+    def restore_from(self, content: dict[str, Any]) -> None:
+        capacity, observation_space, action_space, n_envs = _geometry(content)
+        spaces.require_same("saved observation", observation_space, self.store.observations.space)
+        spaces.require_same("saved action", action_space, self.store.actions.space)
+        if (capacity, n_envs) == (self.capacity, self.store.n_envs):
+            self._restore(content)
+        else:
+            saved = Replay(capacity, observation_space, action_space, n_envs)
+            saved._restore(content)
+            self.take_over(saved)
 
     def take_over(self, other: "Replay") -> None:
         """Replaces this replay's transitions with `other`'s. Priorities start afresh."""

@@ -152,9 +152,9 @@ class Store:
         self._free, self._counters[2] = places, free + grown - size
         self.layout_changes += 1
 
-    def cut(self) -> None:
-        """Marks every open episode as truncated, for when the envs won't go on from where they were."""
-        newest = self.slot_at(self.written - 1, np.arange(self.n_envs))
+    def cut(self, envs: Any = None) -> None:
+        """Marks open episodes as truncated, for when their envs won't go on from where they were."""
+        newest = self.slot_at(self.written - 1, np.arange(self.n_envs) if envs is None else np.asarray(envs, np.int64))
         self.columns["truncated"][newest] |= ~self.columns["terminated"][newest] & self.is_filled(newest)
 
     def discard(self, slots: np.ndarray) -> None:

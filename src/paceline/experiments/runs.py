@@ -1,12 +1,11 @@
-"""A training run and its folder."""
+"""A training run from names, and the files that it leaves."""
 
-import importlib.metadata
+import hashlib
 import itertools
-import json
 import os
-import platform
 import re
 import secrets
+import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,16 +15,13 @@ from paceline.algorithms import ALGORITHMS
 from paceline.envs import Envs, make_envs
 from paceline.errors import EnvError, FileError, SettingError, suggest
 from paceline.experiments import presets, values
-from paceline.policies import recipes
-from paceline.reporting.episodes import Episode, MonitorFile
-from paceline.reporting.logger import CsvOutput
-from paceline.training import Agent, Callback, OnPolicyAgent
+from paceline.experiments.env_plan import EnvPlan
+from paceline.policies import Policy
+from paceline.training import Agent, Callback, OnPolicyAgent, RunFolder
 from paceline.training.kinds import NONE, Either, Whole
 from paceline.training.settings import convert
-from paceline.version import __version__
 
 DEFAULT_STEPS = 100_000
-_PARAMS_VERSION = 1
 _STEPS_PER_LOG_ROW = 1000  # at least, for on-policy algorithms, whose rollouts may be a few steps long
 
 
@@ -57,69 +53,34 @@ class Run:
         seed = self.settings.pop("seed", None)
         self.seed = next(each for each in (self.seed, seed, secrets.randbelow(2**31)) if each is not None)
 
-    def make_agent(self) -> Agent:
+    def make_agent(self, **env_options: Any) -> Agent:
+        """`env_options` are those of `EnvPlan`."""
         settings = dict(self.settings)
-        n_envs = convert("n_envs", settings.pop("n_envs", 1), Whole(1))
+        self.plan = EnvPlan(self.env, self.env_kwargs, settings.pop("n_envs", 1), **env_options)
         policy, cls = settings.pop("policy", "MlpPolicy"), ALGORITHMS[self.algorithm]
-        cls.Settings.create(cls.__name__, settings)  # a typo should not wait for the envs to be made
-        return cls(policy, make_envs(self.env, n_envs, **self.env_kwargs), seed=self.seed, **settings)
+        cls.Settings.create(cls.__name__, settings | {"seed": self.seed})  # a typo should not wait for the envs
+        with tempfile.TemporaryDirectory() as trial:  # mistakes show before the run's folder is touched
+            return cls(policy, self.plan.make(Path(trial)), seed=self.seed, **settings)
 
-    def new_folder(self, out: Path | None) -> Path:
-        """Makes `out`, or else a numbered folder under `runs/`. It never takes one that holds anything."""
+    def unused_folder(self) -> Path:
         stem = re.sub(r"[^\w.-]+", "-", f"{self.algorithm}-{self.env}")
-        for folder in [out] if out else (Path("runs", f"{stem}-{number}") for number in itertools.count(1)):
-            try:
-                folder.mkdir(parents=True, exist_ok=bool(out))
-                if not any(folder.iterdir()):
-                    (folder / "params.json").touch(exist_ok=False)  # claims it against another process
-                    return folder
-            except FileExistsError:
-                continue
-        raise FileError(f"{out} already exists and isn't an empty folder. Choose another --out, or remove it first.")
+        return next(path for n in itertools.count(1) if not (path := Path("runs", f"{stem}-{n}")).exists())
 
-    def train(self, agent: Agent, folder: Path, show_progress: bool = False) -> None:
-        """Writes params.json, progress.csv and monitor.csv, and model.zip however training ends."""
-        with archive.atomic_writer(folder / "params.json") as stream:
-            stream.write(json.dumps(self._params(agent), indent=2, default=repr).encode() + b"\n")
-        progress, monitor = CsvOutput(folder / "progress.csv"), MonitorFile(folder / "monitor.csv", self.env)
-        agent.logger.outputs.append(progress)
+    def train(self, agent: Agent, folder: RunFolder, callbacks: list[Callback], show_progress: bool = False) -> None:
+        folder.notes = {"env": self.plan.options()}
+        if self.plan.record_every:
+            agent.sampler.envs.close()
+            folder.make_room()
+            agent.set_env(self.plan.make(folder.path))
         interval = agent.default_log_interval
         if isinstance(agent, OnPolicyAgent):
             interval = max(1, _STEPS_PER_LOG_ROW // agent.rollout.capacity)
         try:
             agent.learn(
-                self.steps, _Monitor(monitor), interval, progress_bar=show_progress, total_episodes=self.episodes
+                self.steps, [*callbacks, folder], interval, progress_bar=show_progress, total_episodes=self.episodes
             )
         finally:
-            agent.logger.outputs.remove(progress)
-            agent.save(folder / "model.zip")
-            progress.close()
-            monitor.close()
-
-    def _params(self, agent: Agent) -> dict[str, Any]:
-        versions = {name: importlib.metadata.version(name) for name in ("torch", "gymnasium", "numpy", "numba")}
-        return {
-            "format_version": _PARAMS_VERSION,
-            "algorithm": self.algorithm,
-            "env": self.env,
-            "env_kwargs": self.env_kwargs,
-            "steps": self.steps,
-            "episodes": self.episodes,
-            "policy": self.settings.get("policy", "MlpPolicy"),
-            "n_envs": agent.n_envs,
-            **vars(agent.settings),
-            "versions": {"paceline": __version__, "python": platform.python_version(), **versions},
-        }
-
-
-class _Monitor(Callback):
-    _only_reads = True
-
-    def __init__(self, file: MonitorFile) -> None:
-        self._file = file
-
-    def on_episode_end(self, agent: Any, episode: Episode) -> None:
-        self._file.write(episode)
+            agent.sampler.envs.close()
 
 
 def model_path(run_or_file: Path) -> Path:
@@ -130,18 +91,18 @@ def model_path(run_or_file: Path) -> Path:
     return run_or_file / "model.zip"
 
 
+def model_label(file: Path, policy: Policy) -> str:
+    """The file's name and a digest of its weights, so that results from before and after more training stay apart."""
+    digest = hashlib.sha256(b"".join(tensor.numpy().tobytes() for tensor in policy.state_dict().values()))
+    return f"{file.stem} {digest.hexdigest()[:6]}"
+
+
 def env_for(file: os.PathLike[str], env: str | None, env_kwargs: dict[str, Any]) -> Envs:
     """The env that a model was trained on, unless `env` names another. `env_kwargs` are laid over its arguments."""
     if env is not None:
         return make_envs(env, **env_kwargs)
-    with archive.reading(file, "model", "policy") as content:
+    with archive.reading(file, "model", "policy", "checkpoint") as content:
         if not (recipe := content.get("env")):
             raise EnvError(f"{file} doesn't say how to make its env. Name one with --env.")
-        env, saved = str(recipe["id"]), recipe["kwargs"]
-        saved = recipes.decode({name: value for name, value in saved.items() if name not in env_kwargs})
-    if ":" in env:  # Gymnasium would import the module before the colon
-        raise EnvError(f"{file} names the env {env!r}, which would import a module. If you trust it, pass it to --env.")
-    try:
-        return make_envs(env, **saved | env_kwargs)
-    except EnvError as error:
-        raise EnvError(f"{error} If a module of yours registers it, add --allow MODULE.") from error
+        plan = EnvPlan.from_file(recipe, env_kwargs)
+    return plan.make()

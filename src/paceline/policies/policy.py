@@ -51,6 +51,10 @@ class Policy(nn.Module, recipes.Recipe):
         """The shape and dtype of each extra of one decision."""
         return {}
 
+    def variants(self) -> dict[str, "Policy"]:
+        """Other ways in which this policy can act, for `paceline evaluate --variant NAME`."""
+        return {}
+
     def configure_predict(self, seed: int | np.random.SeedSequence | None, eager: bool = False) -> None:
         """Seeds `predict`, whose random numbers are apart from those of training."""
         self.generator = engine.Generator(seed)
@@ -104,13 +108,14 @@ class Policy(nn.Module, recipes.Recipe):
     @classmethod
     def load(cls, file: archive.File, **overrides: Any) -> Self:
         """The policy in a policy file or a model file. `overrides` replace saved constructor arguments."""
-        with archive.reading(file, "policy", "model") as content:
+        with archive.reading(file, "policy", "model", "checkpoint") as content:
             recipe = content["policy"]["recipe"]
             kept = {name: value for name, value in recipe["kwargs"].items() if name not in overrides}
             found = recipes.find_class(recipe["name"], Policy)
             if not issubclass(found, cls):
                 raise FileError(f"{file} holds a {found.__name__}, not a {cls.__name__}.")
-            with engine.Generator(0).active():  # initial weights must not use up the global generator
+            # Its own generator, so that the initial weights leave the global one alone.
+            with engine.Generator(0).lent_to_torch(), recipes.no_larger_than(content["policy"]["weights"]):
                 policy = found(*recipes.decode(recipe["args"]), **recipes.decode(kept), **overrides)
             policy.load_weights(content["policy"]["weights"])
         return policy

@@ -1,6 +1,8 @@
 """Constructor arguments as plain data and back, without pickle and without importing anything."""
 
+import contextlib
 import inspect
+import threading
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -132,6 +134,23 @@ def decode(data: Any, name: str = "value") -> Any:
             cls = find_class(data["name"], Recipe)
             return cls(*decode(data["args"], name), **decode(data["kwargs"], name))
     raise FileError(f"{name} was {data['repr']}, which a file can't hold. Pass it again when loading.")
+
+
+@contextlib.contextmanager
+def no_larger_than(weights: dict[str, np.ndarray]) -> Iterator[None]:
+    """Stops the building of networks far larger than a file's `weights`, before their memory is touched."""
+    thread, elements = threading.get_ident(), 2 * sum(array.size for array in weights.values()) + 2**20
+    tensors = 2 * len(weights) + 2**10
+
+    def count(module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
+        nonlocal elements, tensors
+        if threading.get_ident() == thread and parameter is not None and not nn.parameter.is_lazy(parameter):
+            elements, tensors = elements - parameter.numel(), tensors - 1
+            if elements < 0 or tensors < 0:
+                raise FileError("The settings ask for far larger networks than the file has weights for.")
+
+    with nn.modules.module.register_module_parameter_registration_hook(count):
+        yield
 
 
 def extractor_bases() -> list[type]:

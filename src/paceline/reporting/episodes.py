@@ -1,11 +1,8 @@
-"""Finished episodes: their running statistics, and the monitor file that lists them."""
+"""Finished episodes: each one, and their running statistics."""
 
-import json
 import statistics
-import time
 from collections import deque
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import NamedTuple
 
 
@@ -15,7 +12,7 @@ class Episode(NamedTuple):
     length: int
     env_index: int
     terminated: bool
-    """False if it was cut short."""
+    truncated: bool
     success: bool | None
     """The last step's `info["is_success"]`, if it has one."""
 
@@ -37,20 +34,3 @@ class Tally:
             "success_rate": [episode.success for episode in recent if episode.success is not None],
         }
         return {name: statistics.fmean(values) for name, values in columns.items() if values}
-
-
-class MonitorFile:
-    """SB3's `monitor.csv`: a line of JSON, then the return, length and time of each episode."""
-
-    def __init__(self, path: Path, env_id: str) -> None:
-        self._start = time.time()
-        self._file = path.open("w", encoding="utf-8", newline="")
-        self._file.write(f"#{json.dumps({'t_start': self._start, 'env_id': env_id})}\nr,l,t\n")
-        self._file.flush()
-
-    def write(self, episode: Episode) -> None:
-        self._file.write(f"{round(episode.total_reward, 6)},{episode.length},{time.time() - self._start:.6f}\n")
-        self._file.flush()
-
-    def close(self) -> None:
-        self._file.close()

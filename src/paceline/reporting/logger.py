@@ -1,15 +1,17 @@
 """Named numbers, gathered and then written out as one row."""
 
-import csv
-import io
+import contextlib
 import itertools
+import json
+import math
 import sys
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 from paceline.archive import atomic_writer
 from paceline.errors import MissingExtraError
+from paceline.reporting.tables import Table
 
 
 class Output(Protocol):
@@ -50,50 +52,67 @@ def _short(value: Any) -> str:
     return f"{value:.4g}" if isinstance(value, float) else str(value)
 
 
-class CsvOutput:
-    """One header, kept complete: when a key first appears, the file is rewritten with another column."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._keys: list[str] = []
-        self._file = path.open("w", encoding="utf-8", newline="")
+class CsvOutput(Table):
+    def __init__(self, path: str | Path, keep_rows: int | None = None) -> None:
+        super().__init__(Path(path), keep_rows)
 
     def write(self, values: dict[str, Any], step: int) -> None:
-        if new_keys := [key for key in values if key not in self._keys]:
-            self._add_columns(new_keys)
-        csv.writer(self._file, lineterminator="\n").writerow(_cell(values.get(key, "")) for key in self._keys)
-        self._file.flush()
+        self.append(values)
 
-    def _add_columns(self, keys: list[str]) -> None:
-        self._file.close()
-        self._keys += keys
-        text = io.StringIO()
-        with self._path.open(encoding="utf-8", newline="") as old:
-            rows = [row + [""] * len(keys) for row in itertools.islice(csv.reader(old), 1, None)]
-        csv.writer(text, lineterminator="\n").writerows([map(_cell, self._keys), *rows])
-        with atomic_writer(self._path) as stream:
-            stream.write(text.getvalue().encode())
-        self._file = self._path.open("a", encoding="utf-8", newline="")
+
+class JsonLinesOutput:
+    """One JSON object a row, with null for NaN. An existing file is continued, without any torn row."""
+
+    def __init__(self, path: str | Path, keep_rows: int | None = None) -> None:
+        rows = read_json_lines(path)[:keep_rows] if Path(path).exists() else []
+        with atomic_writer(Path(path)) as stream:
+            stream.writelines(json.dumps(row).encode() + b"\n" for row in rows)
+        self._file, self._length = Path(path).open("a", encoding="utf-8"), len(rows)  # noqa: SIM115
+
+    def __len__(self) -> int:
+        return self._length
+
+    def write(self, values: dict[str, Any], step: int) -> None:
+        self._file.write(json.dumps({key: _plain(value) for key, value in values.items()}, default=str) + "\n")
+        self._file.flush()
+        self._length += 1
+
+    def fileno(self) -> int:
+        return self._file.fileno()
 
     def close(self) -> None:
         self._file.close()
 
 
-def _cell(value: Any) -> Any:
-    """Text that a spreadsheet would run as a formula gets a quote in front."""
-    return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")) else value
+def _plain(value: Any) -> Any:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def read_json_lines(path: str | Path) -> list[dict[str, Any]]:
+    """The whole rows."""
+    rows = []
+    for line in Path(path).read_bytes().splitlines():
+        with contextlib.suppress(ValueError):
+            rows.append(json.loads(line.rpartition(b"\0")[2]))
+    return rows
 
 
 class TensorBoardOutput:
-    def __init__(self, root: str | Path, name: str, new_run: bool) -> None:
-        """Writes to `root/name_N`, as SB3 does: a new N, or else the latest."""
+    def __init__(self, folder: str | Path, purge_after: int | None = None) -> None:
+        """TensorBoard hides earlier events that come after the step `purge_after`."""
         try:
             from torch.utils.tensorboard import SummaryWriter
         except ImportError as error:
-            raise MissingExtraError("tensorboard_log", "tensorboard") from error
+            raise MissingExtraError("Logging to TensorBoard", "tensorboard") from error
+        self._writer = SummaryWriter(str(folder), purge_step=None if purge_after is None else purge_after + 1)
+
+    @classmethod
+    def numbered(cls, root: str | Path, name: str, new_run: bool) -> Self:
+        """Writes to `root/name_N`, as SB3 does: a new N, or else the latest."""
         parts = (folder.name.rpartition("_") for folder in Path(root).glob("*_*"))
         latest = max((int(number) for stem, _, number in parts if stem == name and number.isdecimal()), default=0)
-        self._writer = SummaryWriter(str(Path(root, f"{name}_{max(latest + new_run, 1)}")))
+        return cls(Path(root, f"{name}_{max(latest + new_run, 1)}"))
 
     def write(self, values: dict[str, Any], step: int) -> None:
         for key, value in values.items():

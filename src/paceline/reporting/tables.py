@@ -4,11 +4,13 @@ import codecs
 import csv
 import io
 import math
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import filelock
 import numpy as np
 
 from paceline.archive import atomic_writer
@@ -63,6 +65,23 @@ class Table:
             stream.write("".join(lines).encode())
         self._file = self._path.open("a", encoding="utf-8", newline="")
         self._length = len(rows)
+
+
+class SharedTable(Table):
+    """A table that several processes append to, each row under a lock."""
+
+    def __init__(self, path: Path, comment: str | None = None) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self._lock = filelock.FileLock(path.with_name(f".{path.name}.lock"))
+        with self._lock:
+            super().__init__(path, comment=comment)
+
+    def append(self, values: dict[str, Any]) -> None:
+        with self._lock:
+            if not os.path.samestat(os.fstat(self.fileno()), self._path.stat()):  # another writer has rewritten it
+                self._file.close()
+                self._keys, self._file = _parse(self._path)[1], self._path.open("a", encoding="utf-8", newline="")
+            super().append(values)
 
 
 def _line(cells: list[Any]) -> str:

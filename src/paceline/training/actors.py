@@ -1,6 +1,5 @@
 """Runs a policy on the sampler's arrays: reads the observation, writes the action, keeps the carry."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,14 +14,16 @@ from paceline.policies.normalizer import Normalizer
 from paceline.spaces import map_tree
 
 
-def make_actor(policy: Any, envs: Envs, step: Transition, deterministic: bool, **capture: Any) -> Callable[[], None]:
+def make_actor(
+    policy: Any, envs: Envs, step: Transition, deterministic: bool, generator: engine.Generator, eager: bool
+) -> "PolicyActor | ForeignActor":
     if isinstance(policy, Policy):
-        return engine.capture(_PolicyActor(policy, envs, step, deterministic).act, **capture)
+        return PolicyActor(policy, envs, step, deterministic, generator, eager)
     if not (hasattr(policy, "predict") or callable(policy)):
         raise SettingError(
             f"{policy!r} is no policy. Pass a Policy, a function of observations, or an object with predict."
         )
-    return _ForeignActor(policy, envs, step, deterministic).act
+    return ForeignActor(policy, envs, step, deterministic)
 
 
 class _EnvTensors:
@@ -39,15 +40,24 @@ class _EnvTensors:
         return self.stepped & ~(self.terminated | self.truncated)
 
 
-class _PolicyActor(_EnvTensors):
-    def __init__(self, policy: Policy, envs: Envs, step: Transition, deterministic: bool) -> None:
+class PolicyActor(_EnvTensors):
+    def __init__(
+        self,
+        policy: Policy,
+        envs: Envs,
+        step: Transition,
+        deterministic: bool,
+        generator: engine.Generator,
+        eager: bool,
+    ) -> None:
         super().__init__(envs, step)
         self.policy, self.deterministic = policy, deterministic
         self.action = torch.from_numpy(step.action)
         self.extras = {name: torch.from_numpy(array) for name, array in step.extras.items()}
         self.carry = {name: torch.zeros(envs.num_envs, *shape) for name, shape in policy.carry_shapes().items()}
+        self.act = engine.capture(self.decide, generator=generator, eager=eager)
 
-    def act(self) -> None:
+    def decide(self) -> None:
         with torch.no_grad():
             goes_on = self.in_mid_episode()
             carry = {name: torch.where(goes_on.view(-1, *[1] * (x.ndim - 1)), x, 0.0) for name, x in self.carry.items()}
@@ -60,12 +70,13 @@ class _PolicyActor(_EnvTensors):
                     tensor.copy_(values[name])
 
 
-class _ForeignActor:
+class ForeignActor:
     """A function from a batch of observations to a batch of actions, or an object with SB3's `predict`."""
 
     def __init__(self, policy: Any, envs: Envs, step: Transition, deterministic: bool) -> None:
         self._policy, self._envs, self._step, self._deterministic = policy, envs, step, deterministic
         self._state: Any = None
+        self.carry: dict[str, torch.Tensor] = {}
 
     def act(self) -> None:
         envs, observation = self._envs, map_tree(np.copy, self._step.observation)
@@ -89,12 +100,13 @@ class _ForeignActor:
 class StatisticsTracker(_EnvTensors):
     """Shows a normaliser each observation, and the discounted return up to each reward."""
 
-    def __init__(self, normalizer: Normalizer, gamma: torch.Tensor, envs: Envs, step: Transition) -> None:
+    def __init__(self, normalizer: Normalizer, gamma: torch.Tensor, envs: Envs, step: Transition, eager: bool) -> None:
         super().__init__(envs, step)
         self.normalizer, self.gamma = normalizer, gamma
         self.returns = torch.zeros(envs.num_envs, dtype=torch.float64)
+        self.track = engine.capture(self.observe, eager=eager)
 
-    def track(self) -> None:
+    def observe(self) -> None:
         returns = self.returns * self.gamma + self.reward
         self.normalizer.observe(self.observation, returns, counted=self.stepped)
         self.returns.copy_(returns * self.in_mid_episode())

@@ -5,6 +5,7 @@ import math
 import warnings
 from collections import deque
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
@@ -15,13 +16,15 @@ from paceline.errors import SettingError
 from paceline.reporting.episodes import Tally
 from paceline.reporting.logger import ConsoleOutput, Logger, Output, TensorBoardOutput
 from paceline.spaces import Tree, require_same
-from paceline.training import model_file
+from paceline.training import continuation, model_file
 from paceline.training.actors import StatisticsTracker
 from paceline.training.callbacks import Callback, as_callbacks
-from paceline.training.kinds import NONE, Either, Whole
+from paceline.training.evaluator import Evaluator
+from paceline.training.kinds import MAX_ENVS, NONE, Either, Whole
 from paceline.training.learner import Learner, seed_globally
-from paceline.training.loop import Budget, Loop
+from paceline.training.loop import Budget, Loop, RolloutProgress
 from paceline.training.progress import Progress
+from paceline.training.run_folder import RunFolder
 from paceline.training.sampler import Sampler
 from paceline.training.settings import convert, describe
 
@@ -62,7 +65,7 @@ class Agent(Learner):
         settings.update(zip(["learning_rate"], learning_rate, strict=False))
         checked = self.Settings.create(type(self).__name__, settings)
         entropy = seed_globally(checked.seed)
-        envs = make_envs(env, convert("n_envs", n_envs, Either(NONE, Whole(1))))
+        envs = make_envs(env, convert("n_envs", n_envs, Either(NONE, Whole(1, MAX_ENVS))))
         self._assemble(policy, envs.observation_space, envs.action_space, checked, entropy, envs.num_envs)
         self.set_env(envs)
 
@@ -73,7 +76,16 @@ class Agent(Learner):
         self.tally = Tally(recent=deque(maxlen=settings.stats_window_size))
         self.budget = Budget()
         self.logger = Logger()
-        self.is_stopping = False
+        self.stop_reason: str | None = None
+        self.evaluations: list[dict[str, Any]] = []
+        """A row for each variant in each evaluation during training."""
+        self.best_model: archive.File | None = None
+        self.last_run: tuple[Path, dict[str, int]] | None = None
+        """The folder that this agent last wrote a checkpoint to, and the rows in its logs then."""
+        self.loop: Any = None
+        self._earlier_seconds = 0.0
+        self._under_way: RolloutProgress | None = None
+        self._saved_position: dict[str, Any] | None = None
         self._sampler: Sampler | None = None
         self._env_recipe: dict[str, Any] | None = None
         self._build(policy, observation_space, action_space, settings, entropy)
@@ -81,7 +93,7 @@ class Agent(Learner):
 
     def __repr__(self) -> str:
         env = self.env.name if self.env else "no env"
-        policy = getattr(self._policy_choice, "__name__", self._policy_choice)
+        policy = self.policy_name
         settings = describe({"n_envs": self.n_envs} | self.settings.changed())
         weights = sum(each.numel() for each in self.policy.parameters() if each.requires_grad)
         return (
@@ -91,6 +103,15 @@ class Agent(Learner):
     @property
     def num_timesteps(self) -> int:
         return self.tally.steps
+
+    @property
+    def seconds(self) -> float:
+        """Spent in `learn`, over all the sittings of this run."""
+        return self._earlier_seconds + (self.loop.seconds if self.loop else 0.0)
+
+    @property
+    def policy_name(self) -> str:
+        return getattr(self._policy_choice, "__name__", self._policy_choice)
 
     @property
     def progress_remaining(self) -> float:
@@ -121,9 +142,10 @@ class Agent(Learner):
             sampler._env_seed = None  # the user may have seeded the envs
         sampler.tally = self.tally
         if self.policy.normalizer.is_active:
-            tracker = StatisticsTracker(self.policy.normalizer, self.now.gamma, envs, sampler.live)
-            sampler.before_acting = engine.capture(tracker.track, eager=self.is_eager)
-        self.n_envs, self._sampler, self._env_recipe = envs.num_envs, sampler, model_file.env_recipe(envs)
+            sampler.tracker = StatisticsTracker(
+                self.policy.normalizer, self.now.gamma, envs, sampler.live, self.is_eager
+            )
+        self.n_envs, self._sampler, self._env_recipe, self._under_way = envs.num_envs, sampler, envs.recipe, None
         self._adopted = None
         self.sync()
 
@@ -145,41 +167,65 @@ class Agent(Learner):
         progress_bar: bool = False,
         *,
         total_episodes: int | None = None,
+        eval_env: EnvLike | None = None,
+        eval_freq: int = 10_000,
+        n_eval_episodes: int = 10,
+        out: str | Path | None = None,
+        checkpoint_freq: int | None = None,
     ) -> Self:
         """Trains for `total_timesteps` steps or `total_episodes` episodes, whichever comes first.
 
         A budget of steps is rounded up to whole rollouts. With `reset_num_timesteps=False`, counts,
-        schedules and open episodes go on from where they are, and the budget is additional.
+        schedules and open episodes go on from where they are, and the budget is additional; without
+        a budget, the last one is finished. `eval_env` adds an `Evaluator`, and `out` a `RunFolder`.
         """
-        if total_timesteps is None and total_episodes is None:
-            raise SettingError("learn needs total_timesteps or total_episodes.")
-        steps = math.inf if total_timesteps is None else convert("total_timesteps", total_timesteps, Whole(0))
-        episodes = math.inf if total_episodes is None else convert("total_episodes", total_episodes, Whole(0))
+        budget = self._budget_for(total_timesteps, total_episodes, reset_num_timesteps)
         log_interval = self.default_log_interval if log_interval == "default" else log_interval
         interval = convert("log_interval", log_interval, Either(NONE, Whole(1)))
+        if (eval_env is None and (eval_freq, n_eval_episodes) != (10_000, 10)) or (out is None and checkpoint_freq):
+            raise SettingError("eval_freq and n_eval_episodes need eval_env, and checkpoint_freq needs out.")
         callbacks = as_callbacks(callback) + ([Progress()] if progress_bar else [])
+        callbacks += [] if eval_env is None else [Evaluator(eval_env, eval_freq, n_eval_episodes)]
+        callbacks += [] if out is None else [RunFolder(out, checkpoint_freq)]
+        callbacks.sort(key=lambda each: isinstance(each, RunFolder))  # a checkpoint holds what the others did
+
         self.sampler.reset_rate()
         if reset_num_timesteps:
             self.restart()
-        self.budget, self.is_stopping = Budget(self.tally.steps + steps, self.tally.episodes + episodes), False
+        else:
+            self.carry_on()
+        self.budget, self.stop_reason = budget, None
         with contextlib.ExitStack() as stack:
             outputs: list[Output] = [ConsoleOutput()] if self.settings.verbose else []
-            if self.settings.tensorboard_log is not None:
+            if (root := self.settings.tensorboard_log) is not None:
                 outputs.append(
-                    TensorBoardOutput(
-                        self.settings.tensorboard_log, tb_log_name or type(self).__name__, reset_num_timesteps
-                    )
+                    TensorBoardOutput.numbered(root, tb_log_name or type(self).__name__, reset_num_timesteps)
                 )
             for output in outputs:
                 self.logger.outputs.append(output)
                 stack.callback(output.close)
                 stack.callback(self.logger.outputs.remove, output)
-            Loop(self, callbacks, interval).run()
+            self.loop = Loop(self, callbacks, interval)
+            try:
+                self.loop.run()
+            finally:
+                self._earlier_seconds, self.loop = self.seconds, None
         return self
 
-    def stop(self) -> None:
-        """Ends `learn` after the current step or update. For use in a callback."""
-        self.is_stopping = True
+    def _budget_for(self, steps: Any, episodes: Any, from_zero: bool) -> Budget:
+        if steps is None and episodes is None:
+            if from_zero or self.budget == Budget():
+                raise SettingError("learn needs total_timesteps or total_episodes.")
+            return self.budget
+        done = Tally() if from_zero else self.tally
+        return Budget(
+            math.inf if steps is None else done.steps + convert("total_timesteps", steps, Whole(0)),
+            math.inf if episodes is None else done.episodes + convert("total_episodes", episodes, Whole(0)),
+        )
+
+    def stop(self, reason: str = "a callback") -> None:
+        """Ends `learn` after the current step, and any update that it completes."""
+        self.stop_reason, self.sampler.pause_at = reason, 0
 
     def predict(
         self, observation: Tree, state: Any = None, episode_start: Any = None, deterministic: bool = False
@@ -189,13 +235,16 @@ class Agent(Learner):
 
     def explain(self) -> str:
         """What runs natively, what goes through PyTorch, and why."""
-        acting = [self._sampler.act, self._sampler.before_acting] if self._sampler else []
-        functions = [each for each in (*acting, *self._captured.values()) if isinstance(each, engine.Captured)]
-        return "\n".join(str(function.explain()) for function in functions)
+        return "\n".join(str(function.explain()) for function in self.captured_functions())
+
+    def captured_functions(self) -> list[engine.Captured]:
+        sampler = self._sampler
+        acting = [sampler.act, sampler.tracker and sampler.tracker.track] if sampler else []
+        return [each for each in (*acting, *self._captured.values()) if isinstance(each, engine.Captured)]
 
     def save(self, path: archive.File) -> None:
-        """Writes the settings, policy, optimisers and counters. A path without a suffix gets `.zip`."""
-        model_file.save(self, path)
+        """Writes all but the replay. A path without a suffix gets `.zip`."""
+        archive.write(path, "model", model_file.describe(self))
 
     @_ClassMethodOnly
     def load(
@@ -207,7 +256,10 @@ class Agent(Learner):
         **overrides: Any,
     ) -> Any:
         """A saved agent. `custom_objects` and `overrides` both replace saved settings."""
-        agent = model_file.load(cls, path, {"device": device, **(custom_objects or {}), **overrides})
+        with archive.reading(path, "model", "checkpoint") as content:
+            agent = model_file.build(cls, path, content, {"device": device, **(custom_objects or {}), **overrides})
+            if "replay" in content:
+                agent.replay_buffer.restore_from(content["replay"])
         if env is not None:
             agent.set_env(env)
         return agent
@@ -218,15 +270,44 @@ class Agent(Learner):
         """Counts from zero again, with new episodes."""
         self.tally.steps = self.tally.episodes = 0
         self.tally.recent.clear()
+        self.evaluations, self._earlier_seconds = [], 0.0
+        self._under_way = self._saved_position = self.last_run = self.best_model = None
         self.sampler.reset()
 
+    def carry_on(self) -> None:
+        """After loading, takes up the saved rollout and episodes."""
+        if self._saved_position is not None:
+            position, self._saved_position = self._saved_position, None
+            continuation.restore(self, position)
+
+    @property
+    def in_rollout(self) -> bool:
+        return self._under_way is not None
+
+    def start_rollout(self) -> None:
+        self.sync()
+        self._under_way = RolloutProgress(self.tally.steps, self.tally.episodes, self.progress_remaining)
+
     def collect(self, on_step: Hook, on_episodes: Hook) -> bool:
-        """Samples for the next update. False if it was stopped before there was enough."""
+        """Samples on for the next update. False if it paused before there was enough."""
         raise NotImplementedError
 
-    def train(self) -> None:
+    def finish_rollout(self) -> None:
         """Learns from what has been sampled."""
+        assert self._under_way is not None
+        first_step, self._under_way = self._under_way.first_step, None
+        self.sync()
+        self.train(first_step)
+
+    def train(self, first_step: int) -> None:
         raise NotImplementedError
+
+    def position(self) -> dict[str, Any]:
+        """What a family of algorithms needs, beyond its weights, to go on exactly."""
+        return {}
+
+    def take_position(self, position: dict[str, Any]) -> None:
+        """The reverse. `_under_way` has been set."""
 
     def log_count(self, iterations: int) -> int:
         """What `log_interval` counts."""

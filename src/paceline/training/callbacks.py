@@ -16,12 +16,16 @@ class Callback:
     call `agent.stop()`.
     """
 
+    interval: int | None = None
+    """Steps, over all envs, between calls of `on_interval`."""
     _only_reads: ClassVar[bool] = False
     """It changes nothing that a tape depends on, so guards need no new check after it."""
 
     def on_training_start(self, agent: Any) -> None: ...
 
     def on_rollout_start(self, agent: Any) -> None: ...
+
+    def on_episode_start(self, agent: Any, env_index: int, observation: Any) -> None: ...
 
     def on_step(self, agent: Any, step: Transition) -> None: ...
 
@@ -31,8 +35,20 @@ class Callback:
 
     def on_update_end(self, agent: Any) -> None: ...
 
+    def on_interval(self, agent: Any) -> None:
+        """Called when the steps reach a multiple of `interval`, after any update that is due then."""
+
+    def on_evaluation(self, agent: Any, results: dict[str, Any]) -> None:
+        """`results` has an `Evaluation` for each variant."""
+
     def on_training_end(self, agent: Any) -> None:
         """Also called when training ends with an exception."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """JSON data and arrays to keep in checkpoints."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
 
 def as_callbacks(callback: Callback | Sequence[Callback] | None) -> list[Callback]:

@@ -1,17 +1,21 @@
 """Measures a policy on fresh episodes."""
 
+import contextlib
 import math
 import statistics
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 
 from paceline import engine
-from paceline.envs import EnvLike, make_envs
+from paceline.envs import EnvLike, generators, make_envs
+from paceline.reporting.confidence import confidence_interval
 from paceline.reporting.episodes import Episode
-from paceline.training.agent import Agent
 from paceline.training.kinds import Whole
+from paceline.training.learner import Learner, seed_globally
 from paceline.training.sampler import Sampler
 from paceline.training.settings import convert
 
@@ -19,8 +23,16 @@ from paceline.training.settings import convert
 @dataclass(frozen=True)
 class Evaluation:
     episodes: list[Episode]
-    capped: int
-    """How many of them were ended by `max_episode_steps`."""
+
+    @property
+    def capped(self) -> int:
+        """How many episodes `max_episode_steps` ended."""
+        return sum(not (episode.terminated or episode.truncated) for episode in self.episodes)
+
+    @property
+    def confidence_interval(self) -> tuple[float, float]:
+        """The 95% t interval of this one policy's mean return. It says nothing of other training seeds."""
+        return confidence_interval(self.returns.tolist())
 
     @property
     def returns(self) -> np.ndarray:
@@ -44,11 +56,22 @@ class Evaluation:
         return statistics.fmean(known) if known else None
 
     def summary(self) -> dict[str, Any]:
-        names = "mean_return", "std_return", "mean_length", "success_rate", "capped"
-        return {"episodes": len(self.episodes), **{name: getattr(self, name) for name in names}}
+        low, high = (None if math.isnan(end) else end for end in self.confidence_interval)
+        return {
+            "episodes": len(self.episodes),
+            "mean_return": self.mean_return,
+            "std_return": self.std_return,
+            "ci_low": low,
+            "ci_high": high,
+            "mean_length": self.mean_length,
+            "success_rate": self.success_rate,
+            "capped": self.capped,
+        }
 
     def __str__(self) -> str:
         text = f"return {self.mean_return:.1f} ± {self.std_return:.1f} (mean ± SD of {len(self.episodes)} episodes)"
+        if len(self.episodes) > 1:
+            text += ", 95% interval of the mean {:.1f} to {:.1f}".format(*self.confidence_interval)
         text += f", length {self.mean_length:.1f}"
         text += "" if self.success_rate is None else f", success {self.success_rate:.0%}"
         return text + (f"; {self.capped} were ended by the step cap" if self.capped else "")
@@ -62,44 +85,66 @@ def evaluate(
     deterministic: bool = True,
     seed: int | None = None,
     max_episode_steps: int = 100_000,
+    render: bool = False,
 ) -> Evaluation:
     """Plays `episodes` with an agent or anything that a `Sampler` takes. Nothing about the policy changes.
 
-    Each env of a batch has a fixed share of the episodes, so that short ones aren't favoured.
+    Each env of a batch has a fixed share of the episodes, so that short ones aren't favoured. With a
+    `seed`, the global generators are seeded too, and put back afterwards. `render` calls the first
+    env's `render` after each step.
     """
     episodes = convert("episodes", episodes, Whole(1))
     max_episode_steps = convert("max_episode_steps", max_episode_steps, Whole(1))
-    envs = make_envs(env)
-    eager = isinstance(policy, Agent) and policy.settings.engine == "eager"
-    policy = policy.policy if isinstance(policy, Agent) else policy
-    sampler = Sampler(envs, policy, seed=seed, deterministic=deterministic, history=0, eager=eager)
-    wanted = np.array([math.ceil((episodes - i) / envs.num_envs) for i in range(envs.num_envs)])
-    stuck = np.zeros(envs.num_envs, bool)
+    eager = isinstance(policy, Learner) and policy.is_eager
+    policy = policy.policy if isinstance(policy, Learner) else policy
+    with contextlib.ExitStack() as stack:
+        if seed is not None:
+            stack.enter_context(global_generators_set_aside(seed))
+        envs = make_envs(env)
+        if isinstance(env, str):
+            stack.callback(envs.close)
+        sampler = Sampler(envs, policy, seed=seed, deterministic=deterministic, history=0, eager=eager)
+        stack.enter_context(engine.steady())
+        return Evaluation(_play(sampler, episodes, max_episode_steps, envs.method("render") if render else None))
+
+
+@contextlib.contextmanager
+def global_generators_set_aside(seed: int) -> Iterator[None]:
+    """So that an env which draws from them can't change the course of training."""
+    states = generators.get_states(generators.GLOBALS)
+    with torch.random.fork_rng(devices=[]):
+        try:
+            seed_globally(seed % 2**32)
+            yield
+        finally:
+            generators.set_states(generators.GLOBALS, states)
+
+
+def _play(sampler: Sampler, episodes: int, max_episode_steps: int, render: Any) -> list[Episode]:
+    n_envs = sampler.envs.num_envs
+    wanted = np.array([math.ceil((episodes - i) / n_envs) for i in range(n_envs)])
+    stuck = np.zeros(n_envs, bool)
     results: list[Episode] = []
-    capped = 0
 
     def note(finished: list[Episode]) -> bool:
+        if render:
+            render()
         for episode in finished:
             if wanted[episode.env_index] and not stuck[episode.env_index]:
                 wanted[episode.env_index] -= 1
                 results.append(episode)
         return not wanted[~stuck].any()
 
-    try:
-        with engine.steady():
-            while wanted.any():
-                if not wanted[~stuck].any():  # a batch can only be reset as a whole, so the stuck wait for the rest
-                    sampler.reset()
-                    stuck[:] = False
-                    longest = 0
-                else:
-                    longest = sampler.open_episodes[1][(wanted > 0) & ~stuck].max()
-                sampler.collect(max_episode_steps - longest, on_episodes=note)
-                returns, lengths = sampler.open_episodes
-                for i in np.flatnonzero((lengths >= max_episode_steps) & (wanted > 0) & ~stuck).tolist():
-                    note([Episode(returns.item(i), lengths.item(i), i, False, None)])
-                    stuck[i], capped = True, capped + 1
-    finally:
-        if isinstance(env, str):
-            envs.close()
-    return Evaluation(results, capped)
+    while wanted.any():
+        if not wanted[~stuck].any():  # a batch can only be reset as a whole, so the stuck wait for the rest
+            sampler.reset()
+            stuck[:] = False
+            longest = 0
+        else:
+            longest = sampler.open_episodes[1][(wanted > 0) & ~stuck].max()
+        sampler.collect(max_episode_steps - longest, None, note if render else None, note)
+        returns, lengths = sampler.open_episodes
+        for i in np.flatnonzero((lengths >= max_episode_steps) & (wanted > 0) & ~stuck).tolist():
+            note([Episode(returns.item(i), lengths.item(i), i, False, False, None)])
+            stuck[i] = True
+    return results

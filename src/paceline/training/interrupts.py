@@ -1,38 +1,39 @@
-"""Makes Ctrl-C wait for the end of an update, so that weights are never left half stepped."""
+"""Makes Ctrl-C and SIGTERM wait for the end of a step or an update, so that training stops in a sound state."""
 
+import contextlib
 import signal
 import threading
+from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import Any, Self
 
 
-class Interrupts:
-    """Within `with`, a first Ctrl-C is held back between `hold` and `release`. A second gets through."""
+@contextlib.contextmanager
+def deferred_signals(request_stop: Callable[[], None]) -> Iterator[None]:
+    """The first signal calls `request_stop`, and takes its usual effect after the block. A second doesn't wait."""
+    is_main = threading.current_thread() is threading.main_thread()
+    previous = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM) if is_main}
+    previous = {number: handler for number, handler in previous.items() if handler not in (signal.SIG_IGN, None)}
+    pending: list[signal.Signals] = []
 
-    def __init__(self) -> None:
-        self._holding = self._pending = False
-        self._previous: Any = None
-
-    def __enter__(self) -> Self:
-        if threading.current_thread() is threading.main_thread() and callable(signal.getsignal(signal.SIGINT)):
-            self._previous = signal.signal(signal.SIGINT, self._handle)
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if self._previous is not None:
-            signal.signal(signal.SIGINT, self._previous)
-
-    def _handle(self, number: int, frame: FrameType | None) -> None:
-        if self._holding and not self._pending:
-            self._pending = True
+    def deliver(number: signal.Signals, frame: FrameType | None) -> None:
+        if callable(handler := previous[number]):
+            handler(number, frame)
         else:
-            self._previous(number, frame)
+            raise SystemExit(128 + number)
 
-    def hold(self) -> None:
-        self._holding = True
+    def handle(number: int, frame: FrameType | None) -> None:
+        if pending:
+            deliver(signal.Signals(number), frame)
+        else:
+            pending.append(signal.Signals(number))
+            request_stop()
 
-    def release(self) -> None:
-        self._holding = False
-        if self._pending:
-            self._pending = False
-            self._previous(signal.SIGINT, None)
+    for number in previous:
+        signal.signal(number, handle)
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+    if pending:
+        deliver(pending[0], None)

@@ -26,6 +26,8 @@ def _count_step(
             returns[env] += rewards[env]
             lengths[env] += 1
             count += 1
+        else:  # it has reset, perhaps in mid-episode after a worker's failure
+            returns[env], lengths[env] = 0.0, 0
     for line in range(len(floats)):
         address, size = floats[line, 0], floats[line, 1]
         if floats[line, 2] == 4:

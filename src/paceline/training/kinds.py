@@ -165,6 +165,7 @@ def number_kind(kind: Kind) -> Number:
     return kind if isinstance(kind, Number) else next(number_kind(part) for part in kind.kinds if part.varies)  # type: ignore[attr-defined]
 
 
+MAX_ENVS = 65_536
 FIXED = "fixed"
 """Marks a setting that shapes what an agent is built from, and so can't be assigned afterwards."""
 

@@ -19,7 +19,7 @@ from paceline.policies.networks import NetworkPolicy
 from paceline.training.settings import CurrentValues, Settings
 
 _EXTRACTORS = {"MlpPolicy": None, "MultiInputPolicy": CombinedExtractor, "CnnPolicy": NatureCNN}
-_STREAMS = ("weights", "updates", "predict", "sampler", "draws")
+_STREAMS = ("weights", "updates", "predict", "sampler", "draws", "evaluation")
 
 
 class captured:

@@ -1,16 +1,17 @@
 """The training loop of every algorithm: sample, update, and fire what is due."""
 
+import contextlib
 import math
 import statistics
 import time
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from paceline import engine
 from paceline.reporting.episodes import Episode, Tally
 from paceline.training.callbacks import Callback, hook
-from paceline.training.interrupts import Interrupts
+from paceline.training.interrupts import deferred_signals
 
 if TYPE_CHECKING:
     from paceline.training.agent import Agent
@@ -29,54 +30,86 @@ class Budget:
         return 1 - max(tally.steps / self.steps, tally.episodes / self.episodes)
 
 
+@dataclass
+class RolloutProgress:
+    """Where a rollout began, and how far it is."""
+
+    first_step: int
+    first_episode: int
+    progress_remaining: float
+    taken: int = 0
+    """Steps of the whole batch of envs."""
+
+
 class Loop:
     def __init__(self, agent: "Agent", callbacks: list[Callback], log_interval: int | None) -> None:
-        self._agent, self._callbacks, self._log_interval = agent, callbacks, log_interval
+        self._agent, self.callbacks, self.log_interval = agent, callbacks, log_interval
         self._on_step = hook("on_step", callbacks, agent)
         self._on_episode_end = hook("on_episode_end", callbacks, agent)
         self._iterations = 0
         self._start_time, self._start_step = time.perf_counter(), agent.num_timesteps
         self._logged_step = agent.num_timesteps
+        self._due = {each: self._next_multiple(each.interval) for each in callbacks if each.interval}
+        self.is_sound = True
+        """False while an update is under way, and if an exception cut one short."""
+
+    @property
+    def seconds(self) -> float:
+        return time.perf_counter() - self._start_time
 
     def run(self) -> None:
-        agent, started = self._agent, []
-        try:
-            for callback in self._callbacks:
+        agent = self._agent
+        with deferred_signals(lambda: agent.stop("a signal")), contextlib.ExitStack() as ending:
+            started: list[Callback] = []
+            ending.callback(self._end, started)
+            for callback in self.callbacks:
                 callback.on_training_start(agent)
                 started.append(callback)
-            with Interrupts() as interrupts, engine.steady():
-                self._iterate(interrupts)
-        finally:
-            if self._log_interval and agent.num_timesteps != self._logged_step:
-                self._log()
-            for callback in started:
-                callback.on_training_end(agent)
+            agent.sampler.on_episode_start = hook("on_episode_start", self.callbacks, agent)
+            with engine.steady():
+                self._iterate()
 
-    def _iterate(self, interrupts: Interrupts) -> None:
-        agent, tally, budget = self._agent, self._agent.tally, self._agent.budget
+    def _end(self, started: list[Callback]) -> None:
+        agent = self._agent
+        agent.sampler.on_episode_start, agent.sampler.pause_at = None, math.inf
+        with contextlib.ExitStack() as stack:  # each runs even if an earlier one raises
+            for callback in reversed(started):
+                stack.callback(callback.on_training_end, agent)
+            if self.log_interval and agent.num_timesteps != self._logged_step:
+                self._log()
+
+    def _iterate(self) -> None:
+        agent, tally, budget, sampler = self._agent, self._agent.tally, self._agent.budget, self._agent.sampler
         names = "on_rollout_start", "on_rollout_end", "on_update_end"
-        rollout_start, rollout_end, update_end = (hook(name, self._callbacks, agent) for name in names)
+        rollout_start, rollout_end, update_end = (hook(name, self.callbacks, agent) for name in names)
         on_step = self._after_step if self._on_step else None
         on_episodes = self._after_step if self._on_episode_end or budget.episodes < math.inf else None
-        logged = agent.log_count(0) // (self._log_interval or 1)
-        while tally.steps < budget.steps and tally.episodes < budget.episodes and not agent.is_stopping:
-            if rollout_start:
-                rollout_start()
-            if not agent.collect(on_step, on_episodes):
-                break
-            if rollout_end:
-                rollout_end()
-            if agent.is_stopping:
-                break
-            interrupts.hold()
-            agent.train()
-            interrupts.release()
-            self._iterations += 1
-            if update_end:
-                update_end()
-            if self._log_interval and (due := agent.log_count(self._iterations) // self._log_interval) != logged:
-                logged = due
-                self._log()
+        logged = agent.log_count(0) // (self.log_interval or 1)
+        sampler.pause_at = next_due = min(self._due.values(), default=math.inf)
+        while (
+            not agent.stop_reason
+            and tally.episodes < budget.episodes
+            and (tally.steps < budget.steps or agent.in_rollout)
+        ):
+            if not agent.in_rollout:
+                if rollout_start:
+                    rollout_start()
+                agent.start_rollout()
+            if agent.collect(on_step, on_episodes):
+                if rollout_end:
+                    rollout_end()
+                self.is_sound = False
+                agent.finish_rollout()
+                self.is_sound = True
+                self._iterations += 1
+                if update_end:
+                    update_end()
+                if self.log_interval and (count := agent.log_count(self._iterations) // self.log_interval) != logged:
+                    logged = count
+                    self._log()
+            if tally.steps >= next_due:
+                self._fire_intervals()
+                sampler.pause_at = next_due = min(self._due.values())
 
     def _after_step(self, finished: list[Episode]) -> bool:
         agent = self._agent
@@ -85,14 +118,30 @@ class Loop:
         if self._on_episode_end:
             for episode in finished:
                 self._on_episode_end(episode)
-        return agent.is_stopping or agent.tally.episodes >= agent.budget.episodes
+        return agent.tally.episodes >= agent.budget.episodes
+
+    def _next_multiple(self, interval: int) -> int:
+        return (self._agent.num_timesteps // interval + 1) * interval
+
+    def _fire_intervals(self) -> None:
+        for callback, due in self._due.items():
+            if self._agent.num_timesteps >= due:
+                self._due[callback] = self._next_multiple(callback.interval or 1)
+                with engine.unsteady():
+                    callback.on_interval(self._agent)
+
+    def evaluated(self, results: dict[str, Any]) -> None:
+        """An `Evaluator` has new results."""
+        for callback in self.callbacks:
+            callback.on_evaluation(self._agent, results)
+        self._agent.logger.record("time/total_timesteps", self._agent.num_timesteps)
+        self._agent.logger.dump(self._agent.num_timesteps)
 
     def _log(self) -> None:
         agent, logger, sampler = self._agent, self._agent.logger, self._agent.sampler
         self._logged_step = agent.num_timesteps
         if not logger.outputs:
             return
-        seconds = time.perf_counter() - self._start_time
         infos = defaultdict(list)
         while sampler.info_records:
             for key, value in sampler.info_records.popleft().values.items():
@@ -102,8 +151,8 @@ class Loop:
                 "total_timesteps": agent.num_timesteps,
                 "episodes": agent.tally.episodes,
                 "iterations": self._iterations,
-                "time_elapsed": round(seconds, 3),
-                "fps": round((agent.num_timesteps - self._start_step) / seconds),
+                "time_elapsed": round(agent.seconds, 3),
+                "fps": round((agent.num_timesteps - self._start_step) / self.seconds),
                 "sampling_fps": round(sampler.steps_per_second),
             },
             "rollout": agent.tally.means() | agent.rollout_statistics(),

@@ -18,6 +18,7 @@ from paceline.training.kinds import FIXED, NONE, Custom, Either, Instance, Numbe
 from paceline.training.settings import Settings
 
 _RISING_BETA = Schedule.linear(0.4, 1.0)
+_SET_BY_THE_AGENT = ("gamma", "beta", "capacity", "observation_space", "action_space", "n_envs")
 _PRIORITY_FLOOR = 1e-6  # so that no transition becomes impossible to draw
 
 
@@ -85,7 +86,6 @@ class OffPolicyAgent(Agent):
         self._noise: ActionNoise | None = None
         self._explorer: Policy | None = None
         self._is_warm = False
-        self._collected = 0
         super()._assemble(*args)
         self._random_policy = RandomPolicy(self.observation_space, self.action_space)
 
@@ -101,15 +101,7 @@ class OffPolicyAgent(Agent):
         cls, options = settings.replay_buffer_class or Replay, settings.replay_buffer_kwargs or {}
         alpha = settings.prioritized_replay_alpha if settings.prioritized_replay else 0.0
         ours = {"n_steps": settings.n_steps, "alpha": alpha, "seed": self.seed_for("draws", self.num_timesteps)}
-        known = recipes.keywords_of(cls) - {
-            *ours,
-            "gamma",
-            "beta",
-            "capacity",
-            "observation_space",
-            "action_space",
-            "n_envs",
-        }
+        known = recipes.keywords_of(cls) - {*ours, *_SET_BY_THE_AGENT}
         for name in options.keys() - known:
             raise UnknownSettingError(
                 f"replay_buffer_kwargs can't hold {name!r} for {cls.__name__}. {suggest(name, known)}"
@@ -151,39 +143,47 @@ class OffPolicyAgent(Agent):
             self._is_warm = len(self.replay_buffer) >= max(needed, 1)
         return not self._is_warm
 
-    def learn(self, *args: Any, **kwargs: Any) -> Any:
-        resumes = not kwargs.get("reset_num_timesteps", args[4] if len(args) > 4 else True)
-        if resumes and self.num_timesteps > self.settings.learning_starts and self.is_warming_up():
+    def carry_on(self) -> None:
+        super().carry_on()
+        if self.num_timesteps > self.settings.learning_starts and self.is_warming_up():
             warnings.warn(
                 "The replay is nearly empty, so the policy gathers learning_starts steps before it learns again. "
                 "Use save_replay_buffer and load_replay_buffer to go on without a pause.",
-                stacklevel=2,
+                stacklevel=3,
             )
-        return super().learn(*args, **kwargs)
+
+    def start_rollout(self) -> None:
+        super().start_rollout()
+        settings = self.settings
+        self._behave(self.tally.steps < settings.learning_starts and not getattr(settings, "use_sde_at_warmup", False))
+        self.before_rollout()
+
+    def _behave(self, at_random: bool) -> None:
+        behaviour = self._random_policy if at_random else self._explorer
+        if self.sampler.policy is not behaviour:
+            self.sampler.policy = behaviour
 
     def collect(self, on_step: Hook, on_episodes: Hook) -> bool:
-        self.sync()
-        sampler, tally, (count, unit) = self.sampler, self.tally, self._period
-        at_random = tally.steps < self.settings.learning_starts and not getattr(
-            self.settings, "use_sde_at_warmup", False
-        )
-        behaviour = self._random_policy if at_random else self._explorer
-        if sampler.policy is not behaviour:
-            sampler.policy = behaviour
-        steps, episodes = tally.steps, tally.episodes
-        self.before_rollout()
+        rollout, tally, (count, unit) = self._under_way, self.tally, self._period
+        assert rollout is not None
         if unit == "step":
-            is_whole = sampler.collect(count, None, on_step, on_episodes) == count
-        else:  # an episode may never end, so the budget bounds it too
-            limit = None if self.budget.steps == math.inf else math.ceil((self.budget.steps - steps) / self.n_envs)
-            sampler.collect(limit, count, on_step, on_episodes)
-            is_whole = not self.is_stopping
-        self._collected = tally.steps - steps
-        self.after_rollout(steps)
-        return is_whole or tally.episodes - episodes >= count
+            rollout.taken += self.sampler.collect(count - rollout.taken, None, on_step, on_episodes)
+            return rollout.taken >= count
+        # An episode may never end, so the budget bounds it too.
+        limit = None if self.budget.steps == math.inf else math.ceil((self.budget.steps - tally.steps) / self.n_envs)
+        self.sampler.collect(limit, rollout.first_episode + count - tally.episodes, on_step, on_episodes)
+        return tally.episodes >= rollout.first_episode + count or tally.steps >= self.budget.steps
 
-    def train(self) -> None:
-        self.sync()
+    def position(self) -> dict[str, Any]:
+        warm_at = self.replay_buffer.store.written if self._is_warm else None
+        return {"at_random": self.sampler.policy is self._random_policy, "warm_at": warm_at}
+
+    def take_position(self, position: dict[str, Any]) -> None:
+        self._behave(position["at_random"])
+        self._is_warm = position["warm_at"] == self.replay_buffer.store.written
+
+    def train(self, first_step: int) -> None:
+        self.after_rollout(first_step)
         if self.is_warming_up():
             return
         settings, replay, numbers = self.settings, self.replay_buffer, self.numbers
@@ -191,7 +191,7 @@ class OffPolicyAgent(Agent):
         if settings.prioritized_replay:
             beta = numbers.get("prioritized_replay_beta")
             replay.beta = _RISING_BETA(self.progress_remaining) if beta is None else beta
-        for _ in range(settings.gradient_steps if settings.gradient_steps >= 0 else self._collected):
+        for _ in range(settings.gradient_steps if settings.gradient_steps >= 0 else self.num_timesteps - first_step):
             batch = replay.draw(settings.batch_size)
             errors = self.update(batch.tensors)
             self.n_updates += 1

@@ -59,7 +59,6 @@ class OnPolicyAgent(Agent):
     def setup(self) -> None:
         self.policy.optimizer = self.add_optimizer("policy", self.optimized_parameters())
         self._stream = new_stream(self.seed_for("draws"))
-        self._is_spent = True
 
     def configure(self) -> None:
         super().configure()
@@ -71,33 +70,37 @@ class OnPolicyAgent(Agent):
             group["params"] = [weights for weights in group["params"] if weights not in set(critic)]
             optimizer.add_param_group({"params": critic, "setting": "critic_learning_rate"})
         if self._sampler and self._sampler.buffer is None:
-            self._new_rollout()
+            self._new_rollout(settings.n_steps)
 
-    def _new_rollout(self) -> None:
+    def _new_rollout(self, length: int) -> None:
         spaces = self.observation_space, self.action_space
-        self.rollout = Rollout(self.settings.n_steps, *spaces, self.n_envs, self.policy.extras(), self._stream)
-        self.sampler.buffer, self._is_spent = self.rollout.store, True
+        self.rollout = Rollout(length, *spaces, self.n_envs, self.policy.extras(), self._stream)
+        self.sampler.buffer = self.rollout.store
 
-    def restart(self) -> None:
-        super().restart()
-        self._is_spent = True
+    def start_rollout(self) -> None:
+        super().start_rollout()
+        if self.rollout.store.length != self.settings.n_steps:
+            self._new_rollout(self.settings.n_steps)
+        self.rollout.store.clear()
 
     def collect(self, on_step: Hook, on_episodes: Hook) -> bool:
-        self.sync()
-        if self._is_spent:
-            if self.rollout.store.length != self.settings.n_steps:
-                self._new_rollout()
-            self.rollout.store.clear()
-            self._is_spent = False
         store = self.rollout.store
-        while (missing := store.length - store.written) > 0:  # a processor may hold steps back
-            if self.sampler.collect(missing, None, on_step, on_episodes) < missing or self.is_stopping:
-                break
+        self.sampler.collect(store.length - store.written, None, on_step, on_episodes)
         return store.written == store.length
 
-    def train(self) -> None:
-        self.sync()
-        self._is_spent = True
+    def position(self) -> dict[str, Any]:
+        store = self.rollout.store
+        return {"stream": self._stream} | (
+            {"length": store.length, "store": store.state_dict()} if self.in_rollout else {}
+        )
+
+    def take_position(self, position: dict[str, Any]) -> None:
+        self._stream[:] = position["stream"]
+        if self.in_rollout:
+            self._new_rollout(position["length"])
+            self.rollout.store.load_state_dict(position["store"])
+
+    def train(self, first_step: int) -> None:
         if len(self.rollout.store):
             numbers = self.numbers
             self.rollout.estimate_advantages(self._appraise, numbers["gamma"], numbers["gae_lambda"])
@@ -112,7 +115,7 @@ class OnPolicyAgent(Agent):
 
     def train_statistics(self) -> dict[str, float]:
         statistics = super().train_statistics()
-        if self.n_updates and self._is_spent and len(self.rollout.store):
+        if self.n_updates and not self.in_rollout and len(self.rollout.store):
             statistics["explained_variance"] = self.rollout.explained_variance()
         if hasattr(self.policy, "log_std"):
             statistics["std"] = self.policy.log_std.detach().exp().mean().item()

@@ -1,12 +1,13 @@
 """The only code that steps environments."""
 
-import numbers
+import math
 import time
 from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from paceline import engine
 from paceline.envs import EnvLike, make_envs
@@ -16,8 +17,9 @@ from paceline.experience import Replay, Transition
 from paceline.experience.store import Store, table
 from paceline.policies import Policy
 from paceline.reporting.episodes import Episode, Tally
-from paceline.spaces import require_same
-from paceline.training.actors import make_actor
+from paceline.spaces import map_tree, require_same
+from paceline.training.actors import StatisticsTracker, make_actor
+from paceline.training.inspection import find_non_finite, numbers_in
 
 
 class StepProcessor:
@@ -69,7 +71,10 @@ class Sampler:
         self.tally = Tally(recent=deque(maxlen=history))
         self.info_interval = info_interval
         self.info_records: deque[InfoRecord] = deque(maxlen=history)
-        self.before_acting: Callable[[], None] | None = None
+        self.tracker: StatisticsTracker | None = None
+        self.on_episode_start: Callable[[int, Any], None] | None = None
+        self.pause_at = math.inf
+        """`collect` returns once the tally has reached this many steps."""
         self.generator = engine.Generator(seed)
         self._deterministic, self._eager = deterministic, eager
         # Hashed, so that the envs of neighbouring seeds share no stream.
@@ -105,7 +110,8 @@ class Sampler:
             require_same("env's action", envs.action_space, policy.action_space)
             extras = policy.extras()
         self.live.extras = {name: np.zeros((envs.num_envs, *shape), dtype) for name, (shape, dtype) in extras.items()}
-        self.act = make_actor(policy, envs, self.live, self._deterministic, generator=self.generator, eager=self._eager)
+        self._actor = make_actor(policy, envs, self.live, self._deterministic, self.generator, self._eager)
+        self.act = self._actor.act
         self._policy = policy
         self._connect()
 
@@ -176,10 +182,12 @@ class Sampler:
         """Drops the open episodes. The envs reset before the next step, and are seeded only the first time."""
         self._needs_reset = True
 
+    def _cut(self, envs: list[int] | None = None) -> None:
+        if isinstance(store := getattr(self._buffer, "store", self._buffer), Store):
+            store.cut(envs)
+
     def _reset_now(self) -> None:
-        store = getattr(self._buffer, "store", self._buffer)
-        if isinstance(store, Store):
-            store.cut()
+        self._cut()
         self.envs.reset(self._env_seed)
         self._returns[:], self._lengths[:] = 0, 0
         self._env_seed, self._needs_reset = None, False
@@ -206,17 +214,19 @@ class Sampler:
             raise SettingError("collect needs a number of steps or of episodes.")
         envs, tally, live, clock = self.envs, self.tally, self.live, time.perf_counter
         counting = envs.reward, envs.stepped, live.reward, self._returns, self._lengths, self._floats
-        last_episode = tally.episodes + episodes if episodes is not None else np.inf
+        last_episode = tally.episodes + episodes if episodes is not None else math.inf
         taken, first_step, start = 0, tally.steps, clock()
         try:
-            while (steps is None or taken < steps) and tally.episodes < last_episode:
+            while (steps is None or taken < steps) and tally.episodes < last_episode and tally.steps < self.pause_at:
                 if self._needs_reset:
                     self._reset_now()
                 self._needs_reset = True  # unless the step gets to its end
                 for target, source in self._observations:
                     target[...] = source
-                if self.before_acting:
-                    self.before_acting()
+                if self.on_episode_start:
+                    self._announce_episodes(self.on_episode_start)
+                if self.tracker:
+                    self.tracker.track()
                 self.act()
                 ended = envs.step(live.action)
                 if (count := self._count_step(*counting)) < 0:
@@ -240,12 +250,15 @@ class Sampler:
             self._timed_steps += tally.steps - first_step
         return taken
 
+    def _announce_episodes(self, listener: Callable[[int, Any], None]) -> None:
+        for env in np.flatnonzero((self._lengths == 0) & ~self.envs.only_resetting).tolist():
+            listener(env, map_tree(lambda part: part[env].copy(), self.live.observation))  # noqa: B023
+
     def _finish_episode(self, env: int) -> Episode:
         success = self.envs.info(env).get("is_success")
         success = None if success is None else bool(success)
-        episode = Episode(
-            self._returns.item(env), self._lengths.item(env), env, self.envs.terminated.item(env), success
-        )
+        ends = self.envs.terminated.item(env), self.envs.truncated.item(env)
+        episode = Episode(self._returns.item(env), self._lengths.item(env), env, *ends, success)
         self._returns[env] = self._lengths[env] = 0
         self.tally.episodes += 1
         self.tally.recent.append(episode)
@@ -253,33 +266,46 @@ class Sampler:
 
     def _record_infos(self) -> None:
         for env in np.flatnonzero(self.envs.stepped).tolist():
-            self.info_records.append(InfoRecord(self.tally.steps, env, _numbers_in(self.envs.info(env))))
+            self.info_records.append(InfoRecord(self.tally.steps, env, numbers_in(self.envs.info(env))))
 
     def _refuse_non_finite(self, after_reset: bool) -> None:
-        envs, layout = self.envs, self.envs.observation_layout
-        suspects = [("on reset", *item) for item in zip(layout.leaves, layout.flatten(envs.observation), strict=True)]
-        if not after_reset:
-            stepped = [
-                *zip(layout.leaves, layout.flatten(envs.next_observation), strict=True),
-                ("reward", self.live.reward),
-            ]
-            suspects = [("", *item) for item in stepped] + suspects
-        for when, name, array in suspects:
-            if len(bad := np.argwhere(~np.isfinite(array))):
-                env, *position = bad[0].tolist()
-                when = when or f"at step {self._lengths[env]} of its episode"
-                self._needs_reset = True
-                raise EnvError(
-                    f"{envs.name} (env {env}) gave {array[env, *position]} in {name}{position or ''} {when}, after "
-                    f"{self.tally.steps:,} steps in all. Nothing was learned from it. Make the env give finite numbers."
-                )
+        if complaint := find_non_finite(self.envs, None if after_reset else self.live.reward, self._lengths):
+            self._needs_reset = True
+            raise EnvError(
+                f"{complaint}, after {self.tally.steps:,} steps in all. Nothing was learned from it. "
+                "Make the env give finite numbers."
+            )
 
+    def state_dict(self) -> dict[str, Any]:
+        """What `load_state_dict` needs to go on with the open episodes."""
+        state = {"generator": self.generator.state_dict(), "env_seed": self._env_seed}
+        if self._needs_reset:
+            return state
+        arrays = {name: array.copy() for name, array in self._arrays().items()}
+        return state | {"envs": self.envs.snapshot(), "arrays": arrays}
 
-def _numbers_in(info: dict[str, Any], prefix: str = "") -> dict[str, float]:
-    found: dict[str, float] = {}
-    for key, value in info.items():
-        if isinstance(value, dict):
-            found |= _numbers_in(value, f"{prefix}{key}/")
-        elif isinstance(value[()] if isinstance(value, np.ndarray) else value, numbers.Real | np.bool_):
-            found[f"{prefix}{key}"] = float(value)
-    return found
+    def load_state_dict(self, state: dict[str, Any]) -> list[int]:
+        """Gives the envs whose episode couldn't be repeated. Theirs are cut, and they start anew."""
+        self.generator.load_state_dict(map_tree(torch.as_tensor, state["generator"]))
+        self._needs_reset, envs = True, self.envs
+        if "arrays" not in state:
+            self._env_seed = state["env_seed"]
+            return []
+        if len(state["envs"] or ()) != envs.num_envs or envs.snapshot() is None:
+            return list(range(envs.num_envs))
+        lost = [env for env, restored in enumerate(envs.restore(state["envs"])) if not restored]
+        for name, array in self._arrays().items():
+            saved = state["arrays"].get(name)
+            array[...] = saved if np.shape(saved) == array.shape else 0
+            array[lost] = 0
+        self._cut(lost)
+        self._env_seed, self._needs_reset = None, False
+        return lost
+
+    def _arrays(self) -> dict[str, np.ndarray]:
+        """All that passes from one step to the next, besides the observation. Each has a row for each env."""
+        envs = self.envs
+        flags = {"terminated": envs.terminated, "truncated": envs.truncated, "stepped": envs.stepped}
+        memory = {f"carry.{name}": part.numpy() for name, part in self._actor.carry.items()}
+        memory |= {"discounted_returns": self.tracker.returns.numpy()} if self.tracker else {}
+        return {"returns": self._returns, "lengths": self._lengths, "reward": self.live.reward, **flags, **memory}

@@ -1,5 +1,6 @@
 """An algorithm's settings: one dataclass that gives its keywords, defaults, checks, saved form and repr."""
 
+import contextlib
 import dataclasses
 import functools
 import os
@@ -67,15 +68,17 @@ class Settings:
         """Those that differ from their defaults."""
         return {f.name: value for f in dataclasses.fields(self) if (value := getattr(self, f.name)) != f.default}
 
+    def functions(self) -> list[str]:
+        """The settings that are a user's function."""
+        values = {name: getattr(self, name) for name, kind in self.kinds().items() if kind.varies}
+        return [name for name, value in values.items() if callable(value) and not isinstance(value, Schedule)]
+
     def encode(self) -> dict[str, Any]:
         """As plain data. A schedule function becomes a table."""
         values = {name: os.fspath(x) if isinstance(x, os.PathLike) else x for name, x in vars(self).items()}
-        for name, kind in self.kinds().items():
-            if kind.varies and callable(values[name]) and not isinstance(values[name], Schedule):
-                try:
-                    values[name] = Schedule.tabulate(values[name])
-                except (ArithmeticError, ValueError):
-                    continue  # saved by description only, and loading asks for it
+        for name in self.functions():
+            with contextlib.suppress(ArithmeticError, ValueError):  # then it is only described, and loading asks for it
+                values[name] = Schedule.tabulate(values[name])
         return recipes.encode(values)
 
     def __repr__(self) -> str:

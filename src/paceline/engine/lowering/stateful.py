@@ -4,6 +4,7 @@ from paceline.engine.codes import Kernel
 from paceline.engine.lowering.algebra import Array, float32_only
 from paceline.engine.lowering.rules import lowers
 from paceline.engine.program import Instruction, Unsupported
+from paceline.errors import DivergedError
 
 
 def _flat_floats(*arrays: Array) -> None:
@@ -35,5 +36,5 @@ def rmsprop(weights: Array, squares: Array, step: Array, grads: Array, settings:
 
 @lowers("paceline.require")
 def require(condition: Array, message: str) -> Instruction:
-    inputs, error = condition.contiguous(), (ValueError, message)
+    inputs, error = condition.contiguous(), (DivergedError, message)
     return Instruction(Kernel.REQUIRE, [], [inputs], [condition.size], essential=True, error=error)

@@ -1,0 +1,21 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from paceline.cli import options
+
+
+def resume(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="The run's folder.")],
+    steps: Annotated[str | None, options.count("A new total of steps, counted from the start of the run.")] = None,
+    allow: options.Allowed = None,
+    quiet: options.Quiet = False,
+) -> None:
+    """Continue a run from its newest checkpoint, as if it had never stopped."""
+    from paceline import experiments
+
+    options.import_modules(allow)
+    with options.resumable(run):
+        agent = experiments.resume(run, total_timesteps=steps, progress_bar=not quiet)
+    options.report_ending(agent, run)

@@ -1,0 +1,43 @@
+"""The states of Python's and NumPy's random generators, as data that a file can hold."""
+
+import random
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+_KINDS = (np.random.Generator, np.random.RandomState, random.Random)
+GLOBALS: dict[str, Any] = {"numpy.random": np.random, "random": random}
+
+
+def generators_of(env: gym.Env) -> dict[str, Any]:
+    """Those that the env or its spaces keep as attributes."""
+    inner = env.unwrapped
+    owners = {"": inner, "observation_space.": inner.observation_space, "action_space.": inner.action_space}
+    return {
+        prefix + name: value
+        for prefix, owner in owners.items()
+        for name, value in vars(owner).items()
+        if isinstance(value, _KINDS)
+    }
+
+
+def get_states(generators: dict[str, Any]) -> dict[str, Any]:
+    return {name: _get_state(generator) for name, generator in generators.items()}
+
+
+def set_states(generators: dict[str, Any], states: dict[str, Any]) -> None:
+    for name in generators.keys() & states.keys():
+        generator, state = generators[name], states[name]
+        if isinstance(generator, np.random.Generator):
+            generator.bit_generator.state = state
+        elif hasattr(generator, "set_state"):
+            generator.set_state(state)
+        else:
+            generator.setstate((state[0], tuple(state[1]), state[2]))
+
+
+def _get_state(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.get_state(legacy=False) if hasattr(generator, "get_state") else generator.getstate()

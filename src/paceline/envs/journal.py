@@ -1,0 +1,57 @@
+"""Brings an env back to the middle of an episode without pickle: the same reset, then the same actions."""
+
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from paceline.envs import generators
+
+MAX_ACTION_BYTES = 8 * 2**20
+"""An episode with more actions than this, for one env, is not kept, and is cut on resuming."""
+
+
+class Journal:
+    """How one env's open episode began, and the actions since."""
+
+    def __init__(self, env: gym.Env, owns_global_generators: bool) -> None:
+        self._env, self._owns_globals = env, owns_global_generators
+        self._seed: int | None = None
+        self._states: dict[str, Any] = {}
+        self.actions = bytearray()
+
+    def before_reset(self, seed: int | None) -> None:
+        self._env.unwrapped.np_random  # noqa: B018 (made on first use, which must not be within the reset)
+        self._seed, self._states = seed, generators.get_states(self._generators())
+        self.actions.clear()
+
+    def _generators(self) -> dict[str, Any]:
+        return generators.generators_of(self._env) | (generators.GLOBALS if self._owns_globals else {})
+
+    def _wrappers(self) -> list[Any]:
+        """Paceline's own wrappers that count episodes."""
+        layers, env = [], self._env
+        while isinstance(env, gym.Wrapper):
+            layers.append(env)
+            env = env.env
+        return [
+            layer for layer in layers if type(layer).__module__.startswith("paceline.") and hasattr(layer, "state_dict")
+        ]
+
+    def state_dict(self) -> dict[str, Any]:
+        is_whole = len(self.actions) < MAX_ACTION_BYTES
+        return {
+            "seed": self._seed,
+            "generators": self._states,
+            "actions": np.frombuffer(bytes(self.actions), np.uint8) if is_whole else None,
+            "wrappers": [wrapper.state_dict() for wrapper in self._wrappers()],
+        }
+
+    def rewind(self, state: dict[str, Any]) -> None:
+        """Prepares the env, so that its next reset with the saved seed is the one that began the episode."""
+        self._env.reset(seed=0)  # some envs make their generators only then
+        for space in (self._env.unwrapped.observation_space, self._env.unwrapped.action_space):
+            space.np_random  # noqa: B018
+        generators.set_states(self._generators(), state["generators"])
+        for wrapper, saved in zip(self._wrappers(), state["wrappers"], strict=False):
+            wrapper.load_state_dict(saved)

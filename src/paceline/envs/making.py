@@ -1,0 +1,79 @@
+"""Whatever a user calls an environment, as one batch."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.vector import SyncVectorEnv, VectorEnv
+
+from paceline.envs.protocol import Envs
+from paceline.envs.serial import SerialEnvs
+from paceline.envs.vector import VectorEnvs
+from paceline.errors import EnvError, MissingExtraError, SettingError, suggest
+
+EnvLike = str | gym.Env | VectorEnv | Envs | Callable[[], Any] | Sequence[Any]
+
+
+def make_envs(env: EnvLike, n_envs: int | None = None, **env_kwargs: Any) -> Envs:
+    """A batch from an id, a factory, an env, a list of those, or a Gymnasium vector env.
+
+    An id or a factory is made `n_envs` times, with `env_kwargs`.
+    """
+    if isinstance(env, str) or (callable(env) and not isinstance(env, gym.Env | VectorEnv)):
+        if n_envs is not None and n_envs < 1:
+            raise SettingError(f"n_envs must be at least 1, not {n_envs}.")
+        first = make_one(env, env_kwargs)
+        if isinstance(first, gym.Env):
+            return SerialEnvs([first, *(make_one(env, env_kwargs) for _ in range((n_envs or 1) - 1))])
+        envs = _adapt(first)
+    elif env_kwargs:
+        raise SettingError(f"Arguments for the env ({', '.join(env_kwargs)}) need an id or a factory, not an env.")
+    else:
+        envs = _adapt(env)
+    if n_envs not in (None, envs.num_envs):
+        raise SettingError(
+            f"n_envs is {n_envs}, but {envs.name} is a batch of {envs.num_envs}. Pass an id or a factory."
+        )
+    return envs
+
+
+def _adapt(env: Any) -> Envs:
+    if isinstance(env, Envs):
+        return env
+    if type(env) is SyncVectorEnv:  # stepping its envs ourselves is faster, and wastes no step on a reset
+        return SerialEnvs(env.envs)
+    if isinstance(env, VectorEnv):
+        return VectorEnvs(env)
+    parts = env if isinstance(env, list | tuple) else [env]
+    envs = [make_one(part) if isinstance(part, str) or callable(part) else part for part in parts]
+    if not envs or not all(isinstance(each, gym.Env) for each in envs):
+        raise EnvError(
+            f"{env!r:.100} is not an environment. Pass an id, a gymnasium.Env, a function that makes one, "
+            "or a gymnasium.vector.VectorEnv."
+        )
+    return SerialEnvs(envs)
+
+
+def make_one(source: Any, kwargs: dict[str, Any] | None = None) -> Any:
+    kwargs = kwargs or {}
+    if not isinstance(source, str):
+        return source(**kwargs)
+    try:
+        return gym.make(source, **kwargs)
+    except gym.error.DependencyNotInstalled as error:
+        for extra in ("box2d", "mujoco"):
+            if extra in str(error).lower():
+                raise MissingExtraError(source, extra) from error
+        raise EnvError(f"{source} can't be made: {error}") from error
+    except gym.error.Error as error:
+        hint = suggest(source, gym.registry) or "gymnasium.pprint_registry() lists those that are registered."
+        reason = f"There is no environment {source!r}. {hint}" if source not in gym.registry else str(error)
+        raise EnvError(reason) from error
+    except ImportError as error:
+        raise EnvError(f"{source} can't be made: {error}") from error
+    except TypeError as error:
+        if not kwargs:
+            raise
+        raise EnvError(
+            f"{source} can't be made with {kwargs}: {str(error).partition(' was raised from')[0]}"
+        ) from error

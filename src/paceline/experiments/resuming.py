@@ -1,0 +1,104 @@
+"""Continues a run from its newest checkpoint."""
+
+import dataclasses
+import os
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from paceline import algorithms, archive  # noqa: F401 (a file's algorithm is found among those already defined)
+from paceline.envs import EnvLike
+from paceline.errors import EnvError, FileError, SettingError
+from paceline.experiments.env_plan import EnvPlan
+from paceline.training import Agent, Callback, Evaluator, RunFolder, model_file
+from paceline.training.callbacks import as_callbacks
+from paceline.training.checkpoints import warn_of_other_numerics
+from paceline.training.kinds import Whole
+from paceline.training.settings import convert
+
+
+def resume(
+    path: str | os.PathLike[str],
+    env: EnvLike | None = None,
+    *,
+    total_timesteps: float | str | None = None,
+    eval_env: EnvLike | None = None,
+    callback: Callback | Sequence[Callback] | None = None,
+    progress_bar: bool = False,
+    **overrides: Any,
+) -> Agent:
+    """Trains on to the end of the run's budget, as if it had never stopped, and gives the agent.
+
+    Args:
+        env, eval_env: Needed where an id and plain arguments don't make them.
+        total_timesteps: A new total, counted from the start of the run. Schedules stretch to it.
+        callback: The run's callbacks, made anew. Each gets back what its `state_dict` gave.
+        overrides: Replace saved settings, such as a schedule function, which was saved as a table.
+    """
+    if not Path(path, "checkpoints").is_dir():
+        raise FileError(f"{path} has no checkpoint to resume from. Give the folder of a run.")
+    finder = RunFolder(path)
+    finder.acquire()
+    try:
+        file, content = finder.checkpoints.read_newest()
+        with archive.blaming(file):
+            run, agent = content["run"], model_file.build(Agent, file, content, overrides)
+            folder = RunFolder(path, **run["folder"])
+            folder.lock, folder.notes = finder.lock, run["notes"]
+            if total_timesteps is not None:
+                _extend(agent, convert("steps", total_timesteps, Whole(1)))
+            callbacks = _callbacks(as_callbacks(callback), run, eval_env)
+            plan = None if env is not None else _plan(content["env"], "env", agent.n_envs, run["notes"].get("env", {}))
+        agent.set_env(plan.make(Path(path)) if plan else env)
+        with archive.blaming(file):
+            if "replay" in content:
+                agent.replay_buffer.restore_from(content.pop("replay"))
+            agent.last_run = Path(path).resolve(), run["rows"]
+            warn_of_other_numerics(content["numerics"], agent)
+            if tables := sorted(set(content["tabulated"]) - set(overrides)):
+                warnings.warn(
+                    f"{', '.join(tables)} follows a table of its function. Pass it again to be exact.", stacklevel=2
+                )
+        try:
+            return agent.learn(None, [*callbacks, folder], run["log_interval"], None, False, progress_bar)
+        finally:
+            if plan:
+                agent.sampler.envs.close()
+    finally:
+        finder.lock.release()
+
+
+def _extend(agent: Agent, steps: int) -> None:
+    if steps < agent.num_timesteps:
+        raise SettingError(
+            f"The run has taken {agent.num_timesteps:,} steps already. Give a larger total, not {steps:,}."
+        )
+    agent.budget = dataclasses.replace(agent.budget, steps=steps, episodes=float("inf"))
+
+
+def _plan(recipe: Any, argument: str, n_envs: int, options: dict[str, Any]) -> EnvPlan:
+    if not recipe:
+        raise EnvError(
+            f"The checkpoint can't say how to make the run's {argument}. Call paceline.resume(run, {argument}=...)."
+        )
+    return EnvPlan.from_file(recipe, n_envs=n_envs, **options)
+
+
+def _callbacks(given: list[Callback], run: dict[str, Any], eval_env: EnvLike | None) -> list[Callback]:
+    unmatched = list(given)
+    for name, state in run["callbacks"]:
+        if match := next((each for each in unmatched if type(each).__qualname__ == name), None):
+            match.load_state_dict(state)
+            unmatched.remove(match)
+        else:
+            warnings.warn(
+                f"The run had a {name} callback, and goes on without. Pass one to paceline.resume.", stacklevel=3
+            )
+    saved = run["evaluator"]
+    if not saved or any(isinstance(each, Evaluator) for each in given):
+        return given
+    if eval_env is None:
+        recipe = saved["env"]
+        eval_env = _plan(recipe, "eval_env", recipe and recipe["n_envs"], {}).make
+    return [*given, Evaluator(eval_env, **saved["options"])]

@@ -1,0 +1,143 @@
+"""Evaluation at intervals during training."""
+
+import io
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from paceline import archive
+from paceline.envs import EnvLike, Envs, make_envs
+from paceline.errors import SettingError
+from paceline.policies import Policy
+from paceline.spaces import require_same
+from paceline.training.callbacks import Callback
+from paceline.training.evaluation import evaluate, global_generators_set_aside
+from paceline.training.kinds import NONE, Either, Whole
+from paceline.training.settings import convert
+
+DEFAULT = "default"
+
+
+@dataclass(frozen=True)
+class Variant:
+    """Another way to evaluate. What it leaves out is as in the default one."""
+
+    env: EnvLike | None = None
+    policy: Callable[[Policy], Any] | None = None
+    """Makes what is to act from the agent's policy, which it must not change."""
+    deterministic: bool | None = None
+
+
+class Evaluator(Callback):
+    """Every `interval` steps, plays `episodes` on envs of its own, and adds a row to `agent.evaluations`.
+
+    Args:
+        variants: Each is scored as well, in a series under its name.
+        stop_at_return: Ends training when the default variant's mean return reaches this.
+        patience: Ends training after so many evaluations without a gain of more than `min_gain`.
+        best_model_path: Where the best model so far goes. By default that is the run's folder, or
+            else memory. `agent.best_model` is what to load.
+    """
+
+    def __init__(
+        self,
+        env: EnvLike,
+        interval: int | str = 10_000,
+        episodes: int | str = 10,
+        *,
+        deterministic: bool = True,
+        variants: Mapping[str, Variant] | None = None,
+        max_episode_steps: int = 100_000,
+        render: bool = False,
+        stop_at_return: float | None = None,
+        patience: int | str | None = None,
+        min_gain: float = 0.0,
+        best_model_path: str | Path | None = None,
+    ) -> None:
+        self.interval = convert("eval_freq", interval, Whole(1))
+        self._episodes = convert("n_eval_episodes", episodes, Whole(1))
+        self._max_steps = convert("max_episode_steps", max_episode_steps, Whole(1))
+        self._patience = convert("patience", patience, Either(NONE, Whole(1)))
+        if DEFAULT in (variants or {}):
+            raise SettingError(f"{DEFAULT!r} is the name of the plain evaluation. Give the variant another.")
+        self._variants = {DEFAULT: Variant(env), **(variants or {})}
+        self._deterministic, self._render = deterministic, render
+        self._threshold, self._min_gain = stop_at_return, min_gain
+        self.best_model_path = best_model_path
+        self._envs: dict[str, Envs] = {}
+
+    def options(self) -> dict[str, Any]:
+        """The arguments from which a resumed run makes this evaluator again, as far as they are plain data."""
+        return {
+            "interval": self.interval,
+            "episodes": self._episodes,
+            "deterministic": self._deterministic,
+            "max_episode_steps": self._max_steps,
+            "stop_at_return": self._threshold,
+            "patience": self._patience,
+            "min_gain": self._min_gain,
+        }
+
+    @property
+    def env_recipe(self) -> dict[str, Any] | None:
+        """None unless the evaluator can be made again from its `options` and this."""
+        envs = self._envs[DEFAULT]
+        return envs.recipe | {"n_envs": envs.num_envs} if envs.recipe and len(self._variants) == 1 else None
+
+    def on_training_start(self, agent: Any) -> None:
+        with global_generators_set_aside(0):
+            self._envs = {name: make_envs(v.env) for name, v in self._variants.items() if v.env is not None}
+        for name, envs in self._envs.items():
+            if _sources(envs) & _sources(agent.env):
+                raise SettingError("Evaluation needs envs of its own, or it would disturb training's episodes.")
+            if self._variants[name].policy is None:
+                require_same("evaluation env's observation", envs.observation_space, agent.observation_space)
+                require_same("evaluation env's action", envs.action_space, agent.action_space)
+
+    def on_interval(self, agent: Any) -> None:
+        step, seconds, results = agent.num_timesteps, round(agent.seconds, 3), {}
+        seed = int(agent.seed_for("evaluation", step).generate_state(1)[0])
+        for name, variant in self._variants.items():
+            results[name] = result = evaluate(
+                agent if variant.policy is None else variant.policy(agent.policy),
+                self._envs.get(name, self._envs[DEFAULT]),
+                self._episodes,
+                deterministic=self._deterministic if variant.deterministic is None else variant.deterministic,
+                seed=seed,
+                max_episode_steps=self._max_steps,
+                render=self._render,
+            )
+            agent.evaluations.append({"step": step, "seconds": seconds, "variant": name, **result.summary()})
+            group = "eval" if name == DEFAULT else f"eval/{name}"
+            scores = {
+                "mean_reward": result.mean_return,
+                "mean_ep_length": result.mean_length,
+                "success_rate": result.success_rate,
+            }
+            for key, value in scores.items():
+                if value is not None:
+                    agent.logger.record(f"{group}/{key}", value)
+        self._judge(agent, [row["mean_return"] for row in agent.evaluations if row["variant"] == DEFAULT])
+        agent.loop.evaluated(results)
+
+    def _judge(self, agent: Any, series: list[float]) -> None:
+        if len(series) == 1 or series[-1] > max(series[:-1]):
+            file: archive.File = io.BytesIO() if self.best_model_path is None else self.best_model_path
+            agent.save(file)
+            agent.best_model = file
+        if self._threshold is not None and series[-1] >= self._threshold:
+            agent.stop(f"the mean return reached {self._threshold:g}")
+        waited = self._patience or len(series)
+        if len(series) > waited and max(series[-waited:]) <= max(series[:-waited]) + self._min_gain:
+            agent.stop(f"the last {waited} evaluations brought no gain")
+
+    def on_training_end(self, agent: Any) -> None:
+        for name, envs in self._envs.items():
+            if isinstance(self._variants[name].env, str):
+                envs.close()
+
+
+def _sources(envs: Any) -> set[int]:
+    """The identities of the objects that a batch steps."""
+    return {id(getattr(env, "unwrapped", env)) for env in getattr(envs, "envs", [getattr(envs, "env", envs)])}
