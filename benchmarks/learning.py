@@ -2,7 +2,7 @@
 
     python benchmarks/learning.py                 train whatever is missing, then print the table
     python benchmarks/learning.py --only ppo/Hop  only the cells whose algorithm/env holds this text
-    python benchmarks/learning.py --sb3           train SB3 too, where our median is over 10% worse
+    python benchmarks/learning.py --sb3 [SEEDS]   train SB3 too, where our median is over 10% worse
     python benchmarks/learning.py --report        train nothing; with --plot FILE, draw the curves
 
 Each run uses one core and leaves one file in --out, so the command can be stopped and started
@@ -42,6 +42,19 @@ PUBLISHED = {
 LONG = {"ddpg/MountainCarContinuous-v0", "td3/MountainCarContinuous-v0", "qrdqn/LunarLander-v3"}
 LONG |= {f"{name}/{env}" for name in ("td3", "sac", "tqc") for env in ("HalfCheetah-v5", "Hopper-v5")}
 
+ZOO_HOPPER = {
+    "n_steps": 512,
+    "batch_size": 32,
+    "n_epochs": 5,
+    "learning_rate": 9.80828e-5,
+    "gamma": 0.999,
+    "gae_lambda": 0.99,
+    "ent_coef": 0.00229519,
+    "vf_coef": 0.835671,
+    "max_grad_norm": 0.7,
+    "policy_kwargs": {"net_arch": [256, 256], "activation_fn": torch.nn.ReLU, "log_std_init": -2, "ortho_init": False},
+}
+
 
 class Cell(NamedTuple):
     algorithm: str
@@ -70,6 +83,7 @@ CELLS = [
         for algorithm, published in zip(ALGORITHMS, row, strict=True)
         if published is not None
     ),
+    Cell("ppo", "Hopper-v5", 2410, "Zoo's settings", ZOO_HOPPER),
     Cell("sac", "HalfCheetah-v5", None, "300k", {"steps": 300_000}, seeds=1),
     Cell("sac", "CartPole-v1", None, "discrete"),
     Cell("droq", "Pendulum-v1", None),
@@ -104,13 +118,13 @@ def train(cell: Cell, library: str, seed: int) -> dict[str, Any]:
     return result | {"steps": run.steps, "cpu_seconds": seconds, "curve": curve}
 
 
-def train_missing(cell: Cell, library: str, folder: Path) -> None:
+def train_missing(cell: Cell, library: str, folder: Path, seeds: int = 3) -> None:
     try:
         gym.make(cell.env).reset()
     except Exception as error:
         print(f"{cell.name}: skipped, since the env doesn't run here ({error!r:.150})")
         return
-    for seed in range(cell.seeds):
+    for seed in range(min(cell.seeds, seeds)):
         file = cell.file(folder, library, seed)
         try:
             with filelock.FileLock(f"{file}.lock", blocking=False):
@@ -172,7 +186,10 @@ def plot(cells: list[Cell], folder: Path, file: Path) -> None:
             curves = [np.array(result["curve"]).T for result in cell.results(folder)]
             steps = curves[0][0]
             low, middle, high = np.percentile([np.interp(steps, *curve) for curve in curves], [0, 50, 100], axis=0)
-            style = {"color": colours[cell.algorithm], "linestyle": "--" if cell.variant == "plain replay" else "-"}
+            style = {
+                "color": colours[cell.algorithm],
+                "linestyle": "--" if cell.variant in ("plain replay", "Zoo's settings") else "-",
+            }
             axes.plot(steps, middle, label=f"{cell.algorithm} {cell.variant}".strip(), **style)
             axes.fill_between(steps, low, high, color=style["color"], alpha=0.15, linewidth=0)
         axes.set_xscale("log")
@@ -185,7 +202,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--out", type=Path, default=Path("runs/learning"))
     parser.add_argument("--only", nargs="+", default=[], metavar="TEXT")
-    parser.add_argument("--sb3", action="store_true")
+    parser.add_argument("--sb3", type=int, nargs="?", const=3, metavar="SEEDS")
     parser.add_argument("--report", action="store_true")
     parser.add_argument("--plot", type=Path, metavar="FILE")
     args = parser.parse_args()
@@ -197,7 +214,7 @@ def main() -> None:
         if cell.name not in LONG or cell.name in args.only:
             train_missing(cell, "paceline", args.out)
         if args.sb3 and falls_short(cell, args.out):
-            train_missing(cell, "sb3", args.out)
+            train_missing(cell, "sb3", args.out, args.sb3)
     print_table(cells, args.out)
     if args.plot:
         plot(cells, args.out, args.plot)

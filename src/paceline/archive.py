@@ -138,6 +138,12 @@ def atomic_writer(path: Path) -> Iterator[IO[bytes]]:
             os.close(folder)
 
 
+def remove_leftovers(folder: Path) -> None:
+    """Deletes what `atomic_writer` had begun when its process was killed. Nothing may be writing there."""
+    for leftover in folder.glob(f".*.{'[0-9a-f]' * 8}.tmp"):
+        leftover.unlink()
+
+
 def _with_zip(path: str | os.PathLike[str]) -> Path:
     return Path(f"{os.fspath(path)}.zip")
 

@@ -63,9 +63,8 @@ def test_workers_train_and_resume_exactly_as_serial_envs(tmp_path):
     small(PPO, envs := WorkerEnvs("CartPole-v1", n_envs=3, n_workers=2)).learn(192, out=tmp_path)
     assert envs.method("compute_reward") is None
     envs.close()
-    assert torch.equal(
-        weights(resume(tmp_path, envs := WorkerEnvs("CartPole-v1", 3, 1), total_timesteps=384)), expected
-    )
+    envs = WorkerEnvs("CartPole-v1", n_envs=3, n_workers=1)
+    assert torch.equal(weights(resume(tmp_path, envs, total_timesteps=384)), expected)
     envs.close()
 
 

@@ -4,6 +4,9 @@ A slot is `row * n_envs + env`. A table has a line for each column: its address,
 that the kernel names, and the bytes in one slot.
 """
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 
 from paceline.engine.codes import SPLITMIX
@@ -18,8 +21,8 @@ _INTS, _TABLE, _FLAGS, _FLOATS = "int64[::1]", "int64[:, ::1]", "boolean[::1]", 
 _LINKS, _STREAM, _DOUBLES = "int32[::1]", "uint64[::1]", "float64[::1]"
 
 
-def _compile(result: str, *arguments: str):  # type: ignore[no-untyped-def]  # noqa: ANN202
-    return lambda function: compiled(function, f"{result}({', '.join(arguments)})")
+def _compile(result: str, *arguments: str, announce: str = "") -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    return lambda function: compiled(function, f"{result}({', '.join(arguments)})", announce)
 
 
 @inline
@@ -30,7 +33,7 @@ def _same_bytes(a: int, b: int, count: int) -> bool:
     return differences == 0
 
 
-@_compile("boolean", _INTS, _LINKS, _LINKS, _FLAGS, _TABLE, _TABLE)
+@_compile("boolean", _INTS, _LINKS, _LINKS, _FLAGS, _TABLE, _TABLE, announce="the kernels that store experience")
 def push(counters: Array, links: Array, free: Array, stepped: Array, observations: Array, others: Array) -> bool:
     """Appends a row. False, with nothing done, if the pool of final observations might run out.
 

@@ -191,6 +191,8 @@ class Agent(Learner):
 
         self.sampler.reset_rate()
         if reset_num_timesteps:
+            if callbacks and isinstance(folder := callbacks[-1], RunFolder):
+                folder.require_usable()  # before the counts are lost
             self.restart()
         else:
             self.carry_on()

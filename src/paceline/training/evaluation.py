@@ -101,7 +101,7 @@ def evaluate(
         if seed is not None:
             stack.enter_context(global_generators_set_aside(seed))
         envs = make_envs(env)
-        if isinstance(env, str):
+        if isinstance(env, str) or callable(env):  # made here
             stack.callback(envs.close)
         sampler = Sampler(envs, policy, seed=seed, deterministic=deterministic, history=0, eager=eager)
         stack.enter_context(engine.steady())

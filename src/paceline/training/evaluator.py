@@ -134,7 +134,7 @@ class Evaluator(Callback):
 
     def on_training_end(self, agent: Any) -> None:
         for name, envs in self._envs.items():
-            if isinstance(self._variants[name].env, str):
+            if isinstance(source := self._variants[name].env, str) or callable(source):  # made here
                 envs.close()
 
 

@@ -94,8 +94,8 @@ class RunFolder(Callback):
 
     def _claim(self, agent: Any) -> dict[str, int]:
         """Gives the rows that each log is to keep."""
-        for leftover in [*self.path.glob(".*.tmp"), *self.checkpoints.folder.glob(".*.tmp")]:
-            leftover.unlink()
+        for folder in (self.path, self.checkpoints.folder):
+            archive.remove_leftovers(folder)
         path, rows = agent.last_run or (None, {})
         if path == self.path.resolve() and max(self.checkpoints.by_step(), default=0) <= agent.num_timesteps:
             return dict(rows)
@@ -111,18 +111,22 @@ class RunFolder(Callback):
         finally:
             self.lock.release()
 
-    def _make_room(self) -> None:
-        if self._has_room and not self.checkpoints.by_step():
+    def require_usable(self) -> None:
+        """For a new run: the folder must be empty, or hold a run that may be overwritten."""
+        is_run = (self.path / "params.json").exists() or bool(self.checkpoints.by_step())
+        if (self._has_room and not is_run) or (self._overwrite and is_run):
             return
-        if self._overwrite:
+        if any(file.is_file() and not file.name.startswith(".") for file in self.path.rglob("*")):
+            cure = "Resume that run, choose another folder, or ask to overwrite" if is_run else "Choose an empty one"
+            raise FileError(f"{self.path} already holds files. {cure}.")
+
+    def _make_room(self) -> None:
+        self.require_usable()
+        if self._overwrite and not self._has_room:
             for name in _OWN_FILES:
                 (self.path / name).unlink(missing_ok=True)
             for name in _OWN_FOLDERS:
                 shutil.rmtree(self.path / name, ignore_errors=True)
-        elif any(file.is_file() and file.name != _LOCK for file in self.path.rglob("*")):
-            raise FileError(
-                f"{self.path} already holds files. Resume that run, choose another folder, or ask to overwrite."
-            )
 
     def _open_logs(self, agent: Any) -> None:
         """Rows from after the checkpoint go, since those steps are about to happen again."""
@@ -175,6 +179,7 @@ class RunFolder(Callback):
             )
         except DivergedError as error:
             raise DivergedError(f"{error}. The last good checkpoint is in {self.checkpoints.folder}.") from None
+        self._has_room = False
         agent.last_run = self.path.resolve(), dict(self._rows)
         agent.save(self.path / "model.zip")
         took = time.monotonic() - start

@@ -180,7 +180,7 @@ class Sampler:
 
     def reset(self) -> None:
         """Drops the open episodes. The envs reset before the next step, and are seeded only the first time."""
-        self._needs_reset = True
+        self._needs_reset, self._lengths[:] = True, 0
 
     def _cut(self, envs: list[int] | None = None) -> None:
         if isinstance(store := getattr(self._buffer, "store", self._buffer), Store):
@@ -280,7 +280,7 @@ class Sampler:
         """What `load_state_dict` needs to go on with the open episodes."""
         state = {"generator": self.generator.state_dict(), "env_seed": self._env_seed}
         if self._needs_reset:
-            return state
+            return state | {"cut": np.flatnonzero(self._lengths).tolist()}
         arrays = {name: array.copy() for name, array in self._arrays().items()}
         return state | {"envs": self.envs.snapshot(), "arrays": arrays}
 
@@ -290,7 +290,7 @@ class Sampler:
         self._needs_reset, envs = True, self.envs
         if "arrays" not in state:
             self._env_seed = state["env_seed"]
-            return []
+            return list(state.get("cut", []))
         if len(state["envs"] or ()) != envs.num_envs or envs.snapshot() is None:
             return list(range(envs.num_envs))
         lost = [env for env, restored in enumerate(envs.restore(state["envs"])) if not restored]
