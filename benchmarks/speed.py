@@ -26,9 +26,9 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "PPO, CartPole, defaults": Case("PPO", "CartPole-v1", {}, 4096, 40_960),
+    "PPO, CartPole, defaults": Case("PPO", "CartPole-v1", {}, 4096, 20_480),
     "SAC, Pendulum, 64x64, batch 100": Case(
-        "SAC", "Pendulum-v1", {"batch_size": 100, "policy_kwargs": {"net_arch": [64, 64]}}, 500, 4500
+        "SAC", "Pendulum-v1", {"batch_size": 100, "policy_kwargs": {"net_arch": [64, 64]}}, 600, 2400
     ),
 }
 CONTENDERS = [("paceline", 1), ("stable_baselines3", 1), ("stable_baselines3", 2)]

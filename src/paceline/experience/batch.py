@@ -32,6 +32,13 @@ class Batch:
     def map(self, function: Callable[[Any], Any]) -> "Batch":
         return Batch(*(map_tree(function, getattr(self, name)) for name in self.__slots__))
 
+    def copy(self) -> "Batch":
+        """Of a batch of arrays. It is `map`, spelt out for the usual spaces because a draw is only microseconds."""
+        if self.extras or type(self.observation) is not np.ndarray or type(self.action) is not np.ndarray:
+            return self.map(np.ndarray.copy)
+        step = self.observation.copy(), self.action.copy(), self.reward.copy(), self.next_observation.copy()
+        return Batch(*step, self.discount.copy(), self.weight.copy(), self.index.copy())
+
 
 class Reader:
     """Fills `arrays`, and `tensors` which shares their memory, from the slots in `arrays.index`."""

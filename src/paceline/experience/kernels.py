@@ -12,7 +12,7 @@ import numpy as np
 from paceline.engine.codes import SPLITMIX
 from paceline.engine.jit import compiled
 from paceline.engine.kernels.copying import copy_item
-from paceline.engine.kernels.memory import inline, pointer
+from paceline.engine.kernels.memory import inline, pointer, prefetch
 from paceline.experience.links import EMPTY, IN_RING
 
 Array = np.ndarray
@@ -80,9 +80,19 @@ def push(counters: Array, links: Array, free: Array, stepped: Array, observation
     return True
 
 
+@inline
+def _prefetch_item(address: int, size: int) -> None:
+    """The start of an item, and of the next: with one env, that is its successor."""
+    for offset in range(0, min(2 * size, 192), 64):
+        prefetch(address + offset)
+
+
 @_compile("void", _INTS, _TABLE)
 def gather(slots: Array, table: Array) -> None:
     """A line of `table`: column, target, bytes."""
+    for c in range(len(table)):  # so that the cache misses of a large store overlap
+        for i in range(len(slots)):
+            _prefetch_item(table[c, 0] + slots[i] * table[c, 2], table[c, 2])
     for c in range(len(table)):
         size = table[c, 2]
         for i in range(len(slots)):

@@ -3,6 +3,7 @@
 import operator
 import random
 from collections.abc import Iterable, Iterator
+from math import floor
 from typing import Any, Generic, TypeVar
 
 from paceline.errors import SettingError
@@ -78,7 +79,7 @@ class RandomAccessQueue(Generic[Item]):
         if 2 * k > length:
             return self._random.sample(items[head:], k)
         uniform = self._random.random
-        picked: dict[int, None] = {}
+        picked = dict.fromkeys([floor(uniform() * length) for _ in range(k)])
         while len(picked) < k:  # at most half are taken, so repeats are few
-            picked |= {int(uniform() * length): None for _ in range(k - len(picked))}
+            picked[floor(uniform() * length)] = None
         return [items[head + position] for position in picked]

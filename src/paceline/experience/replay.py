@@ -175,7 +175,7 @@ class Replay:
 
     def sample(self, batch_size: int) -> Batch:
         """A batch of NumPy arrays that are the caller's to keep."""
-        return self.draw(batch_size).arrays.map(np.ndarray.copy)
+        return self.draw(batch_size).arrays.copy()
 
     def draw(self, batch_size: int) -> Reader:
         """The same without copies: the reader's `arrays` and `tensors` are refilled by the next draw of this size."""

@@ -46,6 +46,7 @@ class Watch:
         self._skipped = skipped
         self._seen: dict[Any, Any] = {}
         self._functions = 0
+        self._class_names: dict[type, set[str]] = {}
         self._loose_objects: list[Any] = []
         self._loose_names = ["__call__", "__getitem__", "__next__"]
         self._any_name_is_loose = False
@@ -253,8 +254,14 @@ class Watch:
 
     def _link_loosely(self, owner: Any, name: str) -> None:
         members = owner._modules if isinstance(owner, nn.Module) else {}
-        if name in members or inspect.getattr_static(owner, name, _MISSING) is not _MISSING:
+        if name in members or name in getattr(owner, "__dict__", ()) or name in self._names_in_classes(owner):
             self.follow(self._link(owner, name))
+
+    def _names_in_classes(self, owner: Any) -> set[str]:
+        cls = owner if isinstance(owner, type) else type(owner)
+        if cls not in self._class_names:
+            self._class_names[cls] = {name for base in cls.__mro__ for name in vars(base)}
+        return self._class_names[cls]
 
     def _loosen_all_names(self) -> None:
         self._any_name_is_loose = True

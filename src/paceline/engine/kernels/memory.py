@@ -55,3 +55,16 @@ def copy_bytes(_: Any, target: Any, source: Any, count: Any) -> Any:
         cgutils.raw_memcpy(builder, to, origin, args[2], 1)
 
     return types.void(types.int64, types.int64, types.int64), emit
+
+
+@intrinsic
+def prefetch(_: Any, address: Any) -> Any:
+    """Starts loading the cache line at `address`, without waiting for it."""
+
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
+        word = ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, word, word, word])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [builder.inttoptr(args[0], cgutils.voidptr_t), word(0), word(3), word(1)])
+
+    return types.void(types.int64), emit
