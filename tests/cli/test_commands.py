@@ -67,9 +67,9 @@ def test_train_writes_a_run_that_evaluate_reads(paceline, tmp_path):
     assert "\x1b" not in err
 
     params = json.loads((run / "params.json").read_text())
-    assert [params[key] for key in ("seed", "n_epochs", "n_envs", "gamma", "vf_coef")] == [1, 2, 8, 0.98, 0.5]
+    assert [params[key] for key in ("seed", "n_epochs", "n_envs", "n_steps", "vf_coef")] == [1, 2, 8, 128, 0.5]
     with (run / "progress.csv").open() as file:
-        assert [row["time/total_timesteps"] for row in csv.DictReader(file)] == ["768", "1536", "2048"]
+        assert [row["time/total_timesteps"] for row in csv.DictReader(file)] == ["1024", "2048"]
     header, *episodes = (run / "monitor.csv").read_text().splitlines()
     assert json.loads(header[1:])["env_id"] == "CartPole-v1"
     assert 2048 - 8 * 9 <= sum(int(row["l"]) for row in csv.DictReader(episodes)) <= 2048

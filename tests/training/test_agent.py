@@ -71,6 +71,15 @@ def test_learning_in_parts_is_learning_at_once(cls):
     assert torch.equal(weights(parts), weights(small(cls, usual_env(cls)).learn(192)))
 
 
+def test_a_seed_gives_the_same_run_on_any_number_of_threads():
+    runs = []
+    for threads in (2, 1):
+        torch.set_num_threads(threads)
+        runs.append(weights(PPO("MlpPolicy", "CartPole-v1", n_steps=64, seed=0).learn(64)))
+        assert torch.get_num_threads() == threads
+    assert torch.equal(*runs)
+
+
 def test_agents_in_two_threads_do_not_disturb_each_other():
     agents = [small(SAC, "Pendulum-v1") for _ in range(3)]
     threads = [threading.Thread(target=agent.learn, args=(300,)) for agent in agents[:2]]

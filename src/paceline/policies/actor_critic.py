@@ -74,11 +74,16 @@ class ActorCriticPolicy(NetworkPolicy):
 
     def _initialize_orthogonally(self) -> None:
         gains: dict[nn.Module, float] = {self.action_net: 0.01, self.value_net: 1.0}
-        for layer in self.modules():
-            if isinstance(layer, nn.Linear | nn.Conv2d):
-                nn.init.orthogonal_(layer.weight, gains.get(layer, math.sqrt(2)))
-                if layer.bias is not None:
-                    nn.init.zeros_(layer.bias)
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)  # the last bits of a QR factorisation depend on it
+        try:
+            for layer in self.modules():
+                if isinstance(layer, nn.Linear | nn.Conv2d):
+                    nn.init.orthogonal_(layer.weight, gains.get(layer, math.sqrt(2)))
+                    if layer.bias is not None:
+                        nn.init.zeros_(layer.bias)
+        finally:
+            torch.set_num_threads(threads)
 
     def critic_parameters(self) -> list[nn.Parameter]:
         """Those that the actor doesn't use."""
