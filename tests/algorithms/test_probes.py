@@ -83,7 +83,9 @@ def test_row_8_off_centre_bounds(cls):
     env = Bandit(space, lambda action: -10 * np.square((action - best) / width).sum())
     settings = {"n_steps": 64} if cls in ON_POLICY else {"learning_starts": 100}
     settings |= {"action_noise": NormalActionNoise(0, 0.3)} if cls in CONTINUOUS_ONLY else {}
-    agent = small(cls, env, learning_rate=Schedule.linear(0.01 if cls in (PPO, TRPO) else 0.004), **settings)
+    # While a clipped Gaussian is as wide as its bounds, its best mean lies beyond them, and A2C runs there.
+    settings |= {"policy_kwargs": {"log_std_init": -1}} if cls is A2C else {}
+    agent = small(cls, env, learning_rate=Schedule.linear(0.01 if cls in ON_POLICY else 0.004), **settings)
     agent.learn(12_000 if cls in ON_POLICY else 3000)
     in_upper_half = (np.array(env.actions[:64]) > [3, -5]).mean(axis=0)
     assert (abs(in_upper_half - 0.5) < 0.25).all()
