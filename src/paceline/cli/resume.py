@@ -12,7 +12,7 @@ def resume(
     allow: options.Allowed = None,
     quiet: options.Quiet = False,
 ) -> None:
-    """Continue a run from its newest checkpoint, as if it had never stopped."""
+    """Continue a run from its newest checkpoint."""
     from paceline import experiments
 
     options.import_modules(allow)

@@ -47,7 +47,7 @@ def train(
     allow: options.Allowed = None,
     quiet: options.Quiet = False,
 ) -> None:
-    """Train an agent, and write its model, logs and checkpoints to a run folder."""
+    """Train an agent, and write a run folder."""
     from paceline.envs import make_envs
     from paceline.errors import SettingError
     from paceline.experiments.runs import Run
