@@ -135,6 +135,7 @@ class Agent(Learner):
         envs = make_envs(env, self.n_envs if isinstance(env, str) else None)
         require_same("env's observation", envs.observation_space, self.observation_space)
         require_same("env's action", envs.action_space, self.action_space)
+        self.meet(envs)
         # A seed that depends on the step count keeps a continued run from seeing its first episodes again.
         seed = int(self.seed_for("sampler", self.num_timesteps).generate_state(1, np.uint64)[0])
         sampler = Sampler(envs, self.policy, seed=seed, history=_INFO_RECORDS, eager=self.is_eager)
@@ -148,6 +149,9 @@ class Agent(Learner):
         self.n_envs, self._sampler, self._env_recipe, self._under_way = envs.num_envs, sampler, envs.recipe, None
         self._adopted = None
         self.sync()
+
+    def meet(self, envs: Envs) -> None:
+        """Sees the envs that it is about to train on."""
 
     def sync(self) -> None:
         if self._adopted is not self.settings or self._current.schedules:
@@ -230,10 +234,16 @@ class Agent(Learner):
         self.stop_reason, self.sampler.pause_at = reason, 0
 
     def predict(
-        self, observation: Tree, state: Any = None, episode_start: Any = None, deterministic: bool = False
+        self,
+        observation: Tree,
+        state: Any = None,
+        episode_start: Any = None,
+        deterministic: bool = False,
+        action_masks: Any = None,
     ) -> tuple[np.ndarray, Any]:
         """See `Policy.predict`."""
-        return self.policy.predict(observation, state, episode_start, deterministic)
+        masks = {} if action_masks is None else {"action_masks": action_masks}
+        return self.policy.predict(observation, state, episode_start, deterministic, **masks)
 
     def explain(self) -> str:
         """What runs natively, what goes through PyTorch, and why."""
