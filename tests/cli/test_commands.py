@@ -10,7 +10,7 @@ import warnings
 
 import pytest
 
-from paceline import PPO, cli
+from paceline import A2C, PPO, cli
 from paceline.algorithms import ALGORITHMS
 from paceline.reporting.tables import read_numbers, read_rows
 from tests.probes import Counter, small
@@ -109,6 +109,9 @@ def test_a_budget_of_episodes_and_no_overwriting(paceline, tmp_path):
         ("train ppo CartPole-v1 --log jsnol", "Did you mean 'jsonl'?"),
         ("train ppo CartPole-v1 --record-every 2 --record-format avi", "avi"),
         ("train ppo CartPole-v1 --workers 9", "from 1 to 8 workers"),
+        ("train ppo CartPole-v1 --set frame_stak=4", "Did you mean 'frame_stack'?"),
+        ("train ppo CartPole-v1 --set env_wrapper=FlatenObservation --record-every 2", "'FlattenObservation'?"),
+        ("train ppo CartPole-v1 --set policy=Mlp --record-every 2", "MlpPolicy"),
         ("resume nowhere", "no checkpoint"),
         ("evaluate missing", "There is no file missing"),
         ("evaluate .", "holds no model.zip"),
@@ -136,6 +139,19 @@ def test_a_recorded_run_resumes_and_is_overwritten_only_when_asked(paceline, tmp
     assert recordings() == [0, 4, 8, 12, 16]
     assert paceline(f"{train} --steps 5 --record-every 2 --overwrite")[0] == 0
     assert recordings() == [0, 2, 4]
+
+
+def test_wrappers_are_made_again_by_every_command(paceline, tmp_path):
+    wrappers = "--set env_wrapper=[{TimeLimit:{max_episode_steps:2}},FlattenObservation] --set frame_stack=3"
+    options = "--set env_kwargs.is_slippery=false --set engine=eager --record-every 2 --record-format ttyrec"
+    assert paceline(f"train a2c FrozenLake-v1 --out run --steps 10 --eval-every 10 {wrappers} {options}")[0] == 0
+    assert "Finished after 20 steps" in paceline("resume run --steps 20")[1]
+    assert read_numbers(tmp_path / "run" / "evaluations.csv")["mean_length"] == [2, 2]
+    assert A2C.load("run/model").observation_space.shape == (3, 16)
+    assert len(list((tmp_path / "run" / "recordings").iterdir())) == 5
+    assert "length 2.0" in paceline("evaluate run --episodes 1")[1]
+    assert "length 2.0" in paceline("evaluate run --episodes 1 --env FrozenLake-v1")[1]
+    assert "length 2" in paceline("play run --episodes 1 --speed inf --env-arg render_mode=ansi")[1]
 
 
 def test_frozen_results_are_kept_by_condition_and_added_to(paceline, tmp_path):

@@ -22,6 +22,8 @@ def envs_of(algorithm):
 def test_every_preset_builds_its_agent(algorithm):
     newest = {spec.id.rsplit("-v", 1)[0]: spec.id for spec in gym.registry.values()}
     for name in envs_of(algorithm):
+        if name in ("atari", "NetHackScore"):  # tested with their envs
+            continue
         run = Run(algorithm, newest.get(name, f"{name}-v4"))
         assert run.steps == run.preset["steps"]
         if name != "FetchReach":  # its package isn't a dependency

@@ -2,7 +2,7 @@ import contextlib
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -51,21 +51,21 @@ def _is_recording(source: Path) -> bool:
 def _watch(
     source: Path, env_id: str | None, env_args: list[str], episodes: int, seed: int, stochastic: bool, speed: float
 ) -> None:
+    from paceline.envs import wrapping
     from paceline.experiments import runs
     from paceline.experiments.values import parse_assignments
     from paceline.policies import Policy
     from paceline.reporting.recording import making, sources, viewing
     from paceline.training import Sampler
 
-    def make(env_kwargs: dict[str, Any]) -> Any:
-        return making.only_env(runs.env_for(file, env_id, env_kwargs))
-
     file = runs.model_path(source)
     policy = Policy.load(file)
     rendered = (sources.PIXELS, sources.TEXT) if viewing.has_display() else (sources.TEXT, sources.PIXELS)
-    env = making.make_showing(make, parse_assignments(env_args), (sources.TTY, *rendered))
+    plan = runs.plan_for(file, env_id, parse_assignments(env_args))
+    env = making.make_showing(plan.make_bare, plan.kwargs, (sources.TTY, *rendered))
     try:
-        env = viewing.ShowEpisodes(env, speed)
+        env = viewer = viewing.ShowEpisodes(env, speed)
+        env = wrapping.wrap(env, plan.wrappers)
         sampler = Sampler(env, policy, seed=seed, deterministic=not stochastic, history=1)
         with _warnings_afterwards(), contextlib.suppress(viewing.WindowClosed):
             for number in range(1, episodes + 1):
@@ -73,7 +73,7 @@ def _watch(
                 episode = sampler.episodes[-1]
                 print(f"episode {number}: return {episode.total_reward:g}, length {episode.length}", flush=True)
                 if number < episodes:
-                    env.linger()
+                    viewer.linger()
     finally:
         env.close()
 

@@ -1,4 +1,3 @@
-import functools
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -11,7 +10,10 @@ from paceline.cli.options import count, flag
 
 def train(
     algorithm: Annotated[
-        str, typer.Argument(metavar="ALGO", help="a2c, ppo, trpo, dqn, qrdqn, ddpg, td3, sac, tqc or droq.")
+        str,
+        typer.Argument(
+            metavar="ALGO", help="a2c, ppo, recurrentppo, maskableppo, trpo, dqn, qrdqn, ddpg, td3, sac, tqc or droq."
+        ),
     ],
     env: Annotated[str, typer.Argument(metavar="ENV", help="A Gymnasium id, such as CartPole-v1 or module:MyEnv-v0.")],
     steps: Annotated[str | None, count("Steps over all envs, such as 1e6. Default: the preset's, or 1e5.")] = None,
@@ -48,7 +50,6 @@ def train(
     quiet: options.Quiet = False,
 ) -> None:
     """Train an agent, and write a run folder."""
-    from paceline.envs import make_envs
     from paceline.errors import SettingError
     from paceline.experiments.runs import Run
     from paceline.experiments.values import parse_assignments
@@ -60,7 +61,7 @@ def train(
     folder = RunFolder(out or run.unused_folder(), checkpoint_every, log_formats=log or (), overwrite=overwrite)
     callbacks: list[Callback] = []
     if eval_every is not None:
-        eval_env = functools.partial(make_envs, env, **env_kwargs)
+        eval_env = run.plan().for_evaluation().make
         callbacks.append(
             Evaluator(eval_env, eval_every, eval_episodes, stop_at_return=stop_at_return, patience=patience)
         )
@@ -71,6 +72,7 @@ def train(
     if workers and "n_envs" not in run.settings:
         run.settings["n_envs"] = workers
     agent = run.make_agent(
+        folder.path,
         workers=workers,
         worker_timeout=worker_timeout,
         restart_workers=restart_workers,

@@ -1,14 +1,20 @@
-"""How to make an env again, where its id and arguments are all that it takes."""
+"""How to make an env again, where its id, arguments and named wrappers are all that it takes."""
 
 from typing import Any
 
 import gymnasium as gym
 
+from paceline.envs.wrapping import unwrap
+
 _NOT_OF_THE_TASK = ("render_mode", "num_envs", "vectorization_mode", "vector_kwargs")
 
 
 def recipe_of(env: Any) -> dict[str, Any] | None:
-    """The id and the arguments for `gymnasium.make`. None for an env that isn't registered, or has more wrappers."""
+    """The id and the arguments for `gymnasium.make`, and any wrappers that were given by name.
+
+    None for an env that isn't registered, or has other wrappers.
+    """
+    env, wrappings = unwrap(env)
     spec = env.spec
     registered = gym.registry.get(spec.id) if spec else None
     if registered is None or spec.additional_wrappers != registered.additional_wrappers:
@@ -20,4 +26,5 @@ def recipe_of(env: Any) -> dict[str, Any] | None:
     }
     if spec.max_episode_steps != registered.max_episode_steps:
         kwargs["max_episode_steps"] = spec.max_episode_steps or -1
-    return {"id": spec.id, "kwargs": kwargs}
+    wrappers = {"wrappers": [each.describe() for each in wrappings]} if wrappings else {}
+    return {"id": spec.id, "kwargs": kwargs, **wrappers}

@@ -1,6 +1,8 @@
 """The envs of a run, as plain data from which they can be made again."""
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -8,18 +10,26 @@ from typing import Any, Self
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
-from paceline.envs import Envs, WorkerEnvs, make_envs
+from paceline.envs import Envs, WorkerEnvs, atari, ids, make_envs, wrapping
+from paceline.envs.wrapped import make_wrapped
 from paceline.errors import EnvError
 from paceline.policies import recipes
-from paceline.reporting.recording.making import make_recorded
-from paceline.training.kinds import MAX_ENVS, NONE, Either, Whole
+from paceline.reporting.recording.making import make_recorded, only_env
+from paceline.training.kinds import KWARGS, MAX_ENVS, NONE, Either, Whole
 from paceline.training.settings import convert
+
+_HOW_TO_RUN = ("workers", "worker_timeout", "restart_workers", "record_every", "record_format")
 
 
 @dataclass
 class EnvPlan:
+    SETTINGS = ("n_envs", "env_kwargs", "env_wrapper", "frame_stack")
+    """Those of a run's settings that are about its envs."""
+
     id: str
     kwargs: dict[str, Any] = field(default_factory=dict)
+    wrappers: Any = None
+    """Anything that `wrapping.read` takes."""
     n_envs: Any = 1
     workers: Any = None
     worker_timeout: float = 600
@@ -32,6 +42,16 @@ class EnvPlan:
         self.n_envs = convert("n_envs", self.n_envs, Whole(1, MAX_ENVS))
         self.workers = convert("workers", self.workers, Either(NONE, Whole(1)))
         self.record_every = convert("record_every", self.record_every, Either(NONE, Whole(1)))
+        self.wrappers = wrapping.read(self.wrappers)
+        self.kwargs = atari.arguments_below(self.wrappers) | self.kwargs
+
+    @classmethod
+    def from_settings(cls, env_id: str, settings: dict[str, Any], changes: dict[str, Any], **options: Any) -> Self:
+        """`changes` are laid over the `env_kwargs` among the settings."""
+        kwargs = convert("env_kwargs", settings.get("env_kwargs"), KWARGS) or {}
+        depth = convert("frame_stack", settings.get("frame_stack"), Either(NONE, Whole(1, wrapping.MAX_FRAMES)))
+        wrappers = wrapping.read(settings.get("env_wrapper"), depth)
+        return cls(env_id, kwargs | changes, wrappers, settings.get("n_envs", 1), **options)
 
     @classmethod
     def from_file(cls, recipe: dict[str, Any], changes: dict[str, Any] | None = None, **options: Any) -> Self:
@@ -42,37 +62,49 @@ class EnvPlan:
                 f"The file names the env {env_id!r}, which would import a module. If you trust it, use --env."
             )
         kwargs = recipes.decode({name: value for name, value in recipe["kwargs"].items() if name not in changes})
-        return cls(env_id, kwargs | changes, _hint=" If a module of yours registers it, add --allow MODULE.", **options)
+        hint = " If a module of yours registers it, add --allow MODULE."
+        return cls(env_id, kwargs | changes, recipes.decode(recipe.get("wrappers")), _hint=hint, **options)
 
     def options(self) -> dict[str, Any]:
-        """All but the id, the arguments and the count."""
-        return {name: value for name, value in vars(self).items() if name not in ("id", "kwargs", "n_envs", "_hint")}
+        """What the recipe and the count of envs leave open."""
+        return {name: getattr(self, name) for name in _HOW_TO_RUN}
+
+    def for_evaluation(self) -> Self:
+        """One env of the same task, in this process and unrecorded."""
+        return type(self)(self.id, self.kwargs, self.wrappers)
 
     def make(self, folder: Path | None = None) -> Envs:
-        """Recordings go into the run's `folder`."""
-        try:
-            plain = make_envs(self.id, 1 if self.workers or self.record_every else self.n_envs, **self.kwargs)
-        except EnvError as error:
-            raise EnvError(f"{error}{self._hint}") from error
-        if not (self.workers or self.record_every):
-            return plain
-        plain.close()
-        spec = gym.spec(plain.name)
+        """Recordings go into the run's `folder`, from the first reset on."""
         recordings = folder / "recordings" if folder and self.record_every else None
+        if not (self.workers or recordings):
+            with self._hinting():
+                return make_wrapped(self.id, self.n_envs, self.wrappers, **self.kwargs)
+        with wrapping.wrap(self.make_bare(self.kwargs), self.wrappers) as trial:  # for a clear error, and the full id
+            spec = gym.spec(trial.unwrapped.spec.id)  # type: ignore[union-attr]
         factories = [functools.partial(self._make_env, spec, recordings, i) for i in range(self.n_envs)]
         if self.workers:
-            envs: Envs = WorkerEnvs(
-                factories, None, self.workers, timeout=self.worker_timeout, restart=self.restart_workers
-            )
-        else:
-            envs = make_envs(factories)
-        envs.recipe = plain.recipe
-        return envs
+            return WorkerEnvs(factories, None, self.workers, timeout=self.worker_timeout, restart=self.restart_workers)
+        return make_envs(factories)
+
+    def make_bare(self, kwargs: dict[str, Any]) -> gym.Env:
+        """One env without the wrappers, which is what recordings and viewers show."""
+        with self._hinting():
+            return only_env(make_wrapped(self.id, **kwargs))
 
     def _make_env(self, spec: EnvSpec, recordings: Path | None, index: int) -> gym.Env:
+        ids.register(spec.id)
         gym.registry.setdefault(spec.id, spec)  # a worker hasn't imported the module that registers it
         if recordings is None:
-            return gym.make(spec.id, **self.kwargs)
-        return make_recorded(
-            spec.id, self.kwargs, recordings, self.record_every, self.record_format, index, self.n_envs
-        )
+            return wrapping.wrap(gym.make(spec.id, **self.kwargs), self.wrappers)
+        every, format = self.record_every, self.record_format
+        env = make_recorded(spec.id, self.kwargs, recordings, every, format, index, self.n_envs, lazy=True)
+        return wrapping.wrap(env, self.wrappers)
+
+    @contextlib.contextmanager
+    def _hinting(self) -> Iterator[None]:
+        try:
+            yield
+        except EnvError as error:
+            if self.id in gym.registry:
+                raise
+            raise EnvError(f"{error}{self._hint}") from error

@@ -1,28 +1,38 @@
 """A training run from names, and the files that it leaves."""
 
+import contextlib
 import hashlib
 import itertools
 import os
 import re
 import secrets
-import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from paceline import archive
 from paceline.algorithms import ALGORITHMS
-from paceline.envs import Envs, make_envs
-from paceline.errors import EnvError, FileError, SettingError, suggest
+from paceline.envs import Envs
+from paceline.errors import EnvError, FileError, SettingError, UnknownSettingError, suggest
 from paceline.experiments import presets, values
 from paceline.experiments.env_plan import EnvPlan
-from paceline.policies import Policy
+from paceline.policies import Policy, recipes
 from paceline.training import Agent, Callback, OnPolicyAgent, RunFolder
 from paceline.training.kinds import NONE, Either, Whole
 from paceline.training.settings import convert
 
 DEFAULT_STEPS = 100_000
+_OTHER_NAMES = {"ppolstm": "recurrentppo", "ppomask": "maskableppo"}
 _STEPS_PER_LOG_ROW = 1000  # at least, for on-policy algorithms, whose rollouts may be a few steps long
+
+
+def algorithm_named(text: str) -> str:
+    """Its key in `ALGORITHMS`."""
+    name = re.sub(r"[-_]", "", text.lower())
+    name = _OTHER_NAMES.get(name, name)
+    if name not in ALGORITHMS:
+        raise SettingError(f"There is no algorithm {text!r}. {suggest(name, ALGORITHMS)}")
+    return name
 
 
 @dataclass
@@ -39,11 +49,8 @@ class Run:
     use_preset: bool = True
 
     def __post_init__(self) -> None:
-        name = re.sub(r"[-_]", "", self.algorithm.lower())
-        if name not in ALGORITHMS:
-            raise SettingError(f"There is no algorithm {self.algorithm!r}. {suggest(name, ALGORITHMS)}")
-        self.algorithm = name
-        self.preset = presets.find(name, self.env) if self.use_preset else {}
+        self.algorithm = algorithm_named(self.algorithm)
+        self.preset = presets.find(self.algorithm, self.env) if self.use_preset else {}
         self.settings = values.merge(self.preset, self.settings)
         preset_steps = self.settings.pop("steps", DEFAULT_STEPS)
         if self.steps is None and self.episodes is None:
@@ -53,25 +60,26 @@ class Run:
         seed = self.settings.pop("seed", None)
         self.seed = next(each for each in (self.seed, seed, secrets.randbelow(2**31)) if each is not None)
 
-    def make_agent(self, **env_options: Any) -> Agent:
-        """`env_options` are those of `EnvPlan`."""
-        settings = dict(self.settings)
-        self.plan = EnvPlan(self.env, self.env_kwargs, settings.pop("n_envs", 1), **env_options)
-        policy, cls = settings.pop("policy", "MlpPolicy"), ALGORITHMS[self.algorithm]
-        cls.Settings.create(cls.__name__, settings | {"seed": self.seed})  # a typo should not wait for the envs
-        with tempfile.TemporaryDirectory() as trial:  # mistakes show before the run's folder is touched
-            return cls(policy, self.plan.make(Path(trial)), seed=self.seed, **settings)
+    def plan(self, **options: Any) -> EnvPlan:
+        return EnvPlan.from_settings(self.env, self.settings, self.env_kwargs, **options)
+
+    def make_agent(self, folder: Path | None = None, **env_options: Any) -> Agent:
+        """`env_options` are those of `EnvPlan`. Nothing is written to `folder` before training starts."""
+        self._plan, cls = self.plan(**env_options), ALGORITHMS[self.algorithm]
+        settings = {name: value for name, value in self.settings.items() if name not in EnvPlan.SETTINGS}
+        policy = settings.pop("policy", "MlpLstmPolicy" if self.algorithm == "recurrentppo" else "MlpPolicy")
+        for name in settings.keys() - cls.Settings.kinds().keys():  # a typo should not wait for the envs
+            known = [*cls.Settings.kinds(), *EnvPlan.SETTINGS, "policy", "steps"]
+            raise UnknownSettingError(f"{cls.__name__} has no setting {name!r}. {suggest(str(name), known)}")
+        cls.Settings.create(cls.__name__, settings | {"seed": self.seed})
+        return cls(policy, self._plan.make(folder), seed=self.seed, **settings)
 
     def unused_folder(self) -> Path:
         stem = re.sub(r"[^\w.-]+", "-", f"{self.algorithm}-{self.env}")
         return next(path for n in itertools.count(1) if not (path := Path("runs", f"{stem}-{n}")).exists())
 
     def train(self, agent: Agent, folder: RunFolder, callbacks: list[Callback], show_progress: bool = False) -> None:
-        folder.notes = {"env": self.plan.options()}
-        if self.plan.record_every:
-            agent.sampler.envs.close()
-            folder.make_room()
-            agent.set_env(self.plan.make(folder.path))
+        folder.notes = {"env": self._plan.options()}
         interval = agent.default_log_interval
         if isinstance(agent, OnPolicyAgent):
             interval = max(1, _STEPS_PER_LOG_ROW // agent.rollout.capacity)
@@ -97,12 +105,24 @@ def model_label(file: Path, policy: Policy) -> str:
     return f"{file.stem} {digest.hexdigest()[:6]}"
 
 
-def env_for(file: os.PathLike[str], env: str | None, env_kwargs: dict[str, Any]) -> Envs:
-    """The env that a model was trained on, unless `env` names another. `env_kwargs` are laid over its arguments."""
-    if env is not None:
-        return make_envs(env, **env_kwargs)
-    with archive.reading(file, "model", "policy", "checkpoint") as content:
-        if not (recipe := content.get("env")):
+def plan_for(file: os.PathLike[str], env: str | None, env_kwargs: dict[str, Any]) -> EnvPlan:
+    """The env that a model was trained on. `env_kwargs` are laid over its arguments.
+
+    `env` names another one, which gets only `env_kwargs`, and the same wrappers.
+    """
+    with contextlib.ExitStack() as stack:
+        try:
+            recipe = stack.enter_context(archive.reading(file, "model", "policy", "checkpoint")).get("env")
+        except FileError:
+            if env is None:
+                raise
+            recipe = None  # another library's file
+        if env is not None:
+            return EnvPlan(env, env_kwargs, recipes.decode((recipe or {}).get("wrappers")))
+        if not recipe:
             raise EnvError(f"{file} doesn't say how to make its env. Name one with --env.")
-        plan = EnvPlan.from_file(recipe, env_kwargs)
-    return plan.make()
+        return EnvPlan.from_file(recipe, env_kwargs)
+
+
+def env_for(file: os.PathLike[str], env: str | None, env_kwargs: dict[str, Any]) -> Envs:
+    return plan_for(file, env, env_kwargs).make()

@@ -47,6 +47,15 @@ def merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     return base | changes | nested
 
 
+def parse_within(name: str, value: Any) -> Any:
+    """`value` from a file, with each text in it parsed."""
+    if isinstance(value, dict):
+        return {key: parse_within(key, item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [parse_within(name, item) for item in value]
+    return parse(name, value) if isinstance(value, str) else value
+
+
 def parse(name: str, text: str) -> Any:
     """The value that `text` gives the setting `name`. Text that is no expression stays text."""
     if len(text) > MAX_LENGTH:

@@ -19,13 +19,15 @@ def make_recorded(
     format: str | None = None,
     env_index: int = 0,
     n_envs: int = 1,
+    *,
+    lazy: bool = False,
 ) -> gym.Env:
     """A registered env, in a render mode that suits `format`, under `RecordEpisodes`."""
     from paceline.envs import make_envs  # for its errors; the wrapper alone doesn't need it
 
     env = make_showing(lambda kwargs: only_env(make_envs(env_id, **kwargs)), env_kwargs, sources.sources_for(format))
     try:
-        return RecordEpisodes(env, folder, every, format=format, env_index=env_index, n_envs=n_envs)
+        return RecordEpisodes(env, folder, every, format=format, env_index=env_index, n_envs=n_envs, lazy=lazy)
     except BaseException:
         env.close()
         raise

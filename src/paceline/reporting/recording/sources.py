@@ -18,7 +18,7 @@ TTY, PIXELS, TEXT = "tty", "rgb_array", "ansi"
 """The sources of frames. The last two are Gymnasium's render modes."""
 FORMATS = ("mp4", "gif", "ttyrec", "ttyrec.bz2")
 VIDEO_FORMATS = ("mp4", "gif")
-_DEFAULT_FPS = 30
+_DEFAULT_FPS, _ATARI_FPS = 30, 60
 
 
 def sources_for(format: str | None) -> tuple[str, ...]:
@@ -66,6 +66,8 @@ def name_of(env: gym.Env) -> str:
 
 def frame_rate(env: gym.Env) -> float:
     fps = env.metadata.get("render_fps")
+    if hasattr(env.unwrapped, "ale") and env.spec and type(skip := env.spec.kwargs.get("frameskip")) is int:
+        fps = _ATARI_FPS / skip  # ale-py states one rate, however many frames a step takes
     return float(fps) if isinstance(fps, numbers.Real) and 0 < float(fps) < math.inf else _DEFAULT_FPS
 
 

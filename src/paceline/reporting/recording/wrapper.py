@@ -26,6 +26,7 @@ class RecordEpisodes(gym.Wrapper):
         env_index: With `n_envs`, this env's place in a batch. It numbers its episodes `env_index`,
             `env_index + n_envs` and so on, so the batch needs no shared counter.
         fps: By default the env's `render_fps`, or 30.
+        lazy: Leave the folder alone until the first reset, since it may be refused or emptied before then.
     """
 
     def __init__(
@@ -39,6 +40,7 @@ class RecordEpisodes(gym.Wrapper):
         env_index: int = 0,
         n_envs: int = 1,
         fps: float | None = None,
+        lazy: bool = False,
     ) -> None:
         super().__init__(env)
         self._every, self._n_envs = _whole("every", every, 1), _whole("n_envs", n_envs, 1)
@@ -54,20 +56,29 @@ class RecordEpisodes(gym.Wrapper):
             import_av()
 
         self._folder = Path(folder).absolute()  # some envs change the working directory
-        try:
-            self._folder.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise FileError(f"Recordings can't go to {folder}: {error.strerror}. Choose another folder.") from error
         self._index = Index(self._folder) if one_file else None
         self._highest_listed = -1
         self._writer: TtyrecWriter | VideoWriter | None = None
         self._file_name = ""
 
-        self._episodes = (highest_number(self._folder) - self._env_index) // self._n_envs + 1
-        self._restored = False
+        self._episodes = 0
+        self._restored = self._has_folder = False
         self._first_frame: sources.Frame | None = None
         self._awaiting_step = self._in_episode = self._recording = False
         self._attentive = False  # whether the next step needs more than passing on
+        if not lazy:
+            self._open_folder()
+
+    def _open_folder(self) -> None:
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise FileError(
+                f"Recordings can't go to {self._folder}: {error.strerror}. Choose another folder."
+            ) from error
+        self._has_folder = True
+        if not self._restored:
+            self._episodes = (highest_number(self._folder) - self._env_index) // self._n_envs + 1
 
     @property
     def spec(self) -> EnvSpec | None:  # type: ignore[override]
@@ -80,6 +91,8 @@ class RecordEpisodes(gym.Wrapper):
         return self._episodes * self._n_envs + self._env_index
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        if not self._has_folder:
+            self._open_folder()
         self._end_episode()
         # A simple env may take no `options`, or no arguments at all.
         arguments: dict[str, Any] = {"seed": seed, "options": options}

@@ -1,0 +1,20 @@
+"""Ids that a known package registers when it is imported, which happens when one is first asked for."""
+
+import importlib
+
+import gymnasium as gym
+
+from paceline.envs import atari, wrappers
+from paceline.errors import EnvError
+
+
+def register(env_id: str) -> None:
+    if atari.is_atari(env_id):
+        atari.register_games()
+    elif "NoVel" in env_id:
+        wrappers.register_without_velocities()
+    elif env_id.startswith("NetHack") and env_id not in gym.registry:
+        try:
+            importlib.import_module("nle")
+        except ImportError as error:
+            raise EnvError(f"{env_id} needs the NetHack Learning Environment. Run: pip install nle") from error
