@@ -124,8 +124,12 @@ class Agent(Learner):
         return self._sampler
 
     @property
-    def env(self) -> Envs | None:
+    def envs(self) -> Envs | None:
         return self._sampler.envs if self._sampler else None
+
+    @property
+    def env(self) -> Envs | None:
+        return self.envs
 
     def get_env(self) -> Envs | None:
         return self.env
