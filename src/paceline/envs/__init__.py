@@ -2,10 +2,17 @@
 
 import gymnasium as gym
 
+from paceline.envs.checking import check_env
 from paceline.envs.making import EnvLike, make_envs
 from paceline.envs.protocol import Envs
 from paceline.envs.workers import WorkerEnvs
 
-__all__ = ["EnvLike", "Envs", "WorkerEnvs", "make_envs"]
+__all__ = ["EnvLike", "Envs", "WorkerEnvs", "check_env", "make_envs"]
 
 gym.register("paceline/BitFlipping-v0", "paceline.envs.bit_flipping:BitFlipping")
+gym.register(
+    "paceline/GameOfLife-v0",
+    "paceline.envs.life:GameOfLife",
+    vector_entry_point="paceline.envs.life:GameOfLifeVector",
+    max_episode_steps=100,
+)
