@@ -8,7 +8,7 @@ from paceline.version import __version__
 if TYPE_CHECKING:
     from paceline import engine
     from paceline.algorithms import A2C, DDPG, DQN, PPO, QRDQN, SAC, TD3, TQC, TRPO, DroQ
-    from paceline.envs import WorkerEnvs
+    from paceline.envs import WorkerEnvs, check_env
     from paceline.errors import PacelineError
     from paceline.experience import EpisodicReplay, HerReplayBuffer, RandomAccessQueue, Replay, Transition
     from paceline.experiments import resume
@@ -54,6 +54,7 @@ __all__ = [
     "Variant",
     "WorkerEnvs",
     "__version__",
+    "check_env",
     "engine",
     "evaluate",
     "resume",

@@ -6,8 +6,10 @@ from paceline.envs.checking import check_env
 from paceline.envs.making import EnvLike, make_envs
 from paceline.envs.protocol import Envs
 from paceline.envs.workers import WorkerEnvs
+from paceline.envs.wrapped import make_atari, make_wrapped
+from paceline.envs.wrappers import register_without_velocities
 
-__all__ = ["EnvLike", "Envs", "WorkerEnvs", "check_env", "make_envs"]
+__all__ = ["EnvLike", "Envs", "WorkerEnvs", "check_env", "make_atari", "make_envs", "make_wrapped"]
 
 gym.register("paceline/BitFlipping-v0", "paceline.envs.bit_flipping:BitFlipping")
 gym.register(
@@ -16,3 +18,4 @@ gym.register(
     vector_entry_point="paceline.envs.life:GameOfLifeVector",
     max_episode_steps=100,
 )
+register_without_velocities()

@@ -89,7 +89,7 @@ class Evaluator(Callback):
         with global_generators_set_aside(0):
             self._envs = {name: make_envs(v.env) for name, v in self._variants.items() if v.env is not None}
         for name, envs in self._envs.items():
-            if _sources(envs) & _sources(agent.env):
+            if _sources(envs) & _sources(agent.envs):
                 raise SettingError("Evaluation needs envs of its own, or it would disturb training's episodes.")
             if self._variants[name].policy is None:
                 require_same("evaluation env's observation", envs.observation_space, agent.observation_space)

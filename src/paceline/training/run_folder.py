@@ -61,7 +61,7 @@ class RunFolder(Callback):
         self._formats = [name.lower() for name in log_formats]
         for name in set(self._formats) - {*_LOG_FORMATS, "csv"}:
             raise SettingError(f"There is no log format {name!r}. {suggest(name, _LOG_FORMATS)}")
-        self._overwrite, self._has_room = overwrite, False
+        self._overwrite = overwrite
         self.notes: dict[str, Any] = {}
         """Plain data that comes back with a checkpoint."""
         self.lock = filelock.FileLock(self.path / _LOCK, blocking=False, thread_local=False)
@@ -102,19 +102,10 @@ class RunFolder(Callback):
         self._make_room()
         return {}
 
-    def make_room(self) -> None:
-        """Refuses, or if asked empties, a folder that is in use. For when envs write there before training starts."""
-        self.acquire()
-        try:
-            self._make_room()
-            self._has_room = True
-        finally:
-            self.lock.release()
-
     def require_usable(self) -> None:
         """For a new run: the folder must be empty, or hold a run that may be overwritten."""
         is_run = (self.path / "params.json").exists() or bool(self.checkpoints.by_step())
-        if (self._has_room and not is_run) or (self._overwrite and is_run):
+        if self._overwrite and is_run:
             return
         if any(file.is_file() and not file.name.startswith(".") for file in self.path.rglob("*")):
             cure = "Resume that run, choose another folder, or ask to overwrite" if is_run else "Choose an empty one"
@@ -122,7 +113,7 @@ class RunFolder(Callback):
 
     def _make_room(self) -> None:
         self.require_usable()
-        if self._overwrite and not self._has_room:
+        if self._overwrite:
             for name in _OWN_FILES:
                 (self.path / name).unlink(missing_ok=True)
             for name in _OWN_FOLDERS:
@@ -134,7 +125,7 @@ class RunFolder(Callback):
         outputs: dict[str, Any] = {"progress.csv": CsvOutput(path / "progress.csv", rows.get("progress.csv", 0))}
         if "jsonl" in self._formats:
             outputs["progress.jsonl"] = JsonLinesOutput(path / "progress.jsonl", rows.get("progress.jsonl", 0))
-        self._monitor = Table(path / "monitor.csv", rows.get("monitor.csv", 0), monitor_header(agent.env.name))
+        self._monitor = Table(path / "monitor.csv", rows.get("monitor.csv", 0), monitor_header(agent.envs.name))
         self._evaluations = Table(path / "evaluations.csv", keep_rows=0)
         for row in agent.evaluations:
             self._evaluations.append(row)
@@ -179,7 +170,6 @@ class RunFolder(Callback):
             )
         except DivergedError as error:
             raise DivergedError(f"{error}. The last good checkpoint is in {self.checkpoints.folder}.") from None
-        self._has_room = False
         agent.last_run = self.path.resolve(), dict(self._rows)
         agent.save(self.path / "model.zip")
         took = time.monotonic() - start
@@ -200,12 +190,13 @@ class RunFolder(Callback):
         return [[type(each).__qualname__, each.state_dict()] for each in users]
 
     def _write_params(self, agent: Any) -> None:
-        recipe, budget = agent.env.recipe or {}, agent.budget
+        recipe, budget = agent.envs.recipe or {}, agent.budget
         params = {
             "format_version": _PARAMS_VERSION,
             "algorithm": type(agent).__name__.lower(),
-            "env": agent.env.name,
+            "env": agent.envs.name,
             "env_kwargs": recipe.get("kwargs", {}),
+            "env_wrapper": recipe.get("wrappers", []),
             **{name: None if limit == float("inf") else limit for name, limit in vars(budget).items()},
             "policy": agent.policy_name,
             "n_envs": agent.n_envs,

@@ -90,4 +90,4 @@ def _has_fixed_seed(player: Player) -> bool:
         generator = vars(player.inner).get("_np_random")
         made.append((generator, _generator_states(player.inner).get("np_random")))
     (first, first_state), (second, second_state) = made
-    return first is not second and first_state == second_state
+    return first is not second and first_state is not None and first_state == second_state
