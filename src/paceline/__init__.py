@@ -8,10 +8,10 @@ from paceline.version import __version__
 if TYPE_CHECKING:
     from paceline import engine
     from paceline.algorithms import A2C, DDPG, DQN, PPO, QRDQN, SAC, TD3, TQC, TRPO, DroQ
-    from paceline.envs import WorkerEnvs, check_env
+    from paceline.envs import WorkerEnvs, check_env, make_atari, make_wrapped
     from paceline.errors import PacelineError
     from paceline.experience import EpisodicReplay, HerReplayBuffer, RandomAccessQueue, Replay, Transition
-    from paceline.experiments import resume
+    from paceline.experiments import from_config, resume
     from paceline.policies import (
         BaseFeaturesExtractor,
         NoisyPolicy,
@@ -57,6 +57,9 @@ __all__ = [
     "check_env",
     "engine",
     "evaluate",
+    "from_config",
+    "make_atari",
+    "make_wrapped",
     "resume",
 ]
 

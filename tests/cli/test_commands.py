@@ -112,6 +112,8 @@ def test_a_budget_of_episodes_and_no_overwriting(paceline, tmp_path):
         ("train ppo CartPole-v1 --set frame_stak=4", "Did you mean 'frame_stack'?"),
         ("train ppo CartPole-v1 --set env_wrapper=FlatenObservation --record-every 2", "'FlattenObservation'?"),
         ("train ppo CartPole-v1 --set policy=Mlp --record-every 2", "MlpPolicy"),
+        ("train ppo", "Name an algorithm and an env"),
+        ("train ppo CartPole-v1 --config nowhere.yml", "no settings file nowhere.yml"),
         ("resume nowhere", "no checkpoint"),
         ("evaluate missing", "There is no file missing"),
         ("evaluate .", "holds no model.zip"),
@@ -152,6 +154,13 @@ def test_wrappers_are_made_again_by_every_command(paceline, tmp_path):
     assert "length 2.0" in paceline("evaluate run --episodes 1")[1]
     assert "length 2.0" in paceline("evaluate run --episodes 1 --env FrozenLake-v1")[1]
     assert "length 2" in paceline("play run --episodes 1 --speed inf --env-arg render_mode=ansi")[1]
+
+
+def test_a_settings_file_names_the_run_and_options_override_it(paceline, tmp_path):
+    (tmp_path / "a.toml").write_text('algorithm = "ppo"\nenv = "CartPole-v1"\nsteps = 8\nn_steps = 8\ngamma = 0.5')
+    assert paceline("train --config a.toml --out run --set gamma=0.25 --set engine=eager --set batch_size=8")[0] == 0
+    params = json.loads((tmp_path / "run" / "params.json").read_text())
+    assert [params[key] for key in ("steps", "n_steps", "gamma", "n_envs")] == [8, 8, 0.25, 1]
 
 
 def test_frozen_results_are_kept_by_condition_and_added_to(paceline, tmp_path):

@@ -33,9 +33,12 @@ Allowed = Annotated[
 ]
 
 
-def import_modules(names: list[str] | None) -> None:
-    """Also lets `module:Env` ids find the current folder, though never ahead of installed packages."""
+def import_modules(names: list[str] | None, env: str | None = None) -> None:
+    """With the module of a `module:Env` id. They may be in the current folder, though never ahead of packages."""
     sys.path.append(os.getcwd())
+    if env and ":" in env:
+        with contextlib.suppress(ImportError, TypeError, ValueError):  # making the env reports it
+            importlib.import_module(env.partition(":")[0])
     for name in names or []:
         module = name.removesuffix(".py")
         try:

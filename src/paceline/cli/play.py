@@ -33,7 +33,7 @@ def play(
 
             viewing.replay(read_ttyrec(source), speed)
         else:
-            options.import_modules([*(allow or []), *([env.partition(":")[0]] if env and ":" in env else [])])
+            options.import_modules(allow, env)
             _watch(source, env, env_args or [], episodes, seed, stochastic, speed)
 
 

@@ -10,12 +10,14 @@ from paceline.cli.options import count, flag
 
 def train(
     algorithm: Annotated[
-        str,
+        str | None,
         typer.Argument(
             metavar="ALGO", help="a2c, ppo, recurrentppo, maskableppo, trpo, dqn, qrdqn, ddpg, td3, sac, tqc or droq."
         ),
-    ],
-    env: Annotated[str, typer.Argument(metavar="ENV", help="A Gymnasium id, such as CartPole-v1 or module:MyEnv-v0.")],
+    ] = None,
+    env: Annotated[
+        str | None, typer.Argument(metavar="ENV", help="A Gymnasium id, such as CartPole-v1 or module:MyEnv-v0.")
+    ] = None,
     steps: Annotated[str | None, count("Steps over all envs, such as 1e6. Default: the preset's, or 1e5.")] = None,
     episodes: Annotated[str | None, count("Stop after this many episodes.")] = None,
     seed: Annotated[int | None, typer.Option(metavar="S", help="Default: a random one, noted in params.json.")] = None,
@@ -31,8 +33,13 @@ def train(
             help="A setting, such as n_envs=8 or policy_kwargs.net_arch=[64,64]. Repeatable.",
         ),
     ] = None,
+    config: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Settings in YAML, TOML or JSON, or from RL Zoo.")
+    ] = None,
     env_args: options.EnvArguments = None,
-    preset: Annotated[bool, typer.Option(help="Start from the tuned settings for this env, if there are any.")] = True,
+    preset: Annotated[
+        bool | None, typer.Option(help="Start from the tuned settings for this env. Default: unless there is --config.")
+    ] = None,
     eval_every: Annotated[str | None, count("Evaluate every N steps, and keep the best model.")] = None,
     eval_episodes: Annotated[str, count("Episodes in each evaluation.")] = "10",
     stop_at_return: Annotated[
@@ -51,13 +58,19 @@ def train(
 ) -> None:
     """Train an agent, and write a run folder."""
     from paceline.errors import SettingError
-    from paceline.experiments.runs import Run
+    from paceline.experiments.configs import Config, read_config
     from paceline.experiments.values import parse_assignments
     from paceline.training import Callback, Evaluator, RunFolder
 
-    options.import_modules(allow)
+    options.import_modules(allow, env)
+    if config:
+        base = read_config(config, algorithm, env)
+    elif algorithm and env:
+        base = Config(algorithm, env, {}, use_preset=True)
+    else:
+        raise SettingError("Name an algorithm and an env, as in: paceline train ppo CartPole-v1")
     changes, env_kwargs = parse_assignments(settings or []), parse_assignments(env_args or [])
-    run = Run(algorithm, env, steps, episodes, seed, changes, env_kwargs, preset)
+    run = base.run(changes, preset, steps=steps, episodes=episodes, seed=seed, env_kwargs=env_kwargs)
     folder = RunFolder(out or run.unused_folder(), checkpoint_every, log_formats=log or (), overwrite=overwrite)
     callbacks: list[Callback] = []
     if eval_every is not None:
@@ -80,9 +93,11 @@ def train(
         record_format=record_format,
     )
     if not quiet:
-        source = "its preset" if run.preset else "default settings"
+        source = (
+            " and ".join(filter(None, ["its preset" if run.preset else "", str(config or "")])) or "default settings"
+        )
         print(
-            f"Training {type(agent).__name__} on {env} from {source}, seed {run.seed}, in {folder.path}",
+            f"Training {type(agent).__name__} on {run.env} from {source}, seed {run.seed}, in {folder.path}",
             file=sys.stderr,
         )
     with options.resumable(folder.path):

@@ -4,15 +4,13 @@ import importlib
 
 import gymnasium as gym
 
-from paceline.envs import atari, wrappers
+from paceline.envs import atari
 from paceline.errors import EnvError
 
 
 def register(env_id: str) -> None:
     if atari.is_atari(env_id):
         atari.register_games()
-    elif "NoVel" in env_id:
-        wrappers.register_without_velocities()
     elif env_id.startswith("NetHack") and env_id not in gym.registry:
         try:
             importlib.import_module("nle")

@@ -5,6 +5,7 @@ from typing import Any
 import gymnasium as gym
 
 from paceline.envs.wrapping import unwrap
+from paceline.errors import EnvError
 
 _NOT_OF_THE_TASK = ("render_mode", "num_envs", "vectorization_mode", "vector_kwargs")
 
@@ -28,3 +29,10 @@ def recipe_of(env: Any) -> dict[str, Any] | None:
         kwargs["max_episode_steps"] = spec.max_episode_steps or -1
     wrappers = {"wrappers": [each.describe() for each in wrappings]} if wrappings else {}
     return {"id": spec.id, "kwargs": kwargs, **wrappers}
+
+
+def require_no_import(env_id: str, cure: str) -> str:
+    """For an id from a file. Gymnasium would import the module before a colon."""
+    if ":" in env_id:
+        raise EnvError(f"The file names the env {env_id!r}, which would import a module. If you trust it, {cure}.")
+    return env_id

@@ -27,6 +27,7 @@ _KNOWN: dict[str, Callable[..., gym.Env]] = {
     "SeedNetHack": wrappers.SeedNetHack,
     "FrameStack": wrappers.stack_frames,
 }
+_SIZES = ("shape", "screen_size")
 # Of these only the wrappers above are taken, since others write where their arguments say.
 _LIBRARIES = ("gymnasium", "gym", "paceline", "stable_baselines3", "sb3_contrib")
 
@@ -61,12 +62,15 @@ def _read_one(entry: Any) -> Wrapping:
             f"env_wrapper takes names, each alone or as {{name: {{argument: value}}}}, not {entry!r:.200}. "
             "In YAML, indent the arguments further than the name."
         )
-    wrapping = Wrapping(*_find(name if isinstance(name, str) else _full_name(name)), kwargs or {})
+    wrapping = Wrapping(*_find(name if isinstance(name, str) else _full_name(name)), dict(kwargs or {}))
     parameters = [*inspect.signature(wrapping.make).parameters.values()][1:]
     if not any(each.kind is each.VAR_KEYWORD for each in parameters):
         known = [each.name for each in parameters]
         for key in wrapping.kwargs.keys() - known:
             raise SettingError(f"The wrapper {wrapping.name} has no argument {key!r}. {suggest(str(key), known)}")
+    if wrapping.name in _KNOWN:  # Gymnasium insists on tuples, which a settings file doesn't have
+        sizes = {key: tuple(x) for key, x in wrapping.kwargs.items() if key in _SIZES and isinstance(x, list)}
+        wrapping.kwargs.update(sizes)
     if wrapping.name == "AtariPreprocessing" and wrapping.kwargs.get("terminal_on_life_loss"):
         raise SettingError("terminal_on_life_loss would report one life's score as a game's. Leave it out.")
     return wrapping

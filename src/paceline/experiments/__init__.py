@@ -1,5 +1,6 @@
 """From an algorithm's and an env's name to a folder of results."""
 
+from paceline.experiments.configs import from_config
 from paceline.experiments.resuming import resume
 
-__all__ = ["resume"]
+__all__ = ["from_config", "resume"]

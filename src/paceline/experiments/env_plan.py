@@ -11,6 +11,7 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
 from paceline.envs import Envs, WorkerEnvs, atari, ids, make_envs, wrapping
+from paceline.envs.recipe import require_no_import
 from paceline.envs.wrapped import make_wrapped
 from paceline.errors import EnvError
 from paceline.policies import recipes
@@ -56,11 +57,7 @@ class EnvPlan:
     @classmethod
     def from_file(cls, recipe: dict[str, Any], changes: dict[str, Any] | None = None, **options: Any) -> Self:
         """`changes` are laid over the saved arguments."""
-        env_id, changes = str(recipe["id"]), changes or {}
-        if ":" in env_id:  # Gymnasium would import the module before the colon
-            raise EnvError(
-                f"The file names the env {env_id!r}, which would import a module. If you trust it, use --env."
-            )
+        env_id, changes = require_no_import(str(recipe["id"]), "use --env"), changes or {}
         kwargs = recipes.decode({name: value for name, value in recipe["kwargs"].items() if name not in changes})
         hint = " If a module of yours registers it, add --allow MODULE."
         return cls(env_id, kwargs | changes, recipes.decode(recipe.get("wrappers")), _hint=hint, **options)

@@ -11,7 +11,7 @@ from paceline import algorithms, archive  # noqa: F401 (a file's algorithm is fo
 from paceline.envs import EnvLike
 from paceline.errors import EnvError, FileError, SettingError
 from paceline.experiments.env_plan import EnvPlan
-from paceline.training import Agent, Callback, Evaluator, RunFolder, model_file
+from paceline.training import Agent, Callback, Evaluator, RunFolder, Variant, model_file
 from paceline.training.callbacks import as_callbacks
 from paceline.training.checkpoints import warn_of_other_numerics
 from paceline.training.kinds import Whole
@@ -101,4 +101,20 @@ def _callbacks(given: list[Callback], run: dict[str, Any], eval_env: EnvLike | N
     if eval_env is None:
         recipe = saved["env"]
         eval_env = _plan(recipe, "eval_env", recipe and recipe["n_envs"], {}).make
-    return [*given, Evaluator(eval_env, **saved["options"])]
+    return [*given, Evaluator(eval_env, variants=_variants(saved.get("variants", [])), **saved["options"])]
+
+
+def _variants(saved: list[Any]) -> dict[str, Variant]:
+    variants = {}
+    for name, arguments in saved:
+        if arguments is None:
+            warnings.warn(
+                f"The run's evaluation had the variant {name!r}, which a file can't hold, and goes on without. "
+                "Pass an Evaluator to paceline.resume.",
+                stacklevel=4,
+            )
+        else:
+            recipe = arguments["env"]
+            env = recipe and _plan(recipe, "eval_env", recipe["n_envs"], {}).make
+            variants[name] = Variant(env, arguments["policy"], arguments["deterministic"])
+    return variants

@@ -6,6 +6,7 @@ import itertools
 import os
 import re
 import secrets
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -28,11 +29,19 @@ _STEPS_PER_LOG_ROW = 1000  # at least, for on-policy algorithms, whose rollouts 
 
 def algorithm_named(text: str) -> str:
     """Its key in `ALGORITHMS`."""
-    name = re.sub(r"[-_]", "", text.lower())
+    name = re.sub(r"[-_\s]", "", text.lower())
     name = _OTHER_NAMES.get(name, name)
     if name not in ALGORITHMS:
         raise SettingError(f"There is no algorithm {text!r}. {suggest(name, ALGORITHMS)}")
     return name
+
+
+def require_known(algorithm: str, settings: Iterable[str], others: Iterable[str] = ()) -> None:
+    """`others` are further keys that may have been meant."""
+    cls = ALGORITHMS[algorithm]
+    known = [*cls.Settings.kinds(), *EnvPlan.SETTINGS, "policy", "steps"]
+    for name in sorted(set(settings) - set(known)):
+        raise UnknownSettingError(f"{cls.__name__} has no setting {name!r}. {suggest(name, [*known, *others])}")
 
 
 @dataclass
@@ -68,10 +77,8 @@ class Run:
         self._plan, cls = self.plan(**env_options), ALGORITHMS[self.algorithm]
         settings = {name: value for name, value in self.settings.items() if name not in EnvPlan.SETTINGS}
         policy = settings.pop("policy", "MlpLstmPolicy" if self.algorithm == "recurrentppo" else "MlpPolicy")
-        for name in settings.keys() - cls.Settings.kinds().keys():  # a typo should not wait for the envs
-            known = [*cls.Settings.kinds(), *EnvPlan.SETTINGS, "policy", "steps"]
-            raise UnknownSettingError(f"{cls.__name__} has no setting {name!r}. {suggest(str(name), known)}")
-        cls.Settings.create(cls.__name__, settings | {"seed": self.seed})
+        require_known(self.algorithm, settings)
+        cls.Settings.create(cls.__name__, settings | {"seed": self.seed})  # a mistake should not wait for the envs
         return cls(policy, self._plan.make(folder), seed=self.seed, **settings)
 
     def unused_folder(self) -> Path:

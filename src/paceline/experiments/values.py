@@ -31,7 +31,7 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
     result: dict[str, Any] = {}
     for assignment in assignments:
         path, equals, text = assignment.partition("=")
-        *outer, name = keys = [key.strip().replace("-", "_") for key in path.split(".")]
+        *outer, name = keys = split_key(path)
         if not equals or not all(keys):
             raise SettingError(f"{assignment!r} must have the form KEY=VALUE, such as gamma=0.98.")
         nested = {name: parse(name, text)}
@@ -39,6 +39,10 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
             nested = {key: nested}
         result = merge(result, nested)
     return result
+
+
+def split_key(path: str) -> list[str]:
+    return [key.strip().replace("-", "_") for key in path.split(".")]
 
 
 def merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
@@ -100,8 +104,8 @@ def _value(name: str, node: ast.expr) -> Any:
 def _named_class(name: str, word: str) -> type:
     module, base = _CLASS_SETTINGS[name]
     known = {key: cls for key, cls in vars(module).items() if isinstance(cls, type) and issubclass(cls, base)}
-    if name == "features_extractor_class":  # the user's own, once imported
-        known |= {cls.__name__: cls for cls in policies.recipes.descendants(base)}
+    if name != "activation_fn":  # the user's own, once imported
+        known = {cls.__name__: cls for cls in policies.recipes.descendants(base)} | known
     wanted = word.rpartition(".")[2]
     for key, cls in known.items():
         if key.lower() == wanted.lower():
