@@ -1,11 +1,14 @@
 """Versioned, atomic files: a zip of one JSON document and its arrays. Reading one never runs code."""
 
 import contextlib
+import importlib
+import io
 import json
 import math
 import os
 import secrets
 import struct
+import tokenize
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -22,12 +25,21 @@ from paceline.version import __version__
 
 File = str | os.PathLike[str] | IO[bytes]
 
-FORMAT_VERSIONS = {"model": 1, "policy": 1, "replay": 1, "checkpoint": 1}
+FORMAT_VERSIONS = {"model": 1, "policy": 1, "replay": 1, "checkpoint": 1, "normalization": 1}
 MAX_DOCUMENT_BYTES = 64 * 2**20
+ZIP_START = b"PK\x03\x04"
 _MAX_COMPRESSION = 200  # we store members as they are, but a user may zip them again
 _DOCUMENT = "paceline.json"
 _SHARD_BYTES = 32 * 2**20  # arrays are written and read a piece at a time, so a large replay is never copied whole
-_DAMAGE = (zipfile.BadZipFile, zlib.error, safetensors.SafetensorError, EOFError, struct.error)
+_DAMAGE = (
+    zipfile.BadZipFile,
+    zlib.error,
+    safetensors.SafetensorError,
+    EOFError,
+    struct.error,
+    SyntaxError,
+    tokenize.TokenError,
+)
 _MISFITS = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RuntimeError, AssertionError)
 
 
@@ -38,7 +50,7 @@ def write(file: File, kind: str, content: dict[str, Any]) -> None:
     text = json.dumps(document | {"content": _extract_arrays(content, "", arrays)}, indent=1, allow_nan=False)
     with contextlib.ExitStack() as stack:
         if isinstance(file, str | os.PathLike):
-            file = stack.enter_context(atomic_writer(Path(file) if Path(file).suffix else _with_zip(file)))
+            file = stack.enter_context(atomic_writer(destination(file)))
         with zipfile.ZipFile(file, "w") as archive:
             archive.writestr(zipfile.ZipInfo(_DOCUMENT), text)
             for number, shard in enumerate(_shards(arrays)):
@@ -47,16 +59,22 @@ def write(file: File, kind: str, content: dict[str, Any]) -> None:
 
 @contextlib.contextmanager
 def reading(file: File, *kinds: str) -> Iterator[dict[str, Any]]:
-    """Gives the content of a file of one of `kinds`. Missing or ill-typed parts, in the block too, are damage."""
+    """Gives the content of a file of one of `kinds`. Missing or ill-typed parts, in the block too, are damage.
+
+    A file of Stable-Baselines gives the same form of content, which has its "origin" as well.
+    """
     if isinstance(file, str | os.PathLike):
-        file = _find(file)
+        file = find(file)
     with blaming(file):
-        with contextlib.ExitStack() as stack:
-            stream = stack.enter_context(file.open("rb")) if isinstance(file, Path) else file
+        with file.open("rb") if isinstance(file, Path) else contextlib.nullcontext(file) as stream:
             try:
-                content = _read(file, stack.enter_context(zipfile.ZipFile(stream)), kinds)
+                kind, content = _read(file, stream)
             except OSError as error:  # a wrong offset in the zip's index
                 raise ValueError(error) from error
+        if kind not in kinds:
+            if kind == "policy" and "origin" in content and "model" in kinds:
+                raise FileError(f"Paceline lacks {content['origin']}. Open {file} with Policy.load, for inference.")
+            raise FileError(f"{file} is a {kind} file, not a {' or '.join(kinds)} file.")
         yield content
 
 
@@ -69,26 +87,68 @@ def blaming(file: File) -> Iterator[None]:
         raise
     except (*_DAMAGE, *_MISFITS) as error:
         name = file if isinstance(file, str | os.PathLike) else "The file"
-        raise DamagedFileError(f"{name} is damaged, or is not a Paceline file ({error!r:.200}).") from error
+        raise DamagedFileError(
+            f"{name} is damaged, or is not a Paceline file or an old one ({error!r:.200})."
+        ) from error
 
 
-def _read(file: File, archive: zipfile.ZipFile, kinds: tuple[str, ...]) -> dict[str, Any]:
-    if _DOCUMENT not in archive.namelist():
-        raise DamagedFileError(f"{file} is a zip, but not one that Paceline wrote.")
-    members = archive.infolist()
-    size, packed = sum(member.file_size for member in members), sum(member.compress_size for member in members)
+def _read(file: File, stream: IO[bytes]) -> tuple[str, dict[str, Any]]:
+    if not _is_ours(stream):
+        # The one import that points up, so that everything that opens our files opens the old ones too.
+        return importlib.import_module("paceline.legacy.files").translate(file, stream)
+    with _open_zip(stream, file) as archive:
+        if archive.getinfo(_DOCUMENT).file_size > MAX_DOCUMENT_BYTES:
+            raise TooLargeError(f"{file} has a description of more than {MAX_DOCUMENT_BYTES:,} bytes.")
+        document = json.loads(_member(archive, archive.getinfo(_DOCUMENT)))
+        if document["version"] > FORMAT_VERSIONS.get(document["kind"], 0):
+            raise FileError(f"{file} was written by the newer Paceline {document['paceline']}. Upgrade to open it.")
+        pieces: dict[str, list[np.ndarray]] = {}
+        for member in archive.infolist():
+            if member.filename.endswith(".safetensors"):
+                for name, piece in safetensors.numpy.load(_member(archive, member)).items():
+                    pieces.setdefault(name, []).append(piece)
+    arrays = {name: _joined(parts) for name, parts in pieces.items()}
+    return document["kind"], dict(_insert_arrays(document["content"], arrays))
+
+
+def _is_ours(stream: IO[bytes]) -> bool:
+    """Leaves the stream at its start. The arrays in a pickle may happen to look like the end of a zip."""
+    stream.seek(0)
+    try:
+        return stream.read(len(ZIP_START)) == ZIP_START and _DOCUMENT in zipfile.ZipFile(stream).namelist()
+    finally:
+        stream.seek(0)
+
+
+def _open_zip(stream: IO[bytes], name: object = "The file") -> zipfile.ZipFile:
+    archive = zipfile.ZipFile(stream)
+    size, packed = sum(member.file_size for member in archive.infolist()), stream.seek(0, io.SEEK_END)
     if size > min(2**20 + _MAX_COMPRESSION * packed, psutil.virtual_memory().total):
-        raise TooLargeError(f"{file} would unpack to {size:,} bytes, which is implausible or more than the memory.")
-    if archive.getinfo(_DOCUMENT).file_size > MAX_DOCUMENT_BYTES:
-        raise TooLargeError(f"{file} has a description of more than {MAX_DOCUMENT_BYTES:,} bytes.")
-    document = json.loads(archive.read(_DOCUMENT))
-    _check_format(file, document, kinds)
-    pieces: dict[str, list[np.ndarray]] = {}
-    for member in members:
-        if member.filename.endswith(".safetensors"):
-            for name, piece in safetensors.numpy.load(archive.read(member)).items():
-                pieces.setdefault(name, []).append(piece)
-    return dict(_insert_arrays(document["content"], {name: _joined(parts) for name, parts in pieces.items()}))
+        raise TooLargeError(f"{name} would unpack to {size:,} bytes, which is implausible or more than the memory.")
+    return archive
+
+
+def _member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> bytes:
+    with archive.open(member) as stream:
+        return stream.read(member.file_size)  # no more is inflated than the index owns up to
+
+
+def unzip(stream: IO[bytes]) -> dict[str, bytes]:
+    """The members of any zip of a plausible size."""
+    with _open_zip(stream) as archive:
+        return {member.filename: _member(archive, member) for member in archive.infolist()}
+
+
+def read_npz(data: bytes) -> dict[str, np.ndarray]:
+    """The arrays of numbers in what `numpy.savez` wrote. Unlike `numpy.load`, it allocates no shape on trust."""
+    arrays = {}
+    for name, content in unzip(io.BytesIO(data)).items():
+        np.lib.format.read_magic(stream := io.BytesIO(content))
+        shape, is_fortran, dtype = np.lib.format.read_array_header_1_0(stream)
+        if dtype.kind in "biuf":
+            flat = np.frombuffer(content, dtype, offset=stream.tell())
+            arrays[name.removesuffix(".npy")] = flat.reshape(shape, order="F" if is_fortran else "C")
+    return arrays
 
 
 def _shards(arrays: dict[str, np.ndarray]) -> Iterator[dict[str, np.ndarray]]:
@@ -148,18 +208,16 @@ def _with_zip(path: str | os.PathLike[str]) -> Path:
     return Path(f"{os.fspath(path)}.zip")
 
 
-def _find(path: str | os.PathLike[str]) -> Path:
-    for candidate in (Path(path), _with_zip(path)):
+def destination(path: str | os.PathLike[str]) -> Path:
+    return Path(path) if Path(path).suffix else _with_zip(path)
+
+
+def find(path: str | os.PathLike[str]) -> Path:
+    """SB3 adds `.zip` to the name of a model and `.pkl` to that of a replay."""
+    for candidate in (Path(path), _with_zip(path), Path(f"{os.fspath(path)}.pkl")):
         if candidate.is_file():
             return candidate
     raise MissingFileError(f"There is no file {path}{'' if Path(path).suffix else f' or {_with_zip(path)}'}.")
-
-
-def _check_format(file: File, document: dict[str, Any], kinds: tuple[str, ...]) -> None:
-    if (kind := document["kind"]) not in kinds:
-        raise FileError(f"{file} is a {kind} file, not a {' or '.join(kinds)} file.")
-    if document["version"] > FORMAT_VERSIONS[kind]:
-        raise FileError(f"{file} was written by the newer Paceline {document['paceline']}. Upgrade to open it.")
 
 
 def _extract_arrays(value: Any, name: str, arrays: dict[str, np.ndarray]) -> Any:

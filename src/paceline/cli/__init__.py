@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from paceline.cli.convert import convert
 from paceline.cli.evaluate import evaluate
 from paceline.cli.play import play
 from paceline.cli.report import report
@@ -20,6 +21,7 @@ app.command()(resume)
 app.command()(evaluate)
 app.command()(play)
 app.command()(report)
+app.command()(convert)
 
 
 def _show_version(wanted: bool) -> None:

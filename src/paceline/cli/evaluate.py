@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from paceline.cli import options
+from paceline.cli.convert import NoStats, Stats
 from paceline.cli.options import count, flag
 from paceline.errors import SettingError, suggest
 
@@ -29,18 +30,20 @@ def evaluate(
     as_json: Annotated[bool, flag("--json", "Print one JSON object.")] = False,
     out: Annotated[Path | None, typer.Option(metavar="FOLDER", help="Add each episode to results.csv there.")] = None,
     overwrite: Annotated[bool, flag("--overwrite", "Replace the earlier results of the same condition.")] = False,
+    stats: Stats = None,
+    no_stats: NoStats = False,
     allow: options.Allowed = None,
 ) -> None:
     """Measure a trained agent's return on fresh episodes."""
     from paceline import training
-    from paceline.experiments import runs
+    from paceline.experiments import opening, runs
     from paceline.experiments.results import Condition, Results
     from paceline.experiments.values import parse_assignments
-    from paceline.policies import Policy
 
     options.import_modules([*(allow or []), *([env.partition(":")[0]] if env and ":" in env else [])])
-    file, env_kwargs = runs.model_path(source), parse_assignments(env_args or [])
-    policy, names = Policy.load(file), list(dict.fromkeys(variants or ["default"]))
+    env_kwargs, names = parse_assignments(env_args or []), list(dict.fromkeys(variants or ["default"]))
+    file, policy = opening.open_policy(source, stats, no_stats)
+    env = opening.env_id_for(file, env)
     known = {"default": policy, "stochastic": policy, **policy.variants()}
     for name in set(names) - known.keys():
         raise SettingError(f"This policy has no variant {name!r}. {suggest(name, known)}")

@@ -35,6 +35,23 @@ class Recipe(metaclass=_RecordsArguments):
         """Runs after the outermost `__init__`."""
 
 
+class LostSchedule(Schedule):
+    """In place of a function that an old file holds only as code. An agent that has one can act, but not learn."""
+
+    def __init__(self, source: str) -> None:
+        super().__init__([(0.0, 0.0)])
+        self.source = source
+
+    def complaint(self, setting: str) -> str:
+        return (
+            f"{setting} was {self.source}, which the file holds only as code. To go on training, give it again: "
+            f'load(..., custom_objects={{"{setting}": ...}}), or on the command line --set {setting}=VALUE.'
+        )
+
+    def __repr__(self) -> str:
+        return f"<lost: {self.source}>"
+
+
 def keywords_of(cls: type) -> set[str]:
     """The arguments of `cls`, and of the base classes that it hands `**kwargs` to."""
     names: set[str] = set()
@@ -66,7 +83,10 @@ def find_class(name: str, *bases: type) -> Any:
     becomes an ordinary module when it is imported.
     """
     module, _, qualified = name.partition(":")
-    namesakes = {cls: None for base in bases for cls in descendants(base) if cls.__qualname__ == qualified}
+    # A pickle that holds a copy of a class has only the last part of its name.
+    namesakes = {
+        cls: None for base in bases for cls in descendants(base) if qualified in (cls.__qualname__, cls.__name__)
+    }
     exact = [cls for cls in namesakes if cls.__module__ == module]
     if exact or len({cls.__module__ for cls in namesakes}) == 1:
         return (exact or list(namesakes))[-1]
@@ -99,6 +119,8 @@ def encode(value: Any) -> Any:
         return {"@": "tensor", "values": value}
     if isinstance(value, Space):
         return {"@": "space", **spaces.describe(value)}
+    if isinstance(value, LostSchedule):
+        return {"@": "lost schedule", "source": value.source}
     if isinstance(value, Schedule):
         return {"@": "schedule", "points": value.points}
     if isinstance(value, type):
@@ -128,6 +150,8 @@ def decode(data: Any, name: str = "value") -> Any:
             return spaces.rebuild(data)
         case "schedule":
             return Schedule(data["points"])
+        case "lost schedule":
+            return LostSchedule(str(data["source"]))
         case "class":
             return find_class(data["name"], *_bases_for(name))
         case "object":
@@ -137,9 +161,9 @@ def decode(data: Any, name: str = "value") -> Any:
 
 
 @contextlib.contextmanager
-def no_larger_than(weights: dict[str, np.ndarray]) -> Iterator[None]:
+def no_larger_than(weights: dict[str, np.ndarray], leeway: int = 2**20) -> Iterator[None]:
     """Stops the building of networks far larger than a file's `weights`, before their memory is touched."""
-    thread, elements = threading.get_ident(), 2 * sum(array.size for array in weights.values()) + 2**20
+    thread, elements = threading.get_ident(), 2 * sum(array.size for array in weights.values()) + leeway
     tensors = 2 * len(weights) + 2**10
 
     def count(module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:

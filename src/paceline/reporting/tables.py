@@ -1,8 +1,11 @@
 """The CSV files of a run: appended to safely, and read whatever a kill or a spreadsheet did to them."""
 
 import codecs
+import contextlib
 import csv
 import io
+import itertools
+import json
 import math
 import os
 import re
@@ -132,6 +135,17 @@ def read_columns(path: Path, needs: Sequence[str] = ()) -> dict[str, np.ndarray]
 def read_comment(path: Path) -> str | None:
     """The first line, if it starts with #."""
     return _read_sheet(path).comment
+
+
+def read_monitor_header(path: Path) -> dict[str, Any]:
+    """The JSON on the first line of a monitor file, also as a spreadsheet quotes, splits and pads it."""
+    comment = (read_comment(path) or "").rstrip(_DELIMITERS)
+    unquoted = (",".join(_split(path, comment, delimiter)) for delimiter in _DELIMITERS)
+    for text in itertools.chain([comment], unquoted):
+        with contextlib.suppress(ValueError, RecursionError):
+            if isinstance(header := json.loads(text.removeprefix("#")), dict):
+                return header
+    return {}
 
 
 def number(cell: str) -> float | None:

@@ -1,13 +1,14 @@
 """An agent as the content of a model file, and back."""
 
 import contextlib
+import warnings
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from paceline import archive, spaces
 from paceline.engine.optim import parameters_of
-from paceline.errors import FileError
+from paceline.errors import FileError, SettingError
 from paceline.policies import recipes
 from paceline.reporting.episodes import Episode
 from paceline.training import continuation
@@ -56,24 +57,33 @@ def describe(agent: "Agent") -> dict[str, Any]:
         "seconds": agent.seconds,
         "evaluations": agent.evaluations,
         "position": continuation.describe(agent),
+        "wrapper_statistics": _wrapper_statistics(agent),
     }
+
+
+def _wrapper_statistics(agent: Any) -> dict[str, Any] | None:
+    """Of the `VecNormalize` around the env, for `evaluate` and `export`. Without an env, those that were loaded."""
+    if agent.envs is None:
+        return getattr(agent, "_loaded_statistics", None)
+    return agent.wrapper_statistics() if hasattr(agent, "wrapper_statistics") else None
 
 
 def build(cls: Any, file: archive.File, content: dict[str, Any], overrides: dict[str, Any]) -> Any:
     """The agent in `content`, without an env. A new `seed` among the overrides starts new random streams."""
-    if content["settings_class"] != cls.Settings.__name__:
-        found = recipes.find_class(content["algorithm"], Learner)
-        if not issubclass(found, cls):
-            raise FileError(f"{file} holds a {found.__name__} agent. Open it with {found.__name__}.load.")
-        cls = found
-    overrides = dict(overrides)
+    cls, overrides = _class_for(cls, file, content), _in_our_terms(overrides)
     n_envs = convert("n_envs", overrides.pop("n_envs", content["n_envs"]), Whole(1, MAX_ENVS))
     choice = overrides.pop("policy_class", None) or recipes.decode(content["policy_choice"])
+    observation_space, action_space = (
+        overrides.pop(name) if name in overrides else spaces.rebuild(content[name])
+        for name in ("observation_space", "action_space")
+    )
     kept = {name: value for name, value in content["settings"].items() if name not in overrides}
+    if "origin" in content:
+        kept = {name: value for name, value in kept.items() if name in cls.Settings.kinds()}
+        _complete_old(file, content, overrides)
     # A file must not choose where training writes.
     settings = cls.Settings.create(cls.__name__, recipes.decode(kept) | {"tensorboard_log": None} | overrides)
     is_reseeded = overrides.get("seed") is not None
-    observation_space, action_space = (spaces.rebuild(content[f"{kind}_space"]) for kind in ("observation", "action"))
 
     agent = cls.__new__(cls)
     with recipes.no_larger_than(content["policy"]["weights"]):
@@ -85,11 +95,46 @@ def build(cls: Any, file: archive.File, content: dict[str, Any], overrides: dict
         for name, optimizer in agent.optimizers.items():
             for group, rate in zip(optimizer.param_groups, content["learning_rates"].get(name, []), strict=False):
                 group["lr"] = float(rate)
-    if not is_reseeded:
+    agent._loaded_statistics = content.get("wrapper_statistics")
+    if not is_reseeded and content["generator"] is not None:
         agent.generator.load_state_dict(spaces.map_tree(torch.from_numpy, content["generator"]))
         agent.policy.generator.load_state_dict(spaces.map_tree(torch.from_numpy, content["predict_generator"]))
         agent._saved_position = content["position"]
     return agent
+
+
+def _class_for(cls: Any, file: archive.File, content: dict[str, Any]) -> Any:
+    if content["settings_class"] == cls.Settings.__name__:
+        return cls
+    found = recipes.find_class(content["algorithm"], Learner)
+    if issubclass(found, cls):
+        return found
+    if not (issubclass(cls, found) and cls.Settings is found.Settings):
+        raise FileError(f"{file} holds a {found.__name__} agent. Open it with {found.__name__}.load.")
+    return cls
+
+
+def _in_our_terms(overrides: dict[str, Any]) -> dict[str, Any]:
+    """Scripts for SB3 also replace the schedules that it derives from settings, to avoid unpickling them."""
+    ours = {name: value for name, value in overrides.items() if name not in ("lr_schedule", "exploration_schedule")}
+    return ({"learning_rate": overrides["lr_schedule"]} if "lr_schedule" in overrides else {}) | ours
+
+
+def _complete_old(file: archive.File, content: dict[str, Any], overrides: dict[str, Any]) -> None:
+    """Lays given `policy_kwargs` over the file's, and tells of whatever was lost and hasn't been given."""
+    given = overrides.get("policy_kwargs") or {}
+    if "policy_kwargs" in overrides:
+        saved = content["settings"]["policy_kwargs"]
+        overrides["policy_kwargs"] = recipes.decode({name: saved[name] for name in saved.keys() - given}) | given
+    for name, loss in content["losses"].items():
+        if name not in overrides and name not in given:
+            warnings.warn(f"{file}: {loss}", stacklevel=5)
+
+
+def require_schedules(agent: "Agent") -> None:
+    for name, value in vars(agent.settings).items():
+        if isinstance(value, recipes.LostSchedule):
+            raise SettingError(value.complaint(name))
 
 
 def _restore_training(agent: "Agent", content: dict[str, Any]) -> None:

@@ -1,0 +1,108 @@
+"""The statistics of `VecNormalize`: from its pickles, from beside a model, and into a policy."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from paceline import archive
+from paceline.errors import FileError, SettingError, SpaceError
+from paceline.legacy.pickles import Inert
+from paceline.policies import Policy
+from paceline.policies.networks import NetworkPolicy
+from paceline.policies.normalizer import Normalizer
+from paceline.spaces import Layout
+
+Statistics = dict[str, Any]
+"""The attributes of a `VecNormalize`, with a dict of mean, var and count for each `RunningMeanStd`."""
+
+_DEFAULTS = {"norm_obs": True, "norm_reward": True, "training": True}
+_DEFAULTS |= {"clip_obs": 10.0, "clip_reward": 10.0, "gamma": 0.99, "epsilon": 1e-8}  # type: ignore[arg-type]
+_STATISTICS_FILE = re.compile(r".*vec[-_]?norm.*\.(pkl|zip)|obs_rms\.pkl", re.IGNORECASE)
+
+
+def from_wrapper(attributes: dict[str, Any]) -> Statistics:
+    statistics = {name: type(default)(attributes.get(name, default)) for name, default in _DEFAULTS.items()}
+    saved = attributes.get("obs_rms") if statistics["norm_obs"] else None
+    keys = list(saved) if isinstance(saved, dict) else None
+    moments = (
+        {key: _moments(each) for key, each in saved.items()} if isinstance(saved, dict) else saved and _moments(saved)
+    )
+    statistics["origin"] = "Stable-Baselines"
+    return statistics | {"norm_obs_keys": keys, "obs_rms": moments, "ret_rms": _moments(attributes["ret_rms"])}
+
+
+def from_observation_moments(saved: Inert) -> Statistics:
+    """Stable-Baselines 2's `obs_rms.pkl`, which has nothing else."""
+    unseen = Inert(saved.module, saved.name, (), {"mean": 0.0, "var": 1.0, "count": 1e-4})
+    return from_wrapper({"norm_reward": False, "obs_rms": saved, "ret_rms": unseen})
+
+
+def _moments(saved: Inert) -> dict[str, Any]:
+    mean, var = (np.array(saved.attributes[name], np.float64) for name in ("mean", "var"))
+    if mean.shape != var.shape or not (np.isfinite(mean).all() and np.isfinite(var).all() and (var >= 0).all()):
+        raise ValueError("means and variances that are impossible")
+    return {"mean": mean, "var": var, "count": float(saved.attributes["count"])}
+
+
+def read(path: Path) -> Statistics:
+    """`obs_rms.pkl` is joined by the `ret_rms.pkl` beside it."""
+    with archive.reading(path, "normalization") as statistics:
+        if path.name == "obs_rms.pkl" and (returns := path.with_name("ret_rms.pkl")).is_file():
+            return statistics | {"norm_reward": True, "ret_rms": read(returns)["obs_rms"]}
+        return statistics
+
+
+def find_beside(model: Path) -> Path | None:
+    """Where SB3's `CheckpointCallback`, its examples and the RL Zoos put the statistics of `model`."""
+    if step := re.fullmatch(r"(.*)_(\d+_steps)", model.stem):
+        own = model.with_name(f"{step[1]}_vecnormalize_{step[2]}.pkl")
+        if own.is_file():
+            return own
+    # The Zoos have a folder named after the env beside a model of that name, which serves its best model too.
+    folders = [
+        model.with_suffix(""),
+        model.parent,
+        *(each.with_suffix("") for each in sorted(model.parent.glob("*.zip"))),
+    ]
+    for folder in filter(Path.is_dir, folders):
+        found = [each for each in sorted(folder.iterdir()) if _STATISTICS_FILE.fullmatch(each.name) and each != model]
+        found = [each for each in found if not each.stem.endswith("_steps")]
+        found = [each for each in found if each.stem.startswith(f"{model.stem}_")] or found
+        if len(found) > 1:
+            names = " and ".join(each.name for each in found[:2])
+            raise FileError(f"{folder} has {names}. Choose the statistics of {model.name} with --stats, or --no-stats.")
+        if found:
+            return found[0]
+    return None
+
+
+def move_into(policy: Policy, statistics: Statistics) -> dict[str, Any]:
+    """Has `policy` normalise as the wrapper did. Gives the `normalize` setting that says so."""
+    if not isinstance(policy, NetworkPolicy) or len(policy.normalizer.observations):
+        raise SettingError("This policy normalises its observations itself, or has no normaliser. Pass --no-stats.")
+    options = {name: statistics[name] for name in ("norm_obs", "norm_reward", "clip_obs", "clip_reward", "epsilon")}
+    keys, saved = statistics["norm_obs_keys"], statistics["obs_rms"]
+    if keys is not None:
+        options["norm_obs_keys"] = list(keys)
+    by_name = (
+        {}
+        if saved is None
+        else {"observation": saved}
+        if keys is None
+        else {f"observation.{k}": saved[k] for k in keys}
+    )
+    normalizer = Normalizer(policy.observation_space, **options)
+    names = list(Layout(policy.observation_space, "observation").leaves)
+    ours = {names[int(i)]: moments for i, moments in normalizer.observations.items()}
+    shapes = {name: each["mean"].shape for name, each in by_name.items()}
+    if shapes != {name: each.mean.shape for name, each in ours.items()}:
+        raise SpaceError(f"The statistics are of {shapes}, which doesn't fit the space {policy.observation_space}.")
+    returns = [] if normalizer.returns is None else [(normalizer.returns, statistics["ret_rms"])]
+    for moments, values in [*((ours[name], by_name[name]) for name in ours), *returns]:
+        moments.load_state_dict({name: torch.tensor(np.asarray(value)) for name, value in values.items()})
+    policy.normalizer = normalizer.eval()
+    policy._arguments[1]["normalize"] = options
+    return options
