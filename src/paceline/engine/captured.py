@@ -2,9 +2,10 @@
 
 import contextlib
 import functools
+import gc
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import MethodType
 from typing import Any
 
@@ -91,7 +92,8 @@ class Captured:
             return self._run(known, inputs, args, kwargs)
         if known is None and not self._can_record(signature, inputs):
             return self._run_eagerly(args, kwargs)
-        return self._record(known, signature, inputs, args, kwargs)
+        with _without_garbage_collection():
+            return self._record(known, signature, inputs, args, kwargs)
 
     def _run(self, variant: Variant, inputs: list[Tensor | np.ndarray], args: Any, kwargs: Any) -> Any:
         if variant.overwrites(inputs):
@@ -121,7 +123,8 @@ class Captured:
         """
         given = arguments.Substitution(args, kwargs, arguments.private_copy)
         with self._own_torch_generator():
-            recording = Recording(given.tensors, [self.__wrapped__, *arguments.objects((args, kwargs))])
+            roots = [self.__wrapped__, *arguments.objects((args, kwargs))]
+            recording = Recording(given.tensors, roots, known.guards if known and known.guards.hold() else None)
             recording.run(lambda: self._call(given))
             if given.were_changed():
                 recording.refuse("it changes a list, a dict or a gradient among its arguments")
@@ -178,6 +181,18 @@ class Captured:
         code = getattr(self.__wrapped__, "__code__", None)
         filename, line = (code.co_filename, code.co_firstlineno) if code else ("paceline", 0)
         warnings.warn_explicit(f"{self._name} {message}.", EagerWarning, filename, line)
+
+
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """A long recording makes so many objects that Python would search the whole heap again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def capture(function: Callable[..., Any], *, generator: Generator | None = None, eager: bool = False) -> Captured:

@@ -12,7 +12,7 @@ def remove_dead_code(instructions: list[Instruction], kept: set[Buffer]) -> list
     live, needed = set(kept), []
     for step in reversed(instructions):
         if step.essential or any(out.buffer.storage is not None or out.buffer in live for out in step.outputs):
-            live.update(view.buffer for view in step.views)
+            live.update([view.buffer for view in step.views])
             needed.append(step)
     return needed[::-1]
 
@@ -30,11 +30,11 @@ def fuse_activations(instructions: list[Instruction], kept: set[Buffer]) -> list
             at = products[source]
             product, (out,), (x, y, z) = instructions[at], step.outputs, step.inputs
             movable = _covers(x) and _covers(out) and out.size == x.size and out.buffer not in first_use
-            ready = _covers(y) and last_write.get(y.buffer, at) < at
+            ready = _covers(y) and y.size == x.size and last_write.get(y.buffer, at) < at
             if movable and step.numbers[0] == Op.MAX and _is_zero(y):
-                product.numbers[-1] = Epilogue.RELU
+                product.numbers = (*product.numbers[:-1], Epilogue.RELU)
             elif movable and step.numbers[0] == Op.GATE and _is_zero(z) and ready:
-                product.numbers[-1], product.inputs[-1] = Epilogue.GATE, y
+                product.numbers, product.inputs[-1] = (*product.numbers[:-1], Epilogue.GATE), y
             if product.numbers[-1] != Epilogue.NONE:
                 product.outputs = [out]
                 fused.add(step)

@@ -1,6 +1,6 @@
 """What a tape is made from: buffers, strided views of them, and instructions on those."""
 
-import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -44,8 +44,10 @@ class View:
     offset: int = 0
 
     @classmethod
-    def empty(cls, shape: Sequence[int], dtype: torch.dtype) -> Self:
-        return cls(Buffer(math.prod(shape) * dtype.itemsize), dtype, tuple(shape), dense_strides(shape))
+    def empty(cls, shape: Sequence[int], dtype: torch.dtype, strides: tuple[int, ...] | None = None) -> Self:
+        """A new temporary. `strides` must be dense."""
+        shape = tuple(shape)
+        return cls(Buffer(math.prod(shape) * dtype.itemsize), dtype, shape, strides or dense_strides(shape))
 
     @classmethod
     def of(cls, tensor: torch.Tensor, buffer: Buffer) -> Self:
@@ -60,27 +62,44 @@ class View:
         return math.prod(self.shape)
 
     @property
-    def layout(self) -> list[tuple[int, int]]:
+    def layout(self) -> tuple[tuple[int, int], ...]:
         """Equal for two views of one shape whose elements lie in the same order."""
-        return [(length, stride) for length, stride in zip(self.shape, self.strides, strict=True) if length != 1]
+        return _layout(self.shape, self.strides)
 
     @property
     def is_contiguous(self) -> bool:
-        return self.layout == self.viewed_as(self.shape).layout
+        dense = dense_strides(self.shape)
+        return self.strides == dense or self.layout == _layout(self.shape, dense)
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether its elements fill a block of memory, in any order."""
+        return self.layout == _layout(self.shape, dense_like(self.shape, self.strides))
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether its elements are all of its buffer, once each."""
+        return self.offset == 0 and self.size * self.dtype.itemsize == self.buffer.nbytes and self.is_dense
+
+    @property
+    def geometry(self) -> tuple[Any, ...]:
+        return self.dtype, self.shape, self.strides, self.offset
 
     def axis(self, dim: int) -> int:
         return dim % max(self.ndim, 1)
 
     def viewed_as(self, shape: Sequence[int]) -> Self:
         """The same elements in another shape, given that they are contiguous."""
-        return self.strided(shape, dense_strides(shape))
+        return self.strided(shape, dense_strides(tuple(shape)))
 
     def strided(self, shape: Sequence[int], strides: Sequence[int], skip: int = 0) -> Self:
-        return dataclasses.replace(self, shape=tuple(shape), strides=tuple(strides), offset=self.offset + skip)
+        return type(self)(self.buffer, self.dtype, tuple(shape), tuple(strides), self.offset + skip)
+
+    def moved(self, buffer: Buffer, skip: int = 0) -> Self:
+        return type(self)(buffer, self.dtype, self.shape, self.strides, self.offset + skip)
 
     def expand(self, shape: Sequence[int]) -> Self:
-        kept = [0 if length == 1 else stride for length, stride in zip(self.shape, self.strides, strict=True)]
-        return self.strided(shape, [0] * (len(shape) - self.ndim) + kept)
+        return self.strided(shape, expanded_strides(self.shape, self.strides, len(shape)))
 
     def permute(self, order: Sequence[int]) -> Self:
         return self.strided([self.shape[i] for i in order], [self.strides[i] for i in order])
@@ -109,7 +128,7 @@ class Instruction:
     kernel: Kernel | Callable[..., Any]
     outputs: list[View]
     inputs: list[View]
-    numbers: list[int] = field(default_factory=list)
+    numbers: Sequence[int] = ()
     essential: bool = False
     """It must run even if nothing reads its outputs."""
     error: tuple[type[Exception], str] | None = None
@@ -121,16 +140,43 @@ class Instruction:
         return self.outputs + self.inputs
 
 
-def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
+# A long tape has few distinct geometries, so each of these is worked out once.
+Sizes = tuple[int, ...]
+remembered = functools.lru_cache(maxsize=4096)
+
+
+@remembered
+def _layout(shape: Sizes, strides: Sizes) -> tuple[tuple[int, int], ...]:
+    return tuple((length, stride) for length, stride in zip(shape, strides, strict=True) if length != 1)
+
+
+@remembered
+def dense_strides(shape: Sizes) -> Sizes:
     return tuple(math.prod(shape[i + 1 :]) for i in range(len(shape)))
 
 
-def merge_dimensions(views: Sequence[View]) -> list[tuple[int, list[int]]]:
-    """The fewest (length, stride in each view) that walk all `views`, the first in memory order."""
-    lead = views[0]
+def memory_order(strides: Sizes) -> list[int]:
+    """The dimensions, outermost first."""
+    return sorted(range(len(strides)), key=lambda dim: -strides[dim])
+
+
+@remembered
+def dense_like(shape: Sizes, strides: Sizes) -> Sizes:
+    """Strides without gaps or repeats, that keep the order of `strides`."""
+    order = memory_order(strides)
+    return tuple(math.prod(shape[inner] for inner in order[order.index(dim) + 1 :]) for dim in range(len(shape)))
+
+
+@remembered
+def expanded_strides(shape: Sizes, strides: Sizes, ndim: int) -> Sizes:
+    return (0,) * (ndim - len(shape)) + tuple(0 if n == 1 else step for n, step in zip(shape, strides, strict=True))
+
+
+def merge_dimensions(shape: Sizes, *operands: Sizes) -> list[tuple[int, list[int]]]:
+    """The fewest (length, stride of each operand) that walk `shape`, in the first operand's memory order."""
     merged: list[tuple[int, list[int]]] = []
-    for dim in sorted(range(lead.ndim), key=lambda dim: -lead.strides[dim]):
-        length, strides = lead.shape[dim], [view.strides[dim] for view in views]
+    for dim in memory_order(operands[0]):
+        length, strides = shape[dim], [operand[dim] for operand in operands]
         if length == 1:
             continue
         if merged and merged[-1][1] == [stride * length for stride in strides]:

@@ -1,6 +1,6 @@
 """The record of one call of a function: its operations, and what it did to gradients."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,14 +8,15 @@ import torch
 from torch.utils import _pytree as pytree
 
 from paceline.engine.program import Buffer, View
+from paceline.engine.schema import schema_of
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Node:
     """One operation, with a `View` in place of each tensor."""
 
     op: Any
-    args: tuple[Any, ...]
+    args: Sequence[Any]
     kwargs: dict[str, Any]
     place: str
     operands: list[View]
@@ -29,13 +30,11 @@ class Node:
 
     @property
     def name(self) -> str:
-        if self.is_python:
-            return getattr(self.op, "__qualname__", repr(self.op))
-        return self.op._schema.name.removeprefix("aten::").replace("::", ".")
+        return self.op.__qualname__ if self.is_python else schema_of(self.op).name
 
     @property
     def is_random(self) -> bool:
-        return torch.Tag.nondeterministic_seeded in getattr(self.op, "tags", ())
+        return not self.is_python and schema_of(self.op).is_random
 
 
 @dataclass(eq=False)
@@ -68,13 +67,22 @@ class Trace:
     def fingerprint(self) -> list[Any]:
         """Equal for two recordings that would give the same tape. One entry a node, then the outputs."""
 
-        def describe(x: Any) -> Any:
-            if isinstance(x, View):
-                return self.identities[x.buffer], x.dtype, x.shape, x.strides, x.offset
+        def describe(values: Iterable[Any]) -> list[Any]:
+            return [
+                (identities[x.buffer], x.dtype, x.shape, x.strides, x.offset) if type(x) is View else plain(x)
+                for x in values
+            ]
+
+        def plain(x: Any) -> Any:
+            if isinstance(x, list | tuple):
+                return describe(x)
             if isinstance(x, torch.Generator):
                 return x._cdata  # type: ignore[attr-defined]
             return x.hex() if isinstance(x, float) else x
 
-        parts = [(node.name, node.args, node.kwargs, node.results) for node in self.nodes]
-        parts.append(self.outputs)
-        return [[describe(leaf) for leaf in pytree.tree_leaves(part)] for part in parts]
+        identities = self.identities
+        entries = [
+            (node.name if node.is_python else node.op, describe((*node.args, *node.kwargs.items(), *node.results)))
+            for node in self.nodes
+        ]
+        return [*entries, describe(pytree.tree_leaves(self.outputs))]

@@ -12,7 +12,7 @@ from paceline.engine.recording import Recording
 from paceline.engine.tape import Tape
 from paceline.engine.trace import Trace
 
-_VERIFY_GROWTH = 8
+_LONG_TRACE = 2000  # operations
 
 _grad_of = operator.attrgetter("grad")
 
@@ -26,7 +26,8 @@ class Variant:
         self.runs = 0
         self.is_routine = not self.tape.uses_torch_generator
         """The next call needs nothing global: neither PyTorch's generator nor a recording."""
-        self._verify_at = 1
+        self._verified_at, self._verify_at = 0, 1
+        self._verify_growth = 8 if watch.has_user_code and len(trace.nodes) < _LONG_TRACE else 64
         self._written = recording.written
         self._fingerprint = trace.fingerprint()
         self._written_memory = {tensor.untyped_storage()._cdata for tensor in self._written}
@@ -72,11 +73,11 @@ class Variant:
         """Compares a new recording of the same call with the tape. Gives what is wrong, if they differ."""
         fingerprint = trace.fingerprint()
         if fingerprint == self._fingerprint:
-            self._verify_at = self.runs * _VERIFY_GROWTH
+            self._verified_at, self._verify_at = self.runs, self.runs * self._verify_growth
             self.is_routine = not self.tape.uses_torch_generator
             return None
         pairs = zip(trace.nodes, self._fingerprint, fingerprint, strict=False)
         where = next((f" at {node.place}" for node, old, new in pairs if old != new), "")
-        unverified = self.runs - self.runs // _VERIFY_GROWTH - 1
+        unverified = self.runs - self._verified_at - 1
         doubt = f", and up to {unverified} earlier calls may have used an outdated value" if unverified else ""
         return f"what it does{where} depends on hidden Python state{doubt}"

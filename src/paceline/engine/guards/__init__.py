@@ -18,7 +18,7 @@ class Guards:
         self._labels: list[str] = []
         self._tensors: list[Tensor] = []
         self._addresses: list[int] = []
-        self._generators: list[tuple[Any, str]] = []
+        self._generators: list[tuple[Any, Any]] = []
         self.add_generator(np.random)
         self.add_generator(random)
 
@@ -40,6 +40,10 @@ class Guards:
     def add_generator(self, generator: Any) -> None:
         """Others may draw from it between calls, so only `change` looks at it."""
         self._generators.append((generator, generator_state(generator)))
+
+    def note_generators(self) -> None:
+        """Has `change` count from now."""
+        self._generators = [(generator, generator_state(generator)) for generator, _ in self._generators]
 
     def hold(self) -> bool:
         try:

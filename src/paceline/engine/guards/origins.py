@@ -1,5 +1,6 @@
 """Whose code is whose. A library's variables are taken to be constant, and its code is not read."""
 
+import functools
 import sys
 from types import FunctionType, ModuleType
 from typing import Any
@@ -7,14 +8,17 @@ from typing import Any
 _LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "gymnasium"}
 
 
+@functools.cache
 def is_engine(module: str | None) -> bool:
     return (module or "").startswith("paceline.engine")
 
 
+@functools.cache
 def is_library(module: str | None) -> bool:
     return (module or "builtins").partition(".")[0] in _LIBRARIES or is_engine(module)
 
 
+@functools.cache
 def is_users(module: str | None) -> bool:
     return not is_library(module) and not (module or "").startswith("paceline.")
 
@@ -28,6 +32,14 @@ def is_library_namespace(value: Any) -> bool:
 def classes_of(owner: Any) -> tuple[type, ...]:
     """Where the methods of `owner`, a class or an instance, come from."""
     return (owner if isinstance(owner, type) else type(owner)).__mro__
+
+
+def definition(owner: Any, name: str, default: Any) -> Any:
+    """What the classes of `owner` hold under `name`, without running a descriptor."""
+    for base in classes_of(owner) + (type(owner).__mro__ if isinstance(owner, type) else ()):
+        if name in base.__dict__:
+            return base.__dict__[name]
+    return default
 
 
 def users_methods(owner: Any) -> list[str]:

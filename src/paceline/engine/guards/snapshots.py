@@ -59,13 +59,13 @@ def _outline(container: Any) -> tuple[int, int]:
     return len(container), id(container[-1]) if container and isinstance(container, list | deque) else 0
 
 
-def generator_state(generator: Any) -> str:
+def generator_state(generator: Any) -> Any:
     if isinstance(generator, np.random.Generator):
         generator = generator.bit_generator
-        return repr(_listed(generator.state))
+        return _listed(generator.state)
     if generator is np.random or isinstance(generator, np.random.RandomState):
-        return repr(_listed(generator.get_state(legacy=False)))
-    return repr(generator.getstate())
+        return _listed(generator.get_state(legacy=False))
+    return generator.getstate()
 
 
 def _listed(state: Any) -> Any:

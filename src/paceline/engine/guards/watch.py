@@ -47,8 +47,9 @@ class Watch:
         self._seen: dict[Any, Any] = {}
         self._functions = 0
         self._class_names: dict[type, set[str]] = {}
-        self._loose_objects: list[Any] = []
-        self._loose_names = ["__call__", "__getitem__", "__next__"]
+        self._loose_objects: list[tuple[Any, Any, Any, Any]] = []
+        """Each with the three places that may hold a name: its classes, its attributes and its submodules."""
+        self._loose_names = dict.fromkeys(["__call__", "__getitem__", "__next__"])
         self._any_name_is_loose = False
         self.follow_all(self.guard(lambda: _GLOBAL_HOOKS, "a global module hook"))
         self.guard(torch.get_default_dtype, "the default dtype")
@@ -125,16 +126,18 @@ class Watch:
         for name in origins.users_methods(value):
             if name.startswith("__") and name not in _NEVER_IMPLICIT:  # operators, `len`, `with` and so on
                 self._link(value, name)
-        self._loose_objects.append(value)
+        places = self._names_in_classes(value), getattr(value, "__dict__", ()), _submodules(value)
+        self._loose_objects.append((value, *places))
         self._guard_if_record(value)
-        for name in list(self._loose_names):
-            self._link_loosely(value, name)
+        for name in [name for name in self._loose_names if name in places[0] or name in places[1] or name in places[2]]:
+            self.follow(self._link(value, name))
 
     def _is_new(self, role: str, *values: Any) -> bool:
         key = role, *map(id, values)
-        is_new = key not in self._seen
+        if key in self._seen:
+            return False
         self._seen[key] = values  # held, so that their ids stay theirs
-        return is_new
+        return True
 
     def _read_method(self, owner: Any, function: Any) -> None:
         definition = inspect.unwrap(function)
@@ -222,14 +225,14 @@ class Watch:
             for members in (owner._modules, owner._parameters, owner._buffers):
                 if name in members:
                     return self._variable(members, name, functools.partial(members.get, name), label)
-        found = inspect.getattr_static(owner, name, _MISSING)
         in_instance = name in getattr(owner, "__dict__", ()) and not isinstance(owner, type)
-        if not in_instance and isinstance(found, FunctionType | property | classmethod | staticmethod):
+        found = None if in_instance else origins.definition(owner, name, _MISSING)
+        if isinstance(found, FunctionType | property | classmethod | staticmethod):
             if hasattr(owner, "__dict__") and not isinstance(owner, type | nn.Module):
                 self._variable(owner, name, functools.partial(vars(owner).get, name), label)
             self._read_definitions(owner, name)
             return _MISSING
-        if not in_instance and inspect.ismethoddescriptor(found) and not isinstance(found, MemberDescriptorType):
+        if inspect.ismethoddescriptor(found) and not isinstance(found, MemberDescriptorType):
             self._read(getattr(found, "func", found), owner)  # such as a cached_property
             return _MISSING
         if found is _MISSING and "__getattr__" in origins.users_methods(owner):
@@ -248,24 +251,20 @@ class Watch:
 
     def _add_loose_name(self, name: str) -> None:
         if name not in self._loose_names:
-            self._loose_names.append(name)
-            for owner in list(self._loose_objects):
-                self._link_loosely(owner, name)
-
-    def _link_loosely(self, owner: Any, name: str) -> None:
-        members = owner._modules if isinstance(owner, nn.Module) else {}
-        if name in members or name in getattr(owner, "__dict__", ()) or name in self._names_in_classes(owner):
-            self.follow(self._link(owner, name))
+            self._loose_names[name] = None
+            for owner, in_classes, attributes, submodules in list(self._loose_objects):
+                if name in in_classes or name in attributes or name in submodules:
+                    self.follow(self._link(owner, name))
 
     def _names_in_classes(self, owner: Any) -> set[str]:
         cls = owner if isinstance(owner, type) else type(owner)
         if cls not in self._class_names:
-            self._class_names[cls] = {name for base in cls.__mro__ for name in vars(base)}
+            self._class_names[cls] = set().union(*map(vars, cls.__mro__))
         return self._class_names[cls]
 
     def _loosen_all_names(self) -> None:
         self._any_name_is_loose = True
-        for owner in list(self._loose_objects):
+        for owner, *_ in list(self._loose_objects):
             self._guard_if_record(owner)
 
     def _guard_if_record(self, owner: Any) -> None:
@@ -273,6 +272,10 @@ class Watch:
         is_record = dataclasses.is_dataclass(owner) or isinstance(owner, SimpleNamespace | argparse.Namespace)
         if self._any_name_is_loose and is_record:
             self.guard_attributes(owner)
+
+
+def _submodules(value: Any) -> Any:
+    return value._modules if isinstance(value, nn.Module) else ()
 
 
 def _is_opaque_iterator(value: Any) -> bool:

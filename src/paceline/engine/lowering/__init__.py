@@ -1,18 +1,19 @@
 """Turns a recorded trace into instructions: kernel calls where there is a rule, PyTorch otherwise."""
 
-import dataclasses
+import functools
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
 from paceline.engine.codes import DTYPE_CODES, Kernel
 from paceline.engine.lowering import movement, pointwise, products, reductions, stateful  # noqa: F401
 from paceline.engine.lowering.algebra import Array, Operand, as_array, copy
 from paceline.engine.lowering.rules import RULES
 from paceline.engine.program import Instruction, Unsupported, View
+from paceline.engine.schema import map_call, schema_of
 from paceline.engine.trace import Node
 
 
@@ -40,26 +41,32 @@ def lower(nodes: list[Node]) -> Program:
     return program
 
 
-def _lower_node(node: Node) -> list[Instruction]:
-    if node.is_python:
-        raise Unsupported("marked as uncaptured")
-    if node.is_random:
-        raise Unsupported("drawn by a torch generator")
-    name, overload = node.name.removesuffix("_"), node.op._overloadname
+@functools.cache
+def _rule_for(op: Any) -> tuple[Callable[..., Any] | str, bool]:
+    """The rule or the reason why there is none, and whether it is to be applied to each item of lists."""
+    schema = schema_of(op)
+    name = schema.name.removesuffix("_")
     single = name.removeprefix("_foreach_")
-    rule = RULES.get(f"{name}.{overload}") or RULES.get(name) or RULES.get(single)
-    if rule is None or any(argument.is_out for argument in node.op._schema.arguments):
-        raise Unsupported("no kernel")
-    for view in node.operands + [result for result in node.results if result]:
-        if view.dtype not in DTYPE_CODES or view.size == 0:
+    rule = RULES.get(f"{name}.{schema.overload}") or RULES.get(name) or RULES.get(single)
+    if schema.is_random:
+        return "drawn by a torch generator", False
+    if single != name and schema.overload == "Tensor" and single.startswith("addc"):
+        return "a tensor of factors", False
+    return "no kernel" if rule is None or schema.has_out else rule, single != name
+
+
+def _lower_node(node: Node) -> list[Instruction]:
+    rule, for_each = ("marked as uncaptured", False) if node.is_python else _rule_for(node.op)
+    if isinstance(rule, str):
+        raise Unsupported(rule)
+    for view in (*node.operands, *node.results):
+        if view and (view.dtype not in DTYPE_CODES or 0 in view.shape):
             raise Unsupported("an empty tensor" if view.size == 0 else f"{view.dtype} operands")
 
-    args, kwargs = pytree.tree_map_only(View, _as_array, (node.args, node.kwargs))
+    args, kwargs = map_call(View, _as_array, node.args, node.kwargs)
     targets = node.results or node.written
-    if single == name:
+    if not for_each:
         return _store(rule(*args, **kwargs), targets)
-    if overload == "Tensor" and single.startswith("addc"):
-        raise Unsupported("a tensor of factors")
     instructions = []
     for i, target in enumerate(targets):
         instructions += _store(rule(*(a[i] if isinstance(a, list) else a for a in args), **kwargs), [target])
@@ -90,6 +97,8 @@ def _store(results: Any, targets: Any) -> list[Instruction]:
 
 def _fit(result: Operand, target: View) -> Array:
     array = as_array(result, target.dtype)
+    if array.shape == target.shape:
+        return array
     if array.size != target.size:
         return array.expand(target.shape)
     if [length for length, _ in array.layout] != [length for length, _ in target.layout]:
@@ -102,45 +111,43 @@ def _schedule(views: list[Any]) -> list[Instruction]:
     """Takes the instructions that `views` wait for, in an order that works."""
     instructions: list[Instruction] = []
     for view in views:
-        pending, view.buffer.pending = view.buffer.pending, []
-        for instruction in pending:
-            instructions += [*_schedule(instruction.inputs), instruction]
+        if pending := view.buffer.pending:
+            view.buffer.pending = []
+            for instruction in pending:
+                instructions += [*_schedule(instruction.inputs), instruction]
     return instructions
 
 
 def _redirect(instructions: list[Instruction], result: View, target: View) -> bool:
     """Has `instructions` write `result` straight to `target`, if that is safe, to save a copy."""
-    writers = [i for i, step in enumerate(instructions) if any(out.buffer is result.buffer for out in step.outputs)]
-    whole = result.offset == 0 and result.size * result.dtype.itemsize == result.buffer.nbytes
+    source, buffer = result.buffer, target.buffer
+    writers = [i for i, step in enumerate(instructions) for out in step.outputs if out.buffer is source]
+    whole = result.offset == 0 and result.size * result.dtype.itemsize == source.nbytes
     if not writers or not whole or result.layout != target.layout:
         return False
-    for step in instructions[writers[0] :]:
+    later = instructions[writers[0] :]
+    for step in later:
         for view in step.inputs:
-            same_start = view.buffer is target.buffer and view.offset == target.offset
-            same_elements = same_start and view.layout == target.layout
-            in_place = step is instructions[-1] and step.kernel in (Kernel.MAP, Kernel.MAP_EXACT) and same_elements
-            if view.buffer.overlaps(target.buffer) and not (in_place and len(writers) == 1):
-                return False
-
-    def moved(view: View) -> View:
-        if view.buffer is not result.buffer:
-            return view
-        return dataclasses.replace(view, buffer=target.buffer, offset=view.offset + target.offset)
-
-    for step in instructions:
-        step.outputs, step.inputs = [*map(moved, step.outputs)], [*map(moved, step.inputs)]
+            if view.buffer.overlaps(buffer):
+                same_elements = view.buffer is buffer and (view.offset, view.layout) == (target.offset, target.layout)
+                is_last_map = step is later[-1] and step.kernel in (Kernel.MAP, Kernel.MAP_EXACT)
+                if not (same_elements and is_last_map and len(writers) == 1):
+                    return False
+    for step in later:
+        for views in (step.outputs, step.inputs):
+            for i, view in enumerate(views):
+                if view.buffer is source:
+                    views[i] = view.moved(buffer, target.offset)
     return True
 
 
 def _through_pytorch(node: Node) -> Instruction:
-    leaves, structure = pytree.tree_flatten((node.args, node.kwargs))
     created = [(i, result) for i, result in enumerate(node.results) if result and result not in node.written]
     outputs = [result for _, result in created] + node.written
 
     def bind(*tensors: torch.Tensor) -> Any:
         supply = iter(tensors)
-        bound = [next(supply) if isinstance(leaf, View) else leaf for leaf in leaves]
-        args, kwargs = pytree.tree_unflatten(bound, structure)
+        args, kwargs = map_call(View, lambda _: next(supply), node.args, node.kwargs)
         targets = [(i, next(supply)) for i, _ in created]
 
         def call() -> None:

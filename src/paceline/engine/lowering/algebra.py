@@ -13,7 +13,18 @@ import numpy as np
 import torch
 
 from paceline.engine.codes import DTYPE_CODES, Kernel, Op
-from paceline.engine.program import Buffer, Instruction, Unsupported, View, merge_dimensions
+from paceline.engine.program import (
+    Buffer,
+    Instruction,
+    Sizes,
+    Unsupported,
+    View,
+    dense_like,
+    dense_strides,
+    expanded_strides,
+    merge_dimensions,
+    remembered,
+)
 
 Operand = Any  # an Array or a Python number
 
@@ -65,8 +76,8 @@ class Array(View):
     def contiguous(self) -> "Array":
         return self if self.is_contiguous else self.clone()
 
-    def clone(self) -> "Array":
-        result = Array.empty(self.shape, self.dtype)
+    def clone(self, strides: Sizes | None = None) -> "Array":
+        result = Array.empty(self.shape, self.dtype, strides)
         result.buffer.pending += copy(result, self)
         return result
 
@@ -83,13 +94,18 @@ class Array(View):
 
 def produce(kernel: Kernel, shape: Sequence[int], dtype: torch.dtype, inputs: list[View], *numbers: int) -> Array:
     result = Array.empty(shape, dtype)
-    result.buffer.pending.append(Instruction(kernel, [result], inputs, list(numbers)))
+    result.buffer.pending.append(Instruction(kernel, [result], inputs, numbers))
     return result
 
 
 def constant(value: float, dtype: torch.dtype) -> Array:
+    return _constant(value, repr(value), dtype)  # the text tells 0.0 from -0.0
+
+
+@remembered
+def _constant(value: float, _: str, dtype: torch.dtype) -> Array:
     try:
-        tensor = torch.tensor(value, dtype=dtype)
+        tensor = torch.tensor(value, dtype=dtype, device="cpu")
     except (RuntimeError, OverflowError) as error:
         raise Unsupported(f"{value} does not fit {dtype}") from error
     return Array.of(tensor, Buffer(dtype.itemsize, tensor.untyped_storage(), value))
@@ -101,25 +117,33 @@ def as_array(x: Operand, dtype: torch.dtype) -> Array:
 
 def copy(target: View, source: View) -> list[Instruction]:
     """Instructions that copy `source`, broadcast, into `target`, which has its dtype."""
-    size = target.dtype.itemsize
-    dims = merge_dimensions([target, source.expand(target.shape)])
+    strides = expanded_strides(source.shape, source.strides, target.ndim)
+    kernel, numbers, starts = _plan_copy(target.dtype.itemsize, target.shape, target.strides, strides)
+    return [
+        Instruction(kernel, [target.moved(target.buffer, to)], [source.moved(source.buffer, origin)], numbers)
+        for to, origin in starts
+    ]
+
+
+@remembered
+def _plan_copy(size: int, shape: Sizes, target: Sizes, source: Sizes) -> tuple[Kernel, Sizes, list[Sizes]]:
+    """The kernel, its numbers, and where each call of it starts in the target and in the source."""
+    dims = merge_dimensions(shape, target, source)
     if size == 4 and len(dims) == 2:
         (columns, (out_step, down)), (rows, (across, x_step)) = dims
         if down == across == 1 and min(rows, columns) >= _WIDEST_VECTOR:
-            return [Instruction(Kernel.TRANSPOSE, [target], [source], [rows, columns, out_step, x_step])]
+            return Kernel.TRANSPOSE, (rows, columns, out_step, x_step), [(0, 0)]
     if len(dims) == 2 and dims[1][0] < 4 < dims[0][0]:
         dims.reverse()  # the longer loop goes inside
     dims = [(1, [0, 0])] * (3 - len(dims)) + dims
     outer, inner = dims[:-3], dims[-3:]
     if math.prod(length for length, _ in outer) > 256:
         raise Unsupported("too many strided dimensions")
-    numbers = [size, *(length for length, _ in inner), *(s[i] * size for i in (0, 1) for _, s in inner)]
-    instructions = []
-    for index in itertools.product(*(range(length) for length, _ in outer)):
-        skips = [sum(at * s[i] for at, (_, s) in zip(index, outer, strict=True)) for i in (0, 1)]
-        to, origin = (v.strided(v.shape, v.strides, skip) for v, skip in zip((target, source), skips, strict=True))
-        instructions.append(Instruction(Kernel.COPY, [to], [origin], numbers))
-    return instructions
+    starts = [
+        tuple(sum(at * s[i] for at, (_, s) in zip(index, outer, strict=True)) for i in (0, 1))
+        for index in itertools.product(*(range(length) for length, _ in outer))
+    ]
+    return Kernel.COPY, (size, *(n for n, _ in inner), *(s[i] * size for i in (0, 1) for _, s in inner)), starts
 
 
 def convert(x: Array, dtype: torch.dtype) -> Array:
@@ -139,7 +163,8 @@ def convert(x: Array, dtype: torch.dtype) -> Array:
     }
     if x.dtype in sources.get(dtype, ()):
         codes = DTYPE_CODES[dtype], DTYPE_CODES[x.dtype]
-        return produce(Kernel.CONVERT, x.shape, dtype, [x.contiguous()], x.size, *codes)
+        x = x if x.is_dense else x.clone()
+        return produce(Kernel.CONVERT, x.shape, dtype, [x], x.size, *codes).strided(x.shape, x.strides)
     if dtype == torch.bool:
         nonzero = apply(Op.NE, x, 0) if x.dtype == double else x  # float32 would round a tiny double to zero
         return nonzero.to(single).to(dtype)
@@ -150,12 +175,17 @@ def convert(x: Array, dtype: torch.dtype) -> Array:
 
 def promote(*operands: Operand) -> torch.dtype:
     """PyTorch's type promotion: dimensions outrank 0-dimensional tensors, which outrank numbers."""
+    kinds = [(x.dtype, bool(x.shape)) if isinstance(x, Array) else type(x) for x in operands]
+    return _promote(torch.get_default_dtype(), *kinds)
+
+
+@remembered
+def _promote(_default: torch.dtype, *kinds: Any) -> torch.dtype:
     ranked: list[Any] = []
     for ndim in (1, 0):
-        dtypes = [x.dtype for x in operands if isinstance(x, Array) and min(x.ndim, 1) == ndim]
-        if dtypes:
+        if dtypes := [kind[0] for kind in kinds if isinstance(kind, tuple) and kind[1] == ndim]:
             ranked.append(torch.empty([0] * ndim, dtype=functools.reduce(torch.promote_types, dtypes)))
-    ranked += [x for x in operands if not isinstance(x, Array)]
+    ranked += [kind(1) for kind in kinds if isinstance(kind, type)]
     result = torch.result_type(ranked[0], ranked[0])
     for other in ranked[1:]:
         result = torch.promote_types(result, torch.result_type(ranked[0], other))
@@ -176,21 +206,35 @@ def apply(op: Op, *operands: Operand) -> Array:
     if dtype != torch.float32 and (op > Op.SQRT or dtype not in DTYPE_CODES):
         raise Unsupported(f"{op.name.lower()} of {dtype}")
 
-    shape = np.broadcast_shapes(*(x.shape for x in operands if isinstance(x, Array)))
-    result = Array.empty(shape, dtype)
-    inputs = [as_array(x, dtype).expand(shape) for x in operands]
-    inputs += [constant(0, dtype).expand(shape)] * (3 - len(inputs))
-    for i, x in enumerate(inputs):
-        dims = merge_dimensions([result, *inputs[: i + 1]])
-        if len(dims) > 2 or (dims and dims[-1][1][-1] > 1):
-            inputs[i] = x.clone()
-    dims = merge_dimensions([result, *inputs])
-    (rows, steps), (columns, strides) = [(1, [0] * 4)] * (2 - len(dims)) + dims
-    varying = sum(stride << i for i, stride in enumerate(strides[1:]))
-    numbers = [op, rows, columns, *(step * dtype.itemsize for step in steps), varying, DTYPE_CODES[dtype]]
+    inputs: list[Any] = [as_array(x, dtype) for x in operands]
+    shape, strides, awkward, numbers = _plan_map(dtype, *[(x.shape, x.strides) for x in inputs])
+    for i in awkward:
+        inputs[i] = inputs[i].expand(shape).clone(strides)
+    result = Array.empty(shape, dtype, strides)
+    inputs += [constant(0, dtype)] * (3 - len(inputs))
     kernel = Kernel.MAP if dtype == torch.float32 else Kernel.MAP_EXACT
-    result.buffer.pending.append(Instruction(kernel, [result], list(inputs), numbers))
+    result.buffer.pending.append(Instruction(kernel, [result], inputs, (op, *numbers)))
     return result
+
+
+@remembered
+def _plan_map(dtype: torch.dtype, *operands: tuple[Sizes, Sizes]) -> tuple[Sizes, Sizes, list[int], Sizes]:
+    """The result's shape and strides, which operands must be copied into that layout, and the kernel's numbers."""
+    shape = np.broadcast_shapes(*(shape for shape, _ in operands))
+    layouts = [expanded_strides(*operand, len(shape)) for operand in operands]
+    # As in PyTorch, the result is laid out like its first full operand, so channels-last stays channels-last.
+    full = (each for each in layouts if all(stride or n == 1 for n, stride in zip(shape, each, strict=True)))
+    strides, awkward = dense_like(shape, next(full, dense_strides(shape))), []
+    for i in range(len(layouts)):
+        dims = merge_dimensions(shape, strides, *layouts[: i + 1])
+        if len(dims) > 2 or (dims and dims[-1][1][-1] > 1):
+            layouts[i] = strides
+            awkward.append(i)
+    dims = merge_dimensions(shape, strides, *layouts, *[(0,) * len(shape)] * (3 - len(layouts)))
+    (rows, steps), (columns, inner) = [(1, [0] * 4)] * (2 - len(dims)) + dims
+    varying = sum(stride << i for i, stride in enumerate(inner[1:]))
+    numbers = rows, columns, *(step * dtype.itemsize for step in steps), varying, DTYPE_CODES[dtype]
+    return shape, strides, awkward, numbers
 
 
 def _fits(x: Operand, dtype: torch.dtype) -> bool:

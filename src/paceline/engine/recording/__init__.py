@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from paceline.engine import primitives
+from paceline.engine.guards import Guards
 from paceline.engine.guards.snapshots import PLAIN
 from paceline.engine.guards.watch import Watch
 from paceline.engine.program import Buffer, View
@@ -17,17 +18,22 @@ from paceline.engine.recording.gradients import Gradients
 from paceline.engine.recording.journal import Journal
 from paceline.engine.recording.places import place
 from paceline.engine.recording.python_call import PythonCall
+from paceline.engine.schema import Schema, map_call, schema_of
 from paceline.engine.tape import Tape
 from paceline.engine.trace import Node, Trace
 
 aten = torch.ops.aten
+_CLONE, _READ_SCALAR, _ALL_TRUE = aten.clone.default, aten._local_scalar_dense.default, aten._is_all_true.default
 
 
 class Recording:
     """After `conclude`, either `undo` takes the call back, or `obstacle` says why it stands as an eager one."""
 
-    def __init__(self, inputs: list[Tensor], roots: Sequence[Any]) -> None:
-        """`roots` are the function, and those of its arguments that are not `inputs`."""
+    def __init__(self, inputs: list[Tensor], roots: Sequence[Any], known: Guards | None = None) -> None:
+        """`roots` are the function, and those of its arguments that are not `inputs`.
+
+        `known` are the guards that an earlier recording of the same call found, which spares the search for them.
+        """
         self._buffers, self._gradients, self._journal = Buffers(), Gradients(), Journal()
         self.trace = Trace(inputs=[tensor.detach() for tensor in inputs], identities=self._buffers.identities)
         self.result: Any = None
@@ -41,6 +47,10 @@ class Recording:
         self._postponed: list[PythonCall] = []
         self._validations: set[Buffer] = set()
         self._watch = Watch()
+        self._is_watching = known is None
+        self._guards = self._watch.guards if known is None else known
+        self._guards.note_generators()
+        self._parameters: dict[int, Tensor] = {}
         self._watched: list[Callable[[Watch], Any]] = []
         for root in roots:
             self.guard(lambda watch, root=root: watch.follow(root))  # type: ignore[misc]
@@ -55,7 +65,7 @@ class Recording:
 
     def conclude(self) -> None:
         """Looks for the obstacles that show only after the call, and completes the trace if there are none."""
-        if change := self._watch.guards.change():
+        if change := self._guards.change():
             self.refuse(f"it changes Python state ({change})", may_settle=True)
         for read_settings in self.trace.prologue:
             self.before_each_run(read_settings)
@@ -84,7 +94,7 @@ class Recording:
 
     def guard(self, add: Callable[[Watch], Any]) -> None:
         """Has `add` tell a watch of something that the call depends on."""
-        if self.obstacle is None:
+        if self.obstacle is None and self._is_watching:
             self._watched.append(add)
             with modes.unobserved():
                 add(self._watch)
@@ -126,77 +136,82 @@ class Recording:
         if leaf.is_leaf and self._buffers.is_from_outside(leaf) and self._buffers.find(leaf) not in self._inputs:
             self._gradients.note(leaf, looked_at, assigned)
 
-    def dispatch(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self.ran_backward |= torch._C._current_graph_task_id() != -1
-        tensors = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+    def dispatch(self, op: Any, schema: Schema, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.ran_backward = self.ran_backward or torch._C._current_graph_task_id() != -1
+        tensors = operations.tensors_in((*args, *kwargs.values()) if kwargs else args)
         self._check_kinds(tensors)
-        if self.obstacle is not None or op.namespace == "profiler":
+        if self.obstacle is not None or schema.name.startswith("profiler."):
             return op(*args, **kwargs)
-        if op is aten.lift_fresh.default:
+        if schema.name == "lift_fresh":
             return self._literal(args[0])
 
         views = {id(tensor): self._view(tensor) for tensor in tensors}
-        written = operations.written_by(op, args, kwargs)
-        node_args, node_kwargs = pytree.tree_map_only(Tensor, lambda tensor: views[id(tensor)], (args, kwargs))
-        operands, targets = [views[id(x)] for x in tensors], [views[id(x)] for x in written]
-        node = Node(op, node_args, node_kwargs, place(), operands, targets, [], torch.is_grad_enabled())
+        written = operations.written_by(schema, args, kwargs)
         for tensor in written:
-            self._before_write(tensor, op)
-        if node.is_random:
-            self._journal.before_draw(operations.generator_of(node))
+            self._before_write(tensor, views[id(tensor)].buffer, schema)
+        if schema.is_random:
+            self._journal.before_draw(operations.generator_in(args, kwargs))
             self._check_generators()
         if self.obstacle is not None:
             return op(*args, **kwargs)
 
         result = op(*args, **kwargs)
-        if node.is_random:
-            self._journal.after_draw(operations.generator_of(node))
-        self._add(node, views, result)
+        if schema.is_random:
+            self._journal.after_draw(operations.generator_in(args, kwargs))
+        results = result if isinstance(result, tuple | list) else [result]
+        self._check_kinds(made := operations.tensors_in(results))
+        # A change of geometry needs no node, since each later use records its own.
+        only_views = made and not written and not schema.has_dynamic_shape and all(map(self._buffers.find, made))
+        if self.obstacle is None and not only_views and not schema.reshapes_in_place:
+            node_args, node_kwargs = map_call(Tensor, lambda tensor: views[id(tensor)], args, kwargs)
+            operands, targets = [views[id(x)] for x in tensors], [views[id(x)] for x in written]
+            node = Node(op, node_args, node_kwargs, place(), operands, targets, [], torch.is_grad_enabled())
+            self._add(node, views, results)
         if self.obstacle is not None and self._postponed:
             return op(*args, **kwargs)  # again, now that the postponed calls have run
         return result
 
-    def _add(self, node: Node, views: dict[int, View], result: Any) -> None:
-        if node.op is aten._local_scalar_dense.default and node.operands[0].buffer in self._validations and result:
+    def _add(self, node: Node, views: dict[int, View], results: Sequence[Any]) -> None:
+        if node.op is _READ_SCALAR and node.operands[0].buffer in self._validations and results[0]:
             # torch.distributions raises unless this is true. So will the tape.
             args = node.operands[0], "a distribution got a parameter or value outside its domain"
             self.trace.nodes.append(Node(primitives.require, args, {}, node.place, node.operands, []))
             return
-        results = result if isinstance(result, tuple | list) else [result]
-        tensors = [each for each in results if each is not None]
-        if not all(isinstance(each, Tensor) for each in tensors):
-            return self.refuse_read()
+        for each in results:
+            if each is not None and not isinstance(each, Tensor):
+                return self.refuse_read()
         if operations.shape_depends_on_data(node):
-            self.refuse(f"the shape of {node.name} at {node.place} depends on data")
-        self._check_kinds(tensors)
-        only_views = tensors and not node.written and all(map(self._buffers.find, tensors))
-        if self.obstacle is not None or only_views or torch.Tag.inplace_view in node.op.tags:
-            return  # a change of geometry needs no node, since each later use records its own
-        if tensors:
-            node.results = [None if each is None else self._result_view(node, views, each) for each in results]
-        if node.op is aten._is_all_true.default:
-            self._validations.add(self._view(result).buffer)
+            return self.refuse(f"the shape of {node.name} at {node.place} depends on data")
+        result_views = [None if each is None else self._result_view(node, views, each) for each in results]
+        if any(result_views):
+            node.results = result_views
+        if node.op is _ALL_TRUE:
+            self._validations.add(self._view(results[0]).buffer)
         self.trace.nodes.append(node)
 
     def _result_view(self, node: Node, operands: dict[int, View], tensor: Tensor) -> View:
-        if not self._buffers.find(tensor):
-            self._buffers.add_temporary(tensor, node.place)
-        view = operands.get(id(tensor)) or self._view(tensor)
-        if view.shape != tensor.shape:
+        view = operands.get(id(tensor))
+        if view and view.shape != tensor.shape:
             self.refuse(f"{node.name} at {node.place} resizes a tensor")
-        return view
+        return view or self._buffers.view(tensor) or self._buffers.add_temporary(tensor, node.place)
 
     def _view(self, tensor: Tensor) -> View:
-        is_new = not self._buffers.find(tensor)
-        if is_new:
-            self._buffers.add_external(tensor)
+        view = self._buffers.view(tensor)
+        is_new = view is None
+        if view is None:
+            view = self._buffers.add_external(tensor)
             if tensor.grad_fn is not None:
                 self.refuse(f"a tensor used at {place()} belongs to an autograd graph from outside the call")
-        if is_new or (isinstance(tensor, nn.Parameter) and self._buffers.is_from_outside(tensor)):
+        if view.buffer in self._buffers.origins:
+            return view
+        if type(tensor) is nn.Parameter and id(tensor) not in self._parameters:  # it may share memory with another
+            self._parameters[id(tensor)] = tensor
+            is_new = True
+        if is_new:
             self.guard(lambda watch: watch.guard_tensor(tensor))
         if tensor.requires_grad:
             self.note_gradient(tensor)
-        return self._buffers.view(tensor)
+        return view
 
     def _literal(self, tensor: Tensor) -> Tensor:
         """A tensor made from Python data. One that shares a NumPy array's memory is read anew each run."""
@@ -204,13 +219,12 @@ class Recording:
             return tensor
         self._buffers.add_literal(tensor)
         owns_memory = tensor.untyped_storage().resizable()
-        return self.dispatch(aten.clone.default, (tensor,), {}) if owns_memory else tensor
+        return self.dispatch(_CLONE, schema_of(_CLONE), (tensor,), {}) if owns_memory else tensor
 
-    def _before_write(self, tensor: Tensor, op: Any) -> None:
-        buffer = self._view(tensor).buffer
+    def _before_write(self, tensor: Tensor, buffer: Buffer, schema: Schema) -> None:
         if buffer.storage is None:
             return
-        if torch.Tag.inplace_view in op.tags:
+        if schema.reshapes_in_place:
             self.refuse(f"it reshapes a tensor from outside in place at {place()}")
         elif buffer in self._inputs or self._buffers.is_literal(buffer):
             self.refuse(f"it changes an argument or a NumPy array in place at {place()}")

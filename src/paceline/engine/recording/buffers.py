@@ -23,24 +23,31 @@ class Buffers:
         known = self._known.get(tensor.untyped_storage()._cdata)
         return known[0] if known else None
 
-    def view(self, tensor: Tensor) -> View:
+    def view(self, tensor: Tensor) -> View | None:
+        """Nothing, if the memory of `tensor` is new."""
         memory = tensor.untyped_storage()
-        buffer = self._known[memory._cdata][0]
-        buffer.nbytes = max(buffer.nbytes, memory.nbytes())
+        known = self._known.get(memory._cdata)
+        if known is None:
+            return None
+        buffer = known[0]
+        if (nbytes := memory.nbytes()) > buffer.nbytes:
+            buffer.nbytes = nbytes
         return View.of(tensor, buffer)
 
     def is_from_outside(self, tensor: Tensor) -> bool:
         return self.find(tensor) not in self.origins
 
-    def add_temporary(self, tensor: Tensor, origin: str) -> None:
-        self.origins[self._add(tensor, None, len(self._known))] = origin
+    def add_temporary(self, tensor: Tensor, origin: str) -> View:
+        buffer = self._add(tensor, None, len(self._known))
+        self.origins[buffer] = origin
+        return View.of(tensor, buffer)
 
     def add_input(self, tensor: Tensor) -> Buffer:
         return self._add(tensor, tensor.untyped_storage(), len(self._known))
 
-    def add_external(self, tensor: Tensor) -> None:
+    def add_external(self, tensor: Tensor) -> View:
         memory = tensor.untyped_storage()
-        self._add(tensor, memory, ("address", memory.data_ptr()))
+        return View.of(tensor, self._add(tensor, memory, ("address", memory.data_ptr())))
 
     def add_literal(self, tensor: Tensor) -> None:
         """Adds a tensor that was made from Python data or from a NumPy array."""

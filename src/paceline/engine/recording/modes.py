@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from paceline.engine.optim import CapturableOptimizer
 from paceline.engine.primitives import state
+from paceline.engine.schema import COMPOSITE, schema_of
 
 if TYPE_CHECKING:
     from paceline.engine.recording import Recording
@@ -27,7 +28,7 @@ _CONSTRUCTORS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor
 _INDEXERS = {Tensor.__getitem__, Tensor.__setitem__}
 _SPLITS = {torch.tensor_split, Tensor.tensor_split}
 _BACKWARD = {Tensor.backward, torch.autograd.backward, torch.autograd.grad}
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_GRAD = Tensor.grad
 
 
 @contextlib.contextmanager
@@ -90,16 +91,13 @@ class _Operations(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        schema = schema_of(func)
         with torch._C.DisableTorchFunction():
             # Autograd takes `linear` and its like apart, but inference mode and its tensors bypass autograd.
-            if _is_composite(func) and torch._C._current_graph_task_id() == -1:
+            if schema.is_composite and torch._C._current_graph_task_id() == -1:
                 with self:
-                    return func._op_dk(_COMPOSITE, *args, **kwargs)
-            return self._recording.dispatch(func, args, kwargs)
-
-
-def _is_composite(op: Any) -> bool:
-    return op.namespace == "aten" and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE)
+                    return func._op_dk(COMPOSITE, *args, **kwargs)
+            return self._recording.dispatch(func, schema, args, kwargs)
 
 
 class _Functions(TorchFunctionMode):
@@ -113,7 +111,7 @@ class _Functions(TorchFunctionMode):
         kwargs = kwargs or {}
         if _reads_values(func, args, kwargs):
             self._recording.refuse_read()
-        elif getattr(func, "__self__", None) is Tensor.grad:
+        elif getattr(func, "__self__", None) is _GRAD:
             reading = func.__name__ == "__get__"
             self._recording.note_gradient(args[0], looked_at=reading, assigned=not reading)
         elif func is F.one_hot and (count := args[1] if len(args) > 1 else kwargs.get("num_classes", -1)) > 0:

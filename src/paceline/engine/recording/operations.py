@@ -1,35 +1,45 @@
 """What a recording must know of an ATen operation and of its tensors."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from paceline.engine.recording.places import place
+from paceline.engine.schema import Schema, schema_of
 from paceline.engine.trace import Node
 
 aten = torch.ops.aten
 
 
-def written_by(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
-    written = []
-    for position, argument in enumerate(op._schema.arguments):
-        undeclared = op is aten.native_batch_norm.default and argument.name.startswith("running_") and args[5]
-        if undeclared or (argument.alias_info is not None and argument.alias_info.is_write):
-            written += pytree.tree_leaves(args[position] if position < len(args) else kwargs.get(argument.name))
-    return [tensor for tensor in written if tensor is not None]
+def tensors_in(values: Iterable[Any]) -> list[Tensor]:
+    tensors = []
+    for value in values:
+        if isinstance(value, Tensor):
+            tensors.append(value)
+        elif isinstance(value, list):
+            tensors += tensors_in(value)
+    return tensors
 
 
-def generator_of(node: Node) -> torch.Generator:
-    given = [value for value in (*node.args, *node.kwargs.values()) if isinstance(value, torch.Generator)]
+def written_by(schema: Schema, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+    if schema.name == "native_batch_norm" and args[5]:  # its schema hides that it updates the running statistics
+        return tensors_in([*args[3:5], *kwargs.values()])
+    if not schema.writes:
+        return []
+    return tensors_in(args[position] if position < len(args) else kwargs.get(name) for position, name in schema.writes)
+
+
+def generator_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Generator:
+    given = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.Generator)]
     return given[0] if given else torch.default_generator
 
 
 def shape_depends_on_data(node: Node) -> bool:
     if node.op is aten.index.Tensor:  # tagged as such, but that is true of masks only
         return any(index.dtype in (torch.bool, torch.uint8) for index in node.operands[1:])
-    return torch.Tag.dynamic_output_shape in node.op.tags or node.op is aten._pack_padded_sequence.default
+    return schema_of(node.op).has_dynamic_shape
 
 
 def obstacle_in(tensor: Tensor) -> str | None:
