@@ -36,6 +36,11 @@ class Layout:
     def allocate(self, *batch: int) -> Tree:
         return self.nest(np.zeros((*batch, *leaf.shape), leaf.dtype) for leaf in self.leaves.values())
 
+    def lowest(self, *batch: int) -> Tree:
+        """Zeros, except that a discrete part has its first value."""
+        leaves = self.leaves.values()
+        return self.nest(np.full((*batch, *x.shape), getattr(x, "start", 0), x.dtype) for x in leaves)
+
     def flatten(self, tree: Tree) -> list[Any]:
         parts = []
         for name, path in zip(self.leaves, self._paths, strict=True):
@@ -108,11 +113,22 @@ def category_counts(space: spaces.Discrete | spaces.MultiDiscrete) -> Any:
     return space.n if isinstance(space, spaces.Discrete) else space.nvec
 
 
+def choice_counts(leaf: Space) -> list[int]:
+    """How many values each discrete component can take. A Box has no such components."""
+    if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):
+        return np.ravel(category_counts(leaf)).tolist()
+    return [2] * int(np.prod(leaf.shape)) if isinstance(leaf, spaces.MultiBinary) else []
+
+
 def is_image(space: Space) -> bool:
     """SB3's rule: three dimensions of uint8 over the whole range."""
     if not isinstance(space, spaces.Box) or len(space.shape) != 3 or space.dtype != np.uint8:
         return False
     return bool((space.low == 0).all() and (space.high == 255).all())
+
+
+def is_channels_last(space: Any) -> bool:
+    return is_image(space) and int(np.argmin(space.shape)) != 0
 
 
 def require_same(kind: str, found: Space, expected: Space) -> None:

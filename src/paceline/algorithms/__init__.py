@@ -5,6 +5,7 @@ from paceline.algorithms.ddpg import DDPG
 from paceline.algorithms.dqn import DQN
 from paceline.algorithms.droq import DroQ
 from paceline.algorithms.ppo import PPO
+from paceline.algorithms.ppo_variants import MaskablePPO, RecurrentPPO
 from paceline.algorithms.qrdqn import QRDQN
 from paceline.algorithms.sac import SAC
 from paceline.algorithms.td3 import TD3
@@ -13,7 +14,8 @@ from paceline.algorithms.trpo import TRPO
 from paceline.training import Agent
 
 ALGORITHMS: dict[str, type[Agent]] = {
-    cls.__name__.lower(): cls for cls in (A2C, PPO, TRPO, DQN, QRDQN, DDPG, TD3, SAC, TQC, DroQ)
+    cls.__name__.lower(): cls
+    for cls in (A2C, PPO, TRPO, DQN, QRDQN, DDPG, TD3, SAC, TQC, DroQ, RecurrentPPO, MaskablePPO)
 }
 
-__all__ = ["A2C", "DDPG", "DQN", "PPO", "QRDQN", "SAC", "TD3", "TQC", "TRPO", "DroQ"]
+__all__ = ["A2C", "DDPG", "DQN", "PPO", "QRDQN", "SAC", "TD3", "TQC", "TRPO", "DroQ", "MaskablePPO", "RecurrentPPO"]

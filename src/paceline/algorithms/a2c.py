@@ -41,9 +41,9 @@ class A2C(OnPolicyAgent):
     @captured
     def gradient_step(self, batch: Batch) -> None:
         now = self.now
-        values, log_prob, entropy = self.policy.evaluate_actions(batch.observation, batch.extras["sample"])
+        values, log_prob, entropy = self.policy.assess(batch)
         policy_loss = -(self.advantages(batch) * log_prob).mean()
-        value_loss = F.mse_loss(values.squeeze(1), batch.extras["target"])
+        value_loss = F.mse_loss(values, batch.extras["target"])
         entropy_loss = -entropy.mean()
         loss = policy_loss + now.vf_coef * value_loss + now.ent_coef * entropy_loss
         engine.minimize(loss, self.policy.optimizer, now.max_grad_norm)

@@ -13,6 +13,7 @@ from paceline import engine
 from paceline.experience import Batch
 from paceline.policies import DQNPolicy
 from paceline.policies.actions import is_discrete
+from paceline.policies.q_values import best_legal
 from paceline.training import captured, kinds
 from paceline.training.off_policy import OffPolicyAgent, OffPolicySettings
 
@@ -31,6 +32,7 @@ class DQNSettings(OffPolicySettings):
     max_grad_norm: kinds.GradientLimit = 10.0
     double_q: kinds.Flag = False
     dueling: kinds.FixedFlag = False
+    use_masking: kinds.OptionalFixedFlag = None
 
 
 class DQN(OffPolicyAgent):
@@ -83,8 +85,9 @@ class DQN(OffPolicyAgent):
         return (batch.weight * F.huber_loss(values, target, reduction="none")).mean(), (values.detach() - target).abs()
 
     def next_action(self, batch: Batch, target_values: Tensor) -> Tensor:
-        """a' = argmax Q'(s', ·), or argmax Q(s', ·) with `double_q`."""
-        return (self.policy.q_values(batch.next_observation) if self.now.double_q else target_values).argmax(dim=1)
+        """a' = argmax Q'(s', ·), or argmax Q(s', ·) with `double_q`, among the legal actions."""
+        values = self.policy.q_values(batch.next_observation) if self.now.double_q else target_values
+        return best_legal(values, batch.next_observation)
 
     def rollout_statistics(self) -> dict[str, float]:
         return {"exploration_rate": self.exploration_rate}

@@ -49,12 +49,12 @@ class PPO(OnPolicyAgent):
     @captured
     def gradient_step(self, batch: Batch) -> None:
         now = self.now
-        values, log_prob, entropy = self.policy.evaluate_actions(batch.observation, batch.extras["sample"])
+        values, log_prob, entropy = self.policy.assess(batch)
         log_ratio = log_prob - batch.extras["log_prob"]
         ratio = log_ratio.exp()
 
         policy_loss = -clipped_surrogate(ratio, self.advantages(batch), now.clip_range)
-        value_loss = self.value_loss(values.squeeze(1), batch)
+        value_loss = self.value_loss(values, batch)
         entropy_loss = -entropy.mean()
         loss = policy_loss + now.vf_coef * value_loss + now.ent_coef * entropy_loss  # equation 9
         engine.minimize(loss, self.policy.optimizer, now.max_grad_norm)
@@ -78,5 +78,5 @@ class PPO(OnPolicyAgent):
     @captured_in_eval_mode
     @torch.no_grad()
     def divergence(self, batch: Batch) -> Tensor:
-        log_prob = self.policy.get_distribution(batch.observation).log_prob(batch.extras["sample"])
+        log_prob = self.policy.distribution_in(batch).log_prob(batch.extras["sample"])
         return approximate_kl(log_prob - batch.extras["log_prob"])

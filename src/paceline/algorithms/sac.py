@@ -112,7 +112,7 @@ class SAC(OffPolicyAgent):
 
     def expected_q_and_entropy(self, critic: Critic, observation: Tree) -> tuple[Tensor, Tensor]:
         """E[min_i Q_i(s, a)] and E[-log π(a|s)] over a ~ π: from one sample, or exact for discrete actions."""
-        distribution = self.actor(observation)
+        distribution = self.actor.distribution(observation)
         if self.is_discrete:
             q = functools.reduce(torch.minimum, critic(observation)).detach()
             return (distribution.probs * q).sum(dim=1), distribution.entropy()

@@ -39,7 +39,7 @@ class TQC(SAC):
         """Regresses each critic on y_i = r + γ (z_(i) - α log π(a'|s')), for the lowest z of all critics."""
         kept = (self.policy.n_quantiles - self.now.top_quantiles_to_drop_per_net) * self.policy.n_critics
         with torch.no_grad():
-            next_action, log_prob = self.actor(batch.next_observation).squashed_sample()
+            next_action, log_prob = self.actor.distribution(batch.next_observation).squashed_sample()
             atoms = torch.cat(self.critic_target(batch.next_observation, next_action), dim=1)
             soft_atoms = atoms.sort().values[:, :kept] - alpha * log_prob[:, None]
             targets = self.rewards(batch)[:, None] + batch.discount[:, None] * soft_atoms
@@ -49,6 +49,6 @@ class TQC(SAC):
 
     def actor_loss(self, batch: Batch, alpha: Tensor) -> tuple[Tensor, Tensor]:
         """E[α log π(a|s) - the mean of all atoms], with nothing dropped."""
-        action, log_prob = self.actor(batch.observation).squashed_sample()
+        action, log_prob = self.actor.distribution(batch.observation).squashed_sample()
         q = torch.cat(self.critic(batch.observation, action), dim=1).mean(dim=1)
         return (alpha * log_prob - q).mean(), -log_prob

@@ -26,6 +26,8 @@ class TRPOSettings(OnPolicySettings):
     line_search_shrinking_factor: kinds.Fraction = 0.8
     line_search_max_iter: kinds.Count = 10
     sub_sampling_factor: kinds.Count = 1
+    sequence_length: kinds.Count = 16
+    """Shorter than PPO's, since each step of conjugate gradient goes through it twice."""
 
 
 class Proposal(NamedTuple):
@@ -79,7 +81,7 @@ class TRPO(OnPolicyAgent):
     @captured_in_eval_mode
     def propose(self, batch: Batch) -> Proposal:
         """The natural gradient s = F⁻¹ g, scaled so that ½ sᵀ F s = δ: appendix C."""
-        weights, distribution = self.actor_parameters(), self.policy.get_distribution(batch.observation)
+        weights, distribution = self.actor_parameters(), self.policy.distribution_in(batch)
         old = tuple(part.detach() for part in distribution.parameters())
         objective = self.surrogate(distribution.log_prob(batch.extras["sample"]), batch)
         kl_gradient = flat_gradient(distribution.kl_to(*old).mean(), weights, create_graph=True)
@@ -113,7 +115,7 @@ class TRPO(OnPolicyAgent):
         weights = self.actor_parameters()
         for each, values in zip(weights, vector.split([each.numel() for each in weights]), strict=True):
             each.copy_(values.view_as(each))
-        distribution = self.policy.get_distribution(batch.observation)
+        distribution = self.policy.distribution_in(batch)
         return self.surrogate(distribution.log_prob(batch.extras["sample"]), batch), distribution.kl_to(*old).mean()
 
     @captured

@@ -1,7 +1,7 @@
 """The one way in which the rest of Paceline sees environments."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -34,6 +34,8 @@ class Envs(ABC):
         self.next_observation = self.observation_layout.allocate(num_envs)
         self.recipe: dict[str, Any] | None = None
         """The id and arguments that make one of these envs, if that is all it takes."""
+        self.frame_stack = 1
+        """How many frames an observation is known to stack, so that replay can keep each once."""
         self.only_resetting = np.zeros(num_envs, bool)
         """The envs that will spend the next step on a reset."""
         self.reward = np.zeros(num_envs)
@@ -61,6 +63,17 @@ class Envs(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
+
+    def action_masks(self) -> Sequence[Any]:
+        """Each env's mask for `observation`, in the form that the env gives it, or None if it has none."""
+        return [None] * self.num_envs
+
+    def keep_final_masks(self) -> None:  # noqa: B027
+        """From now on, `final_action_mask` will be asked for."""
+
+    def final_action_mask(self, index: int) -> Any:
+        """The mask for the `next_observation` of an episode that has just ended, or None if it is lost."""
+        return self.info(index).get("action_mask")
 
     def snapshot(self) -> list[Any] | None:
         """For each env, data from which `restore` can repeat its open episode. None if this kind of batch can't."""

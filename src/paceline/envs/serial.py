@@ -1,6 +1,7 @@
 """Ordinary Gymnasium environments, stepped one after another."""
 
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from typing import Any
 
 import gymnasium as gym
@@ -10,7 +11,7 @@ from paceline.envs.journal import MAX_ACTION_BYTES, Journal
 from paceline.envs.protocol import Envs, copy_info
 from paceline.envs.recipe import recipe_of
 from paceline.errors import EnvError
-from paceline.spaces import Tree, map_tree, require_same
+from paceline.spaces import Tree, require_same
 
 
 class SerialEnvs(Envs):
@@ -27,8 +28,13 @@ class SerialEnvs(Envs):
         super().__init__(len(envs), first.observation_space, first.action_space, name)
         self.envs = list(envs)
         self.recipe = recipe_of(first)
+        self.frame_stack = frame_stack_of(first)
         self._journals = [Journal(env, owns_global_generators=len(envs) == 1) for env in envs]
         self._infos: list[dict[str, Any]] = [{} for _ in envs]
+        self._first_infos: list[dict[str, Any] | None] = [None] * len(envs)
+        """The info of each reset that no step has followed yet."""
+        self._mask_methods: list[Callable[[], Any] | None] | None = None
+        self._final_masks: list[Any] = [None] * len(envs)
         # An observation of just this shape and dtype needs no further checks.
         space = self.observation_space
         self._plain = (space.shape, space.dtype) if isinstance(space, gym.spaces.Box) else None
@@ -45,6 +51,7 @@ class SerialEnvs(Envs):
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
             raise EnvError(f"{self.name}.reset must return (observation, info), as in Gymnasium.")
         self._write(self.observation, i, result[0])
+        self._first_infos[i] = result[1]
 
     def step(self, action: Tree) -> list[int]:
         if not self._all_stepped:
@@ -53,12 +60,14 @@ class SerialEnvs(Envs):
         for i, env in enumerate(self.envs):
             # A copy, since the env may keep or change its action.
             if type(action) is not np.ndarray:
-                result = env.step(map_tree(lambda part: part[i].copy(), action))  # noqa: B023
+                parts = [part[i].copy() for part in self.action_layout.flatten(action)]
+                own, data = self.action_layout.nest(parts), b"".join(part.tobytes() for part in parts)
             else:
                 own = action[i] if action.ndim == 1 else action[i].copy()
-                if len(trail := self._journals[i].actions) < MAX_ACTION_BYTES:
-                    trail += own.tobytes()
-                result = env.step(own)
+                data = own.tobytes()
+            if len(trail := self._journals[i].actions) < MAX_ACTION_BYTES:
+                trail += data
+            result, self._first_infos[i] = env.step(own), None
             try:
                 observation, self.reward[i], self.terminated[i], self.truncated[i], self._infos[i] = result
             except (TypeError, ValueError):
@@ -71,6 +80,8 @@ class SerialEnvs(Envs):
             if result[2] or result[3]:
                 ended.append(i)
                 self._infos[i] = copy_info(self._infos[i])
+                if self._mask_methods and not result[2]:
+                    self._final_masks[i] = deepcopy(self._mask(i))
                 self._start_episode(i)
         return ended
 
@@ -89,6 +100,23 @@ class SerialEnvs(Envs):
     def info(self, index: int) -> dict[str, Any]:
         return self._infos[index]
 
+    def keep_final_masks(self) -> None:
+        self._mask_methods = [method_of(env, "action_masks") for env in self.envs]
+
+    def action_masks(self) -> list[Any]:
+        if self._mask_methods is None:
+            self.keep_final_masks()
+        return [self._mask(i) for i in range(self.num_envs)]
+
+    def _mask(self, i: int) -> Any:
+        if self._mask_methods and (method := self._mask_methods[i]) is not None:
+            return method() if callable(method) else method
+        first = self._first_infos[i]
+        return (self._infos[i] if first is None else first).get("action_mask")
+
+    def final_action_mask(self, index: int) -> Any:
+        return self._final_masks[index]
+
     def snapshot(self) -> list[Any]:
         parts = self.observation_layout.flatten(self.observation)
         return [
@@ -105,13 +133,16 @@ class SerialEnvs(Envs):
         return restored
 
     def _repeat_episode(self, i: int, state: dict[str, Any]) -> bool:
-        journal, space = self._journals[i], self.action_space
+        journal, layout = self._journals[i], self.action_layout
         journal.rewind(state)
-        if state["actions"] is None or space.shape is None:
+        if state["actions"] is None:
             return False
         self._start_episode(i, state["seed"])
-        for action in state["actions"].view(space.dtype).reshape(-1, *space.shape):
-            observation, _, terminated, truncated, _ = self.envs[i].step(action.copy())
+        records = state["actions"].view([(name, leaf.dtype, leaf.shape) for name, leaf in layout.leaves.items()])
+        for record in records:
+            action = layout.nest(record[name].copy() for name in layout.leaves)
+            observation, _, terminated, truncated, self._infos[i] = self.envs[i].step(action)
+            self._first_infos[i] = None
             if terminated or truncated:
                 return False
             self._write(self.observation, i, observation)
@@ -129,3 +160,9 @@ class SerialEnvs(Envs):
 
 def method_of(env: gym.Env, name: str) -> Callable[..., Any] | None:
     return env.get_wrapper_attr(name) if env.has_wrapper_attr(name) else None
+
+
+def frame_stack_of(env: gym.Env) -> int:
+    while isinstance(env, gym.Wrapper) and not isinstance(env, gym.wrappers.FrameStackObservation):
+        env = env.env
+    return env.stack_size if isinstance(env, gym.wrappers.FrameStackObservation) else 1

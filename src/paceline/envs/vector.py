@@ -1,17 +1,18 @@
 """A Gymnasium `VectorEnv`, in any of its three autoreset modes."""
 
 import copy
+import functools
 import warnings
 from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from paceline.envs.protocol import Envs, copy_info
 from paceline.envs.recipe import recipe_of
-from paceline.envs.serial import method_of
+from paceline.envs.serial import frame_stack_of, method_of
 from paceline.spaces import Tree, map_tree
 
 _ALL = slice(None)
@@ -37,6 +38,10 @@ class VectorEnvs(Envs):
         self._mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
         self._ended = np.zeros(env.num_envs, bool)
         self._infos: dict[str, Any] = {}
+        self._first_infos: Any = {}
+        """Of the last reset, which is the latest news of the envs marked in `_just_reset`."""
+        self._just_reset = np.ones(env.num_envs, bool)
+        self.frame_stack = _frame_stack_of(env)
         self._suspect_endings: int | None = None
         if self._mode is AutoresetMode.SAME_STEP and isinstance(inner := env.unwrapped, SyncVectorEnv):
             inner.envs = [_CopiesLastStep(each) for each in inner.envs]
@@ -44,7 +49,9 @@ class VectorEnvs(Envs):
             self._suspect_endings = 0
 
     def _reset(self, seed: int | None) -> None:
-        self._write(self.observation, _ALL, self.env.reset(seed=seed)[0])
+        observation, self._first_infos = self.env.reset(seed=seed)
+        self._write(self.observation, _ALL, observation)
+        self._just_reset[:] = True
         self._ended[:] = self.only_resetting[:] = False
 
     def step(self, action: Tree) -> list[int]:
@@ -53,6 +60,7 @@ class VectorEnvs(Envs):
         self.stepped[:] = ~self.only_resetting
         self._ended = (self.terminated | self.truncated) & self.stepped
         self.only_resetting[:] = self._ended & (self._mode is AutoresetMode.NEXT_STEP)
+        self._just_reset[:] = self._ended & (self._mode is AutoresetMode.DISABLED)
         ended = np.flatnonzero(self._ended).tolist()
         if ended and self._suspect_endings is not None:
             self._watch_for_lost_finals(ended[0], observation)
@@ -64,7 +72,7 @@ class VectorEnvs(Envs):
                 self._write(self.next_observation, i, map_tree(lambda part: part[i], finals))  # noqa: B023
         elif ended and self._mode is AutoresetMode.DISABLED:
             self._infos = copy_info(self._infos)
-            firsts = self.env.reset(options={"reset_mask": self._ended.copy()})[0]
+            firsts, self._first_infos = self.env.reset(options={"reset_mask": self._ended.copy()})
             self._write(self.observation, ended, map_tree(lambda part: np.asarray(part)[ended], firsts))
         return ended
 
@@ -105,6 +113,24 @@ class VectorEnvs(Envs):
                 picked[key] = value[index] if np.shape(value)[:1] == (self.num_envs,) else value
         return picked
 
+    @functools.cached_property
+    def _masks_method(self) -> Callable[[], Any] | None:
+        inner: Any = self.env.unwrapped
+        if hasattr(inner, "action_masks"):
+            return inner.action_masks
+        return functools.partial(inner.call, "action_masks") if self.method("action_masks") is not None else None
+
+    def action_masks(self) -> Any:
+        if self._masks_method:
+            return self._masks_method()
+        infos = (self._first_infos if is_new else self._infos for is_new in self._just_reset)
+        return [self._pick(each, i).get("action_mask") for i, each in enumerate(infos)]
+
+    def final_action_mask(self, index: int) -> Any:
+        if self._masks_method and self.only_resetting[index]:
+            return self._masks_method()[index]
+        return super().final_action_mask(index)
+
     def method(self, name: str) -> Callable[..., Any] | None:
         inner: Any = self.env.unwrapped
         if hasattr(inner, "envs"):
@@ -116,3 +142,13 @@ class VectorEnvs(Envs):
 
     def close(self) -> None:
         self.env.close()
+
+
+def _frame_stack_of(env: VectorEnv) -> int:
+    inner: Any = env.unwrapped
+    if hasattr(inner, "envs"):
+        return frame_stack_of(inner.envs[0])
+    if type(inner).__name__ == "AtariVectorEnv":
+        return int(inner.single_observation_space.shape[0])
+    is_stacked = isinstance(inner, AsyncVectorEnv) and inner.call("has_wrapper_attr", "stack_size")[0]
+    return int(inner.get_attr("stack_size")[0]) if is_stacked else 1

@@ -58,7 +58,7 @@ class Worker:
         _seed_global_generators(global_seed)
         envs = self._envs = SerialEnvs([factory() for factory in pickle.loads(pickled_factories)])
         self._first, self._n_envs = first, n_envs
-        return envs.observation_space, envs.action_space, envs.name, envs.recipe
+        return envs.observation_space, envs.action_space, envs.name, envs.recipe, envs.frame_stack
 
     def attach(self) -> None:
         envs, rows = self._envs, slice(self._first, self._first + self._envs.num_envs)
@@ -84,6 +84,10 @@ class Worker:
         ended = self._envs.step(self._action)
         self._publish()
         return ended, [self._envs.info(i) for i in range(self._envs.num_envs)]
+
+    def masks(self) -> list[tuple[Any, Any]]:
+        """Each env's mask, and the last one of its previous episode."""
+        return [(mask, self._envs.final_action_mask(i)) for i, mask in enumerate(self._envs.action_masks())]
 
     def snapshot(self) -> Any:
         return self._envs.snapshot()

@@ -154,12 +154,14 @@ class WorkerEnvs(Envs):
             bounds = [count * i // n_workers for i in range(n_workers + 1)]
             self._processes += (self._start(range(*pair)) for pair in itertools.pairwise(bounds))
             descriptions = [process.receive(_SECONDS_TO_START) for process in self._processes]
-            observation_space, action_space, name, recipe = descriptions[0]
+            observation_space, action_space, name, recipe, frame_stack = descriptions[0]
             for other in descriptions[1:]:
                 require_same("observation", other[0], observation_space)
                 require_same("action", other[1], action_space)
             super().__init__(count, observation_space, action_space, name)
             self.recipe, shared = recipe, SharedArrays(self._memory.fileno(), self, count)
+            self.frame_stack = frame_stack
+            self._masks: list[tuple[Any, Any]] = []
             self.observation, self.next_observation = shared.observation, shared.next_observation
             self.reward, self.terminated, self.truncated = shared.reward, shared.terminated, shared.truncated
             self._actions = self.action_layout.flatten(shared.action)
@@ -219,6 +221,14 @@ class WorkerEnvs(Envs):
 
     def info(self, index: int) -> dict[str, Any]:
         return self._infos[index]
+
+    def action_masks(self) -> list[Any]:
+        self._masks = [pair for pairs in self._ask_all("masks") for pair in pairs]
+        return [mask for mask, _ in self._masks]
+
+    def final_action_mask(self, index: int) -> Any:
+        """It comes with `action_masks`, which must have been called since the step."""
+        return self._masks[index][1]
 
     def snapshot(self) -> list[Any]:
         return [state for states in self._ask_all("snapshot") for state in states]

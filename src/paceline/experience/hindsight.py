@@ -1,7 +1,7 @@
 """Hindsight Experience Replay: Andrychowicz et al. (2017), https://arxiv.org/abs/1707.01495."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from gymnasium import Space, spaces
@@ -91,7 +91,7 @@ class HerReplayBuffer(EpisodicReplay):
         store = self.store
         _, (start,), (stop,) = self._span(np.array([slot]))
         slots = self._slots(slot % store.n_envs, start, stop)
-        goals = np.concatenate([store.columns[_ACHIEVED][slots[:1]], store.successors(_ACHIEVED, slots)])
+        goals = np.concatenate([store.values(_ACHIEVED, slots[:1]), store.successors(_ACHIEVED, slots)])
         assert isinstance(self._draw, Prioritized)
         energy = trajectory_energy(goals, self._own_options["max_transition_energy"])
         self._draw.update(slots, np.full(len(slots), max(energy / len(slots), _ENERGY_FLOOR)))
@@ -104,6 +104,12 @@ class HerReplayBuffer(EpisodicReplay):
             is_open = self._is_open()[slots % self.store.n_envs] & (stops == self.store.written)
             for slot in slots[(times == stops - 1) & ~is_open]:
                 self._weigh_episode(slot)
+
+    def draw_sequences(self, count: int, length: int, burn_in: int = 0) -> NoReturn:
+        raise SettingError(
+            "Hindsight changes the goal of single transitions, which a policy with memory can't learn from. "
+            "Stack frames instead, or use plain replay."
+        )
 
     def _fill(self, reader: Reader) -> None:
         if self._reward is None:

@@ -81,6 +81,40 @@ def push(counters: Array, links: Array, free: Array, stepped: Array, observation
 
 
 @inline
+def _same_frame(a: int, b: int, size: int) -> bool:
+    start = 0
+    while start < size and _same_bytes(a + start, b + start, min(512, size - start)):
+        start += 512
+    return start >= size
+
+
+@_compile("int64", "int32[:, ::1]", "int32[:, ::1]", "uint8[:, :, ::1]", _FLAGS, "uint8[:, ::1]", _LINKS, "int64")
+def number_frames(
+    numbers: Array, earlier: Array, stacks: Array, wanted: Array, pool: Array, free: Array, left: int
+) -> int:
+    """Finds each frame of `stacks` in the pool, or puts it in one of the `left` free places. Gives how many are left.
+
+    A frame is looked for at the same place in the earlier stack, so that equal stacks get equal
+    numbers, then one place on, then just before it in its own stack, and last among the zeros.
+    """
+    _, depth, size = stacks.shape
+    first, source = np.int64(pool.ctypes.data), np.int64(stacks.ctypes.data)
+    for env in range(len(stacks)):
+        for i in range(depth if wanted[env] else 0):
+            frame, found = source + (env * depth + i) * size, -1
+            before = numbers[env, i - 1] if i else np.int32(0)
+            for number in (earlier[env, i], earlier[env, min(i + 1, depth - 1)], np.int32(before), np.int32(0)):
+                if found < 0 and _same_frame(frame, first + number * size, size):
+                    found = number
+            if found < 0:
+                left -= 1
+                found = free[left]
+                copy_item(first + found * size, frame, size)
+            numbers[env, i] = found
+    return left
+
+
+@inline
 def _prefetch_item(address: int, size: int) -> None:
     """The start of an item, and of the next: with one env, that is its successor."""
     for offset in range(0, min(2 * size, 192), 64):
@@ -144,6 +178,18 @@ def look_ahead(
         lasts[i], returns[i], discounts[i] = last, total, 0.0 if terminated[last] else discount
 
 
+@_compile("int64", _INTS, _LINKS, _FLAGS, _FLAGS, "int64")
+def find_loose_ends(slots: Array, links: Array, terminated: Array, truncated: Array, n_envs: int) -> int:
+    """Lists the transitions whose episode goes on, or was cut, but not in this store. Gives their count."""
+    count = 0
+    for slot in range(len(links)):
+        is_open = links[slot] != EMPTY and not terminated[slot]
+        if is_open and _next_in_episode(slot, links, terminated, truncated, n_envs) < 0:
+            slots[count] = slot
+            count += 1
+    return count
+
+
 @_compile("void", _FLOATS, _FLOATS, _FLOATS, _FLOATS, _LINKS, _FLAGS, _FLAGS, "int64", "float64", "float64")
 def generalized_advantages(
     advantages: Array,
@@ -159,12 +205,13 @@ def generalized_advantages(
 ) -> None:
     """A_t = δ_t + γλ A_{t+1} within an episode, with δ_t = r_t + γ V(s_{t+1}) - V(s_t) (Schulman et al. 2016).
 
-    V(s_{t+1}) is 0 only after a termination. The ring must not have wrapped.
+    V(s_{t+1}) is 0 only after a termination, and is in `next_values` at a loose end. The ring must not have wrapped.
     """
     for slot in range(len(links) - 1, -1, -1):
         if links[slot] != EMPTY:
-            advantage = rewards[slot] + (0.0 if terminated[slot] else gamma * next_values[slot]) - values[slot]
             after = _next_in_episode(slot, links, terminated, truncated, n_envs)
+            following = values[after] if after >= 0 else next_values[slot]
+            advantage = rewards[slot] + (0.0 if terminated[slot] else gamma * following) - values[slot]
             advantages[slot] = advantage + gamma * gae_lambda * advantages[after] if after >= 0 else advantage
 
 

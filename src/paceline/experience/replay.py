@@ -12,11 +12,15 @@ from paceline.envs import Envs
 from paceline.errors import SettingError, SpaceError
 from paceline.experience.batch import Batch, Reader
 from paceline.experience.draws import Prioritized, Seed, Uniform, new_stream
+from paceline.experience.sequences import SequenceReader
+from paceline.experience.situation import MASK, NEXT_MASK, mask_columns
 from paceline.experience.store import Store
 from paceline.experience.transition import Transition
 from paceline.spaces import Tree, map_tree
 
 _MAX_READERS = 8
+_PLAIN_FORM = {"frame_stack": 1, "use_masking": False}
+_EMPTY = "The replay is empty, so nothing can be drawn."
 
 
 class Replay:
@@ -27,6 +31,8 @@ class Replay:
         replace: Whether one batch may hold a transition twice.
         alpha: Above 0, transitions are drawn in proportion to their priority to this power.
         beta: The exponent of the importance weights that correct for that.
+        frame_stack: How many frames an observation stacks, along its first axis or its channels. Each is kept once.
+        use_masking: Every transition comes with the extras `action_mask` and `next_action_mask`.
     """
 
     _INDEX_BYTES = 0
@@ -43,9 +49,12 @@ class Replay:
         replace: bool = True,
         alpha: float = 0.0,
         beta: float = 0.4,
+        frame_stack: int = 1,
+        use_masking: bool = False,
         seed: Seed = None,
     ) -> None:
-        for name, count in {"capacity": capacity, "n_envs": n_envs, "n_steps": n_steps}.items():
+        counts = {"capacity": capacity, "n_envs": n_envs, "n_steps": n_steps, "frame_stack": frame_stack}
+        for name, count in counts.items():
             if not (1 <= count < 2**63 and count == int(count)):
                 raise SettingError(f"{name} must be a whole number of at least 1, not {count}.")
         if not (0 <= gamma <= 1 and 0 <= beta <= 1 and 0 <= alpha < np.inf):
@@ -54,16 +63,18 @@ class Replay:
             raise SettingError("Prioritised draws are with replacement: leave out replace=False or alpha.")
         self.n_steps, self.gamma, self.beta = int(n_steps), gamma, beta
         self._options: dict[str, Any] = {"replace": replace, "alpha": alpha}
+        self._form: dict[str, Any] = {"frame_stack": int(frame_stack), "use_masking": bool(use_masking)}
         self._own_options: dict[str, Any] = {}
         """A subclass's, to be saved."""
         index_bytes = self._INDEX_BYTES + (32 if alpha else 0 if replace else 4)
         length, n_envs = max(int(capacity) // int(n_envs), 1), int(n_envs)
-        self.store = Store(length, observation_space, action_space, n_envs, index_bytes=index_bytes)
+        extras = mask_columns(action_space, MASK, NEXT_MASK) if use_masking else {}
+        self.store = Store(length, observation_space, action_space, n_envs, extras, index_bytes, int(frame_stack))
         self._stream = new_stream(seed)
         self._draw = (
             Prioritized(self.store, self._stream, alpha) if alpha else Uniform(self.store, self._stream, replace)
         )
-        self._readers: dict[int, Reader] = {}
+        self._readers: dict[Any, Any] = {}
         self._single = self.store.blank_transition()
         self._append_single = self.store.attach(self._single, np.arange(n_envs) == 0)
         self._plain_shapes = observation_space.shape, action_space.shape, observation_space.shape
@@ -94,6 +105,7 @@ class Replay:
         next_observation: Tree,
         terminated: bool,
         truncated: bool = False,
+        extras: dict[str, Any] | None = None,
     ) -> None:
         """Adds one transition, with the action as the env got it. For a replay of several envs, see `add`."""
         single, store = self._single, self.store
@@ -109,7 +121,17 @@ class Replay:
             _assign(store.actions, single.action, action)
             _assign(store.observations, single.next_observation, next_observation)
         single.reward[0], single.terminated[0], single.truncated[0] = reward, terminated, truncated
+        if store.extras or extras:
+            for name, value in self._checked(extras, ()).items():
+                single.extras[name][0] = value
         self._append_single()
+
+    def _checked(self, extras: dict[str, Any] | None, batch: tuple[int, ...]) -> dict[str, np.ndarray]:
+        given = {name: np.asarray(value) for name, value in (extras or {}).items()}
+        needed = {name: (*batch, *shape) for name, (shape, _) in self.store.extras.items()}
+        if (shapes := {name: value.shape for name, value in given.items()}) != needed:
+            raise SpaceError(f"This replay needs extras with the shapes {needed}, not {shapes}.")
+        return given
 
     def add(self, transition: Transition) -> None:
         """Adds one step of the envs, as a `Sampler` does."""
@@ -123,6 +145,7 @@ class Replay:
         next_observations: Tree,
         terminated: Any,
         truncated: Any = None,
+        extras: dict[str, Any] | None = None,
     ) -> None:
         """Adds many transitions, such as demonstrations, given in the order in which they happened.
 
@@ -140,8 +163,9 @@ class Replay:
             ]
         )
         steps = Transition(before, taken, rewards, after, terminated, truncated, np.zeros(rewards.size, np.int64))
+        steps.extras = self._checked(extras, (rewards.size,))
         for name, array in zip([*store.columns, *store.pool], itertools.chain(*store.arrays_of(steps)), strict=True):
-            if array.shape != (rewards.size, *store.columns[name].shape[1:]) or not np.isfinite(array).all():
+            if array.shape != (rewards.size, *store.kinds[name][0]) or not np.isfinite(array).all():
                 raise SpaceError(
                     f"{name} needs finite values for each of the {rewards.size} rewards, and has shape {array.shape}."
                 )
@@ -181,8 +205,19 @@ class Replay:
         """The same without copies: the reader's `arrays` and `tensors` are refilled by the next draw of this size."""
         reader = self._readers.get(batch_size) or self._new_reader(batch_size)
         if not len(self.store):
-            raise SettingError("The replay is empty, so nothing can be drawn.")
+            raise SettingError(_EMPTY)
         self._fill(reader)
+        return reader
+
+    def draw_sequences(self, count: int, length: int, burn_in: int = 0) -> SequenceReader:
+        """For networks with memory: `length` steps on from each of `count` picks, after `burn_in` that lead up to it."""
+        if (key := (count, length, burn_in, self.n_steps)) not in self._readers:
+            self._keep(key, SequenceReader(self.store, count, length, None, burn_in, self.n_steps - 1))
+        if not len(self.store):
+            raise SettingError(_EMPTY)
+        reader = self._readers[key]
+        self._draw.pick(reader.firsts, reader.weights, self.beta)
+        reader.read_from_firsts(self.n_steps, self.gamma)
         return reader
 
     def _fill(self, reader: Reader) -> None:
@@ -194,9 +229,12 @@ class Replay:
     def _new_reader(self, batch_size: int) -> Reader:
         if not isinstance(batch_size, int | np.integer) or batch_size < 1:
             raise SettingError(f"batch_size must be a whole number of at least 1, not {batch_size!r}.")
+        return self._keep(batch_size, Reader(self.store, batch_size))
+
+    def _keep(self, key: Any, reader: Reader) -> Reader:
         if len(self._readers) >= _MAX_READERS:
             del self._readers[next(iter(self._readers))]
-        return self._readers.setdefault(batch_size, Reader(self.store, batch_size))
+        return self._readers.setdefault(key, reader)
 
     def update_priorities(self, index: Any, priorities: Any) -> None:
         """Sets the priorities of a batch's transitions, usually to their absolute TD errors plus a little."""
@@ -214,7 +252,7 @@ class Replay:
             "n_envs": store.n_envs,
             "observation_space": spaces.describe(store.observations.space),
             "action_space": spaces.describe(store.actions.space),
-            "options": {"n_steps": self.n_steps, "gamma": self.gamma, "beta": self.beta, **self._options},
+            "options": {"n_steps": self.n_steps, "gamma": self.gamma, "beta": self.beta, **self._options, **self._form},
             "class_options": {type(self).__name__: self._own_options},
         }
         return content | self._state()
@@ -225,7 +263,7 @@ class Replay:
         with archive.reading(file, "replay") as content:
             saved = content["options"] | content["class_options"].get(cls.__name__, {})
             replay = cls(*_geometry(content), **saved | options)
-            replay._restore(content)
+            replay.restore_from(content)
         return replay
 
     def restore(self, file: archive.File) -> None:
@@ -237,10 +275,13 @@ class Replay:
         capacity, observation_space, action_space, n_envs = _geometry(content)
         spaces.require_same("saved observation", observation_space, self.store.observations.space)
         spaces.require_same("saved action", action_space, self.store.actions.space)
-        if (capacity, n_envs) == (self.capacity, self.store.n_envs):
+        form = {name: content["options"].get(name, plain) for name, plain in _PLAIN_FORM.items()}
+        if self._form["use_masking"] and not form["use_masking"]:
+            raise SettingError("The saved replay has no action masks, so a masked agent can't learn from it.")
+        if (capacity, n_envs, form) == (self.capacity, self.store.n_envs, self._form):
             self._restore(content)
         else:
-            saved = Replay(capacity, observation_space, action_space, n_envs)
+            saved = Replay(capacity, observation_space, action_space, n_envs, **form)
             saved._restore(content)
             self.take_over(saved)
 
@@ -252,9 +293,8 @@ class Replay:
         slots = slots[np.argsort(slots % other.store.n_envs, kind="stable")]
         steps = other.store.read(slots)
         steps.truncated |= ~steps.terminated & ~other.store.continues(slots)
-        self.extend(
-            steps.observation, steps.action, steps.reward, steps.next_observation, steps.terminated, steps.truncated
-        )
+        ends, extras = (steps.terminated, steps.truncated), {name: steps.extras[name] for name in self.store.extras}
+        self.extend(steps.observation, steps.action, steps.reward, steps.next_observation, *ends, extras)
         if len(self) < len(other):
             warnings.warn(f"Only {len(self):,} of the {len(other):,} transitions fit in this replay.", stacklevel=3)
 

@@ -2,18 +2,25 @@
 
 import math
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 from gymnasium import Space
 
 from paceline.experience.batch import Batch, Reader
+from paceline.experience.draws import random_numbers
+from paceline.experience.sequences import SequenceReader
 from paceline.experience.store import Extras, Store
 
 _VALUE_CHUNK = 512  # transitions valued at a time
+_LOOSE_END_CHUNK = 16  # at least
 
 
 class Rollout:
-    """Batches have the extras `value`, `advantage` and `target` (their sum) besides the policy's own."""
+    """Batches have the extras `value`, `advantage` and `target` (their sum) besides the policy's own.
+
+    With a `sequence_length`, a batch is made of stretches of so many consecutive steps.
+    """
 
     def __init__(
         self,
@@ -27,40 +34,49 @@ class Rollout:
         from paceline.experience import kernels
 
         self._kernels, self._stream = kernels, stream
-        self.store = Store(n_steps, observation_space, action_space, n_envs, extras, index_bytes=24)
+        self.store = Store(n_steps, observation_space, action_space, n_envs, extras, index_bytes=32)
         slots = len(self.store.links)
         self.annotations = {name: np.zeros(slots, np.float32) for name in ("value", "advantage", "target")}
         self._rewards, self._next_values = np.zeros((2, slots), np.float32)
-        self._readers: dict[int, Reader] = {}
-        self._slots = np.zeros(0, np.int64)
+        self.sequence_length: int | None = None
+        self._readers: dict[tuple[int, int], Any] = {}
+        self._slots, self._loose_ends = np.zeros(0, np.int64), np.zeros(slots, np.int64)
 
     @property
     def capacity(self) -> int:
         return self.store.length * self.store.n_envs
 
-    def estimate_advantages(self, appraise: Callable[[Batch], None], gamma: float, gae_lambda: float) -> None:
-        """`appraise` must set a batch's `extras["value"]`, its `discount` to V(next), and may rescale its reward."""
+    def estimate_advantages(
+        self, appraise: Callable[[Batch], None], appraise_next: Callable[[Batch], None], gamma: float, gae_lambda: float
+    ) -> None:
+        """Each function sets a batch's `extras["value"]`: of its observations, and of its next observations.
+
+        The first may also rescale the rewards. The second is asked only where the rollout holds no next step.
+        """
         store, values = self.store, self.annotations["value"]
-        self._slots = store.filled_slots()
-        reader = self._reader(min(self.capacity, _VALUE_CHUNK))
-        batch = reader.arrays
-        for slots in self._chunks(self._slots, len(batch.index)):
-            batch.index[:] = slots
-            reader.read()
-            reader.look_ahead(1, gamma)
-            reader.read_successors()
-            appraise(reader.tensors)
-            values[slots], self._next_values[slots], self._rewards[slots] = (
-                batch.extras["value"],
-                batch.discount,
-                batch.reward,
-            )
         ends = store.links, store.columns["terminated"], store.columns["truncated"]
+        self._slots = store.filled_slots()
+        for slots, reader in self._read_in_chunks(self._slots, _VALUE_CHUNK, gamma):
+            appraise(reader.tensors)
+            values[slots], self._rewards[slots] = reader.arrays.extras["value"], reader.arrays.reward
+        loose_ends = self._loose_ends[: self._kernels.find_loose_ends(self._loose_ends, *ends, store.n_envs)]
+        for slots, reader in self._read_in_chunks(loose_ends, max(store.n_envs, _LOOSE_END_CHUNK), gamma):
+            reader.read_successors()
+            appraise_next(reader.tensors)
+            self._next_values[slots] = reader.arrays.extras["value"]
         advantages = self.annotations["advantage"]
         self._kernels.generalized_advantages(
             advantages, self._rewards, values, self._next_values, *ends, store.n_envs, gamma, gae_lambda
         )
         np.add(advantages, values, out=self.annotations["target"])
+
+    def _read_in_chunks(self, slots: np.ndarray, size: int, gamma: float) -> Iterator[tuple[np.ndarray, Reader]]:
+        reader = self._reader(min(self.capacity, size))
+        for chunk in self._chunks(slots, len(reader.last)):
+            reader.arrays.index[:] = chunk
+            reader.read()
+            reader.look_ahead(1, gamma)
+            yield chunk, reader
 
     def explained_variance(self) -> float:
         total = self.annotations["target"][self._slots].var()
@@ -68,6 +84,9 @@ class Rollout:
 
     def epoch(self, batch_size: int) -> Iterator[Batch]:
         """Every transition once, in a new order. The same `Batch` comes each time, refilled."""
+        if self.sequence_length:
+            yield from self._sequence_epoch(batch_size, min(self.sequence_length, batch_size, self.store.length))
+            return
         store, slots = self.store, np.empty_like(self._slots)
         order = np.arange(store.used_slots, dtype=np.int32)
         self._kernels.pick_distinct(slots, self._stream, store.links, order, len(order))
@@ -77,9 +96,23 @@ class Rollout:
             reader.read()
             yield reader.tensors
 
+    def _sequence_epoch(self, batch_size: int, length: int) -> Iterator[Batch]:
+        """Lays the envs' steps end to end, and cuts them from a random place on, so that no cut is always the same."""
+        total = math.ceil(self.capacity / length)
+        shift, *keys = random_numbers(self._stream, 1 + total)
+        steps = self._slots[np.argsort(self._slots % self.store.n_envs, kind="stable")]
+        sequences = np.resize(
+            np.roll(steps, int(shift * len(steps)) if length < self.store.length else 0), (total, length)
+        )
+        count = total if batch_size >= self.capacity else batch_size // length
+        for chunk in self._chunks(np.argsort(keys), count, short_last=True):
+            reader = self._reader(len(chunk), length)
+            reader.read_sequences(sequences[chunk])
+            yield reader.tensors
+
     def whole(self, keep_every: int = 1) -> Batch:
         """The rollout as one batch, or a random part of it."""
-        if keep_every > 1 or len(self._slots) < self.capacity:
+        if keep_every > 1 or self.sequence_length or len(self._slots) < self.capacity:
             return next(self.epoch(math.ceil(self.capacity / keep_every)))
         reader = self._reader(self.capacity)
         reader.arrays.index[:] = self._slots
@@ -96,9 +129,13 @@ class Rollout:
             slots = np.resize(slots, len(slots) + -len(slots) % size)
         return (slots[start : start + size] for start in range(0, len(slots), size))
 
-    def _reader(self, size: int) -> Reader:
-        if size not in self._readers:
+    def _reader(self, count: int, length: int = 1) -> Any:
+        if (key := (count, length)) not in self._readers:
             if len(self._readers) >= 8:
                 del self._readers[next(iter(self._readers))]
-            self._readers[size] = Reader(self.store, size, self.annotations)
-        return self._readers[size]
+            self._readers[key] = (
+                SequenceReader(self.store, count, length, self.annotations)
+                if self.sequence_length
+                else Reader(self.store, count, self.annotations)
+            )
+        return self._readers[key]

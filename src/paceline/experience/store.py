@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
-import psutil
 from gymnasium import Space
 
-from paceline.errors import SettingError, SpaceError, TooLargeError
+from paceline.errors import SettingError, SpaceError
+from paceline.experience.frames import Frames, frame_bytes
 from paceline.experience.links import EMPTY, IN_RING
+from paceline.experience.memory import require_memory
 from paceline.experience.transition import Transition
 from paceline.spaces import Layout
 
@@ -24,7 +25,8 @@ class Store:
 
     A transition's successor is the next row's observation. Where the next transition starts from
     something else, as after an ending, the successor moves to a pool that grows as needed. A slot
-    is `row * n_envs + env`, and is empty if its env made no transition in that step.
+    is `row * n_envs + env`, and is empty if its env made no transition in that step. Of a
+    stack of `frame_stack` frames, the column holds only the frames' numbers.
     """
 
     def __init__(
@@ -35,6 +37,7 @@ class Store:
         n_envs: int = 1,
         extras: Extras | None = None,
         index_bytes: int = 0,
+        frame_stack: int = 1,
     ) -> None:
         """`index_bytes` is what the store's owner will allocate for each slot, for the check on memory."""
         from paceline.experience import kernels
@@ -43,14 +46,22 @@ class Store:
         self.length, self.n_envs, self.rows = length, n_envs, length + 1
         self.observations, self.actions = Layout(observation_space, "observation"), Layout(action_space, "action")
         self.extras = dict(extras or {})
-        kinds: Extras = {
+        self.kinds: Extras = {
             name: (leaf.shape, leaf.dtype) for name, leaf in (self.observations.leaves | self.actions.leaves).items()
         }
-        kinds |= {"reward": ((), np.float32), "terminated": ((), bool), "truncated": ((), bool), **self.extras}
-        slots = self.rows * n_envs
+        self.kinds |= {"reward": ((), np.float32), "terminated": ((), bool), "truncated": ((), bool), **self.extras}
+        slots, leaves = self.rows * n_envs, self.observations.leaves
+        stacked = {name: size for name, leaf in leaves.items() if (size := frame_bytes(leaf, frame_stack))}
+        kinds = self.kinds | dict.fromkeys(stacked, ((frame_stack,), np.int32))
         slot_bytes = sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in kinds.values())
-        _check_size(length * n_envs, slots, slot_bytes + 4 + index_bytes)
+        cure = "Lower buffer_size (or n_steps), or make the observations smaller."
+        require_memory(
+            length * n_envs, slot_bytes + sum(stacked.values()) + 4 + index_bytes, "transitions", cure, n_envs
+        )
+        if slots * (2 * frame_stack if stacked else 1) > MAX_SLOTS:
+            raise SettingError(f"A store holds at most {MAX_SLOTS:,} transitions, and fewer of stacked frames.")
 
+        self.stacks = {name: Frames(leaves[name], frame_stack, slots, n_envs) for name in stacked}
         self.columns: dict[str, Any] = {
             name: np.zeros((slots, *shape), dtype) for name, (shape, dtype) in kinds.items()
         }
@@ -80,7 +91,8 @@ class Store:
 
     @property
     def nbytes(self) -> int:
-        return sum(array.nbytes for array in (*self.columns.values(), *self.pool.values(), self.links, self._free))
+        arrays = *self.columns.values(), *self.pool.values(), *(frames.pool for frames in self.stacks.values())
+        return sum(array.nbytes for array in (*arrays, self.links, self._free))
 
     def blank_transition(self, size: int | None = None) -> Transition:
         n = self.n_envs if size is None else size
@@ -118,11 +130,17 @@ class Store:
         arrays, successors = self.arrays_of(transition)
         columns, count = list(self.columns.values()), len(successors)
         for name, array in zip([*self.columns, *self.pool], arrays + successors, strict=True):
-            expected = (self.n_envs, *self.columns[name].shape[1:]), self.columns[name].dtype
+            expected = (self.n_envs, *self.kinds[name][0]), np.dtype(self.kinds[name][1])
             if (array.shape, array.dtype) != expected or not array.flags.c_contiguous:
                 raise SpaceError(f"{name} comes as {array.shape, array.dtype}, but this store holds {expected}.")
         if (stepped.shape, stepped.dtype) != ((self.n_envs,), bool):
             raise SpaceError(f"This store needs a flag for each of its {self.n_envs} envs.")
+        stacks = []
+        for i, name in enumerate(self.pool):
+            if name in self.stacks:
+                numbers = np.zeros_like(self.columns[name], shape=(2, self.n_envs, self.columns[name].shape[1]))
+                stacks.append((name, arrays[i], successors[i], *numbers))
+                arrays[i], successors[i] = numbers
         others = table(
             (column, source, slot_bytes(column)) for column, source in zip(columns[count:], arrays[count:], strict=True)
         )
@@ -139,7 +157,20 @@ class Store:
             elif self.after_push:
                 self.after_push()
 
-        return push
+        def number_and_push() -> None:
+            for each in stacks:
+                self._number_frames(stepped, *each)
+            push()
+
+        return number_and_push if stacks else push
+
+    def _number_frames(self, stepped: np.ndarray, name: str, *arrays: np.ndarray) -> None:
+        observation, successor, numbers, successor_numbers = arrays
+        frames, column, head = self.stacks[name], self.columns[name], self.slot_at(self.written, 0)
+        if frames.is_short_of_room:
+            frames.collect([column, self.pool[name]])
+        frames.number(observation, stepped, column[head : head + self.n_envs], numbers)  # there is the last successor
+        frames.number(successor, stepped, numbers, successor_numbers)
 
     def _grow_pool(self) -> None:
         size, free = len(self._free), self._counters[2]
@@ -193,13 +224,19 @@ class Store:
         """One part of the next observation of each slot."""
         result, links = self.columns[name][self.after(slots)], self.links[slots]
         result[links >= 0] = self.pool[name][links[links >= 0]]
-        return result
+        return self._expanded(name, result)
+
+    def values(self, name: str, slots: np.ndarray) -> np.ndarray:
+        return self._expanded(name, self.columns[name][slots])
+
+    def _expanded(self, name: str, stored: np.ndarray) -> np.ndarray:
+        return self.stacks[name].expand(stored) if name in self.stacks else stored
 
     def read(self, slots: np.ndarray) -> Transition:
         """A copy of the transitions in `slots`."""
         columns = self.columns
         return Transition(
-            self.observations.nest(columns[name][slots] for name in self.observations.leaves),
+            self.observations.nest(self.values(name, slots) for name in self.observations.leaves),
             self.actions.nest(columns[name][slots] for name in self.actions.leaves),
             columns["reward"][slots],
             self.observations.nest(self.successors(name, slots) for name in self.observations.leaves),
@@ -213,7 +250,11 @@ class Store:
         used = min(self.used_slots + self.n_envs, len(self.links))
         columns = {name: column[:used] for name, column in self.columns.items()}
         pool = {name: part[: self.links.max(initial=-1) + 1] for name, part in self.pool.items()}
-        return {"written": self.written, "links": self.links[:used], "columns": columns, "pool": pool}
+        frames = {
+            name: each.pool[: max(columns[name].max(), pool[name].max(initial=0)) + 1]
+            for name, each in self.stacks.items()
+        }
+        return {"written": self.written, "links": self.links[:used], "columns": columns, "pool": pool, "frames": frames}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """The kernels trust the links, so those of a file are checked here."""
@@ -232,6 +273,9 @@ class Store:
             column[:used] = state["columns"][name]
         for name, part in self.pool.items():
             part[:places] = state["pool"][name]
+        for name, frames in self.stacks.items():
+            self.columns[name][used:] = self.pool[name][places:] = 0
+            frames.load(state["frames"][name], [self.columns[name], self.pool[name]])
         self.links[:used] = links
         free = np.setdiff1d(np.arange(len(self._free)), taken)[::-1]
         self._free[: len(free)] = free
@@ -246,15 +290,3 @@ def table(lines: Iterable[Iterable[np.ndarray | int]]) -> np.ndarray:
     """A kernel's table, with each array replaced by its address. The caller keeps the arrays alive."""
     cells = [[cell.ctypes.data if isinstance(cell, np.ndarray) else cell for cell in line] for line in lines]
     return np.array(cells, np.int64)
-
-
-def _check_size(capacity: int, slots: int, bytes_each: int) -> None:
-    needed, available = slots * bytes_each, psutil.virtual_memory().available
-    if needed > available:
-        raise TooLargeError(
-            f"Storing {capacity:,} transitions needs {needed:,} bytes ({needed / 1e9:,.1f} GB), but {available:,} "
-            f"({available / 1e9:,.1f} GB) are available. At most about {available // bytes_each:,} would fit: "
-            "lower buffer_size (or n_steps), or make the observations smaller."
-        )
-    if slots > MAX_SLOTS:
-        raise SettingError(f"A store holds at most {MAX_SLOTS:,} transitions.")

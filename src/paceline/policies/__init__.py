@@ -2,17 +2,24 @@
 
 from paceline.policies.actor_critic import ActorCriticPolicy
 from paceline.policies.deterministic import TD3Policy
-from paceline.policies.encoders import BaseFeaturesExtractor, CombinedExtractor, FlattenExtractor, NatureCNN
+from paceline.policies.encoders import (
+    BaseFeaturesExtractor,
+    CombinedExtractor,
+    FlattenExtractor,
+    ImpalaCNN,
+    NatureCNN,
+    SymbolEncoder,
+)
 from paceline.policies.noise import (
     ActionNoise,
     NoisyPolicy,
     NormalActionNoise,
     OrnsteinUhlenbeckActionNoise,
-    RandomPolicy,
 )
 from paceline.policies.policy import Decision, Policy
 from paceline.policies.q_values import DQNPolicy, QRDQNPolicy
 from paceline.policies.soft import SACPolicy, TQCPolicy
+from paceline.policies.uniform import RandomPolicy
 
 __all__ = [
     "ActionNoise",
@@ -22,6 +29,7 @@ __all__ = [
     "DQNPolicy",
     "Decision",
     "FlattenExtractor",
+    "ImpalaCNN",
     "NatureCNN",
     "NoisyPolicy",
     "NormalActionNoise",
@@ -30,6 +38,7 @@ __all__ = [
     "QRDQNPolicy",
     "RandomPolicy",
     "SACPolicy",
+    "SymbolEncoder",
     "TD3Policy",
     "TQCPolicy",
 ]

@@ -2,13 +2,15 @@
 
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
-from paceline.policies.actions import BoxActions, actions_for
+from paceline.policies.actions import actions_for
 from paceline.policies.arguments import number_in, positive_count, split_net_arch
 from paceline.policies.encoders import hidden_layers
+from paceline.policies.memory import Memory
 from paceline.policies.networks import Network, NetworkPolicy
 from paceline.spaces import Tree
 
@@ -19,11 +21,8 @@ class Critic(Network):
     optimizer: torch.optim.Optimizer
 
     def __init__(self, policy: "CriticPolicy", outputs: int, shared_extractor: nn.Module | None = None) -> None:
-        super().__init__(policy, shared_extractor)
-        self._shares_extractor = shared_extractor is not None
-        inputs = self.features_extractor.features_dim + (
-            policy.actions.size if isinstance(policy.actions, BoxActions) else 0
-        )
+        super().__init__(policy, shared_extractor, is_critic=True)
+        inputs = self.features_dim + policy.actions.continuous
         self.q_networks: list[nn.Module] = []
         for i in range(policy.n_critics):
             layers, width = hidden_layers(inputs, policy.critic_arch, policy.activation_fn, *policy.regularizers)
@@ -33,13 +32,12 @@ class Critic(Network):
     def forward(self, observation: Tree, action: Tensor | None = None) -> list[Tensor]:
         """`action` is in [-1, 1], and is left out if actions are discrete."""
         features = self.extract_features(observation)
-        features = features.detach() if self._shares_extractor else features  # only the actor trains it
         inputs = features if action is None else torch.cat([features, action], dim=1)
         return [network(inputs) for network in self.q_networks]
 
     def trained_parameters(self) -> list[nn.Parameter]:
-        owners = self.q_networks if self._shares_extractor else [self]
-        return [weights for owner in owners for weights in owner.parameters()]
+        borrowed = set(self.features_extractor.parameters() if self._shares_extractor else ())
+        return [weights for weights in self.parameters() if weights not in borrowed]
 
 
 class CriticPolicy(NetworkPolicy):
@@ -49,6 +47,7 @@ class CriticPolicy(NetworkPolicy):
     """
 
     default_net_arch: ClassVar[list[int]] = [256, 256]
+    actor: Any
 
     def __init__(
         self,
@@ -68,8 +67,24 @@ class CriticPolicy(NetworkPolicy):
             self.default_net_arch if net_arch is None else net_arch, "pi", "qf"
         )
         self.n_critics, self.regularizers = positive_count("n_critics", n_critics), (dropout_rate, layer_norm)
-        self.share_features_extractor = share_features_extractor
+        self.share_features_extractor = share_features_extractor and not self.critic_only_keys
         self.actions: Any = actions_for(action_space)
+
+    def acting_memory(self) -> Memory | None:
+        return self.actor.memory
+
+    def forward(self, observation: Tree, deterministic: bool = False) -> Tensor:
+        """As in SB3, continuous actions come in [-1, 1]."""
+        return self.actor(observation, deterministic)
+
+    _predict = forward
+
+    def scale_action(self, action: np.ndarray) -> np.ndarray:
+        return self.actions.from_env(torch.as_tensor(action)).numpy().reshape(np.shape(action))
+
+    def unscale_action(self, scaled_action: np.ndarray) -> np.ndarray:
+        unit = torch.as_tensor(scaled_action).reshape(-1, self.actions.size)
+        return self.actions.unclipped(unit).numpy().reshape(np.shape(scaled_action))
 
     def make_critics(self, actor: Network, outputs: int) -> tuple[Critic, Critic]:
         critic = Critic(self, outputs, actor.features_extractor if self.share_features_extractor else None)

@@ -6,6 +6,7 @@ import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
+from paceline.experience.situation import Situation
 from paceline.policies.critics import CriticPolicy
 from paceline.policies.encoders import hidden_layers
 from paceline.policies.networks import Network
@@ -20,10 +21,10 @@ class DeterministicActor(Network):
 
     def __init__(self, policy: CriticPolicy) -> None:
         super().__init__(policy)
-        layers, width = hidden_layers(self.features_extractor.features_dim, policy.actor_arch, policy.activation_fn)
+        layers, width = hidden_layers(self.features_dim, policy.actor_arch, policy.activation_fn)
         self.mu = nn.Sequential(*layers, nn.Linear(width, policy.actions.size), nn.Tanh())
 
-    def forward(self, observation: Tree) -> Tensor:
+    def forward(self, observation: Tree, deterministic: bool = True) -> Tensor:
         return self.mu(self.extract_features(observation))
 
 
@@ -37,4 +38,5 @@ class TD3Policy(CriticPolicy):
         self.critic, self.critic_target = self.make_critics(self.actor, outputs=1)
 
     def act(self, observation: Tree, carry: Carry, deterministic: bool) -> Decision:
-        return Decision(self.actions.to_env(self.actor(observation)))
+        situation = Situation.of(observation, carry)
+        return Decision(self.actions.to_env(self.actor(situation)), situation.carry or {})

@@ -1,7 +1,7 @@
 """From an observation to a vector of features."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,56 +10,20 @@ import torch.nn.functional as F
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from paceline.errors import SettingError, SpaceError
-from paceline.spaces import Layout, Tree, category_counts, is_image
+from paceline.errors import SettingError, SpaceError, suggest
+from paceline.spaces import Layout, Tree
 
 Activation = Callable[[], nn.Module]
 
-
-def _is_channels_last(space: Any) -> bool:
-    return is_image(space) and int(np.argmin(space.shape)) != 0
-
-
-def encoded_space(space: Any) -> Any:
-    """The space that an extractor is told of: as it is, with images channels first."""
-    if isinstance(space, spaces.Dict):
-        return spaces.Dict([(key, encoded_space(part)) for key, part in space.items()])
-    if isinstance(space, spaces.Tuple):
-        return spaces.Tuple([encoded_space(part) for part in space])
-    return spaces.Box(0, 255, (space.shape[2], *space.shape[:2]), np.uint8) if _is_channels_last(space) else space
-
-
-class Preprocessor:
-    """Makes floats of an observation: one-hot for discrete parts, and images channels first in [0, 1]."""
-
-    def __init__(self, observation_space: spaces.Space, normalize_images: bool) -> None:
-        self._layout = Layout(observation_space, "observation")
-        leaves = self._layout.leaves.values()
-        self._categories = [_categories(leaf) for leaf in leaves]
-        self._images = [(is_image(leaf) and normalize_images, _is_channels_last(leaf)) for leaf in leaves]
-
-    def __call__(self, observation: Tree) -> Tree:
-        parts = []
-        for x, categories, (scaled, channels_last) in zip(
-            self._layout.flatten(observation), self._categories, self._images, strict=True
-        ):
-            if categories:
-                columns = x.long().reshape(len(x), -1)
-                x = torch.cat([F.one_hot(columns[:, i] - start, n) for i, (start, n) in enumerate(categories)], dim=1)
-            x = x.float() / 255 if scaled else x.float()
-            parts.append(x.permute(0, 3, 1, 2) if channels_last else x)
-        return self._layout.nest(parts)
-
-
-def _categories(space: Any) -> list[tuple[int, int]]:
-    """The first value and the count of values of each discrete component."""
-    if not isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-        return []
-    return list(zip(np.ravel(space.start).tolist(), np.ravel(category_counts(space)).tolist(), strict=True))
+_NATURE_SIDE = 36  # the least that its three convolutions leave anything of
+_MOST_SYMBOLS, _LEAST_GRID, _MOST_CELLS_TO_FLATTEN = 65_536, 64, 128
 
 
 class BaseFeaturesExtractor(nn.Module):
     """The base class of feature extractors. `forward` takes a preprocessed batch and gives [batch, features_dim]."""
+
+    raw_parts: Collection[str] = ()
+    """The parts of the observation, such as "observation.glyphs", that `normalize` must leave as they are."""
 
     def __init__(self, observation_space: spaces.Space, features_dim: int = 0) -> None:
         super().__init__()
@@ -85,42 +49,183 @@ class FlattenExtractor(BaseFeaturesExtractor):
         return _side_by_side(self._layout.flatten(observations))
 
 
-class NatureCNN(BaseFeaturesExtractor):
+class _PictureEncoder(BaseFeaturesExtractor):
+    """Takes [channels, height, width], a grey [height, width], or a stack [frames, height, width, channels].
+
+    `normalized_image` is SB3's statement that the pictures are floats, which need no scaling.
+    """
+
+    cnn: nn.Module
+    linear: nn.Module
+
+    def __init__(self, observation_space: Any, features_dim: int, normalized_image: bool) -> None:
+        super().__init__(observation_space, features_dim)
+        if not (isinstance(observation_space, spaces.Box) and 2 <= len(shape := observation_space.shape) <= 4):
+            raise SpaceError(f"{type(self).__name__} needs images, not {observation_space}. Use MlpPolicy.")
+        self.channels = {2: 1, 3: shape[0], 4: shape[0] * shape[-1]}[len(shape)]
+        self.sides = shape if len(shape) == 2 else shape[1:3]
+        # The preprocessor scales only what SB3 takes for an image.
+        self._scales = _spans_bytes(observation_space) and len(shape) != 3 and not normalized_image
+        self.raw_parts = ["observation"] if self._scales else []
+
+    def forward(self, observations: Tensor) -> Tensor:
+        x = observations / 255 if self._scales else observations
+        x = x.movedim(-1, 2).flatten(1, 2) if x.ndim == 5 else x.unsqueeze(1) if x.ndim == 3 else x
+        return self.linear(self.cnn(x.contiguous(memory_format=torch.channels_last)))
+
+
+class NatureCNN(_PictureEncoder):
     """The convolutional network of Mnih et al. (2015)."""
 
-    def __init__(self, observation_space: spaces.Space, features_dim: int = 512) -> None:
-        super().__init__(observation_space, features_dim)
-        shape = observation_space.shape or ()
-        if len(shape) != 3 or min(shape[1:]) < 36:
-            raise SpaceError(f"NatureCNN needs images of at least 36x36, not {observation_space}. Use MlpPolicy.")
-        layers, channels, sides = [], shape[0], list(shape[1:])
+    def __init__(
+        self, observation_space: spaces.Space, features_dim: int = 512, normalized_image: bool = False
+    ) -> None:
+        super().__init__(observation_space, features_dim, normalized_image)
+        if min(self.sides) < _NATURE_SIDE:
+            raise SpaceError(f"NatureCNN needs images of at least 36x36, not {observation_space}. Use ImpalaPolicy.")
+        layers, channels, sides = [], self.channels, list(self.sides)
         for filters, kernel, stride in [(32, 8, 4), (64, 4, 2), (64, 3, 1)]:
             layers += [nn.Conv2d(channels, filters, kernel, stride), nn.ReLU()]
             channels, sides = filters, [(side - kernel) // stride + 1 for side in sides]
         self.cnn = nn.Sequential(*layers, nn.Flatten())
         self.linear = nn.Sequential(nn.Linear(channels * math.prod(sides), features_dim), nn.ReLU())
 
+
+class _ResidualBlock(nn.Module):
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.first, self.second = (nn.Conv2d(channels, channels, 3, padding=1) for _ in range(2))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.second(self.first(x.relu()).relu())
+
+
+class ImpalaCNN(_PictureEncoder):
+    """The residual network of Espeholt et al. (2018), for images of any size. Each of `widths` halves the sides."""
+
+    def __init__(
+        self,
+        observation_space: spaces.Space,
+        features_dim: int = 256,
+        normalized_image: bool = False,
+        widths: Sequence[int] = (16, 32, 32),
+    ) -> None:
+        super().__init__(observation_space, features_dim, normalized_image)
+        layers, channels, sides = [], self.channels, list(self.sides)
+        for width in widths:
+            layers += [nn.Conv2d(channels, width, 3, padding=1), nn.MaxPool2d(3, 2, padding=1)]
+            layers += [_ResidualBlock(width), _ResidualBlock(width)]
+            channels, sides = width, [(side + 1) // 2 for side in sides]
+        self.cnn = nn.Sequential(*layers, nn.ReLU(), nn.Flatten())
+        self.linear = nn.Sequential(nn.Linear(channels * math.prod(sides), features_dim), nn.ReLU())
+
+
+class SymbolEncoder(BaseFeaturesExtractor):
+    """For a Box of integers that name things, such as NetHack's glyphs: a learned vector for each value.
+
+    A large grid of those is then shrunk by convolutions of stride 2.
+    """
+
+    raw_parts = ("observation",)
+
+    def __init__(self, observation_space: Any, features_dim: int = 256, embedding_dim: int = 16) -> None:
+        super().__init__(observation_space, features_dim)
+        if not (count := _symbol_count(observation_space)):
+            raise SpaceError(f"Embedding needs a Box of at most {_MOST_SYMBOLS:,} integers, not {observation_space}.")
+        self._lowest, self.embedding = int(observation_space.low.min()), nn.Embedding(count, embedding_dim)
+        layers, channels, sides = [], embedding_dim, list(observation_space.shape)
+        while len(sides) == 2 and math.prod(sides) > _MOST_CELLS_TO_FLATTEN:
+            layers += [nn.Conv2d(channels, 32, 3, 2, padding=1), nn.ReLU()]
+            channels, sides = 32, [(side + 1) // 2 for side in sides]
+        self.cnn = nn.Sequential(*layers)
+        self.linear = nn.Linear(channels * math.prod(sides), features_dim)
+
     def forward(self, observations: Tensor) -> Tensor:
-        return self.linear(self.cnn(observations))
+        x = self.embedding(observations.long() - self._lowest)
+        if len(self.cnn):
+            x = self.cnn(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+        return F.relu(self.linear(x.reshape(x.shape[0], -1)))
+
+
+def _spans_bytes(space: Any) -> bool:
+    return space.dtype == np.uint8 and bool((space.low == 0).all() and (space.high == 255).all())
+
+
+def _symbol_count(space: Any) -> int:
+    is_integer = isinstance(space, spaces.Box) and np.dtype(space.dtype).kind in "iu"
+    count = int(space.high.max()) - int(space.low.min()) + 1 if is_integer else 0
+    return count if count <= _MOST_SYMBOLS else 0
+
+
+def is_picture(space: Any) -> bool:
+    """An image, a stack of them, or a grey one too large to be a grid of characters."""
+    if not (isinstance(space, spaces.Box) and _spans_bytes(space)):
+        return False
+    return len(space.shape) in (3, 4) or (len(space.shape) == 2 and min(space.shape) >= _NATURE_SIDE)
+
+
+def is_symbol_grid(space: Any) -> bool:
+    is_grid = len(space.shape or ()) == 2 and math.prod(space.shape) >= _LEAST_GRID
+    return is_grid and _symbol_count(space) > 2 and not is_picture(space)
+
+
+def cnn_for(space: Any) -> type[NatureCNN] | type[ImpalaCNN]:
+    """The smaller of the two that can take these pictures, which are channels first."""
+    sides = space.shape if len(space.shape) == 2 else space.shape[1:3]
+    return NatureCNN if min(sides, default=_NATURE_SIDE) >= _NATURE_SIDE else ImpalaCNN
 
 
 class CombinedExtractor(BaseFeaturesExtractor):
-    """A `NatureCNN` for each image in the observation, beside the other parts as they are."""
+    """A CNN for each picture and a `SymbolEncoder` for each grid of symbols, beside the other parts as they are.
 
-    def __init__(self, observation_space: spaces.Space, cnn_output_dim: int = 256) -> None:
+    Args:
+        embed: The keys to embed, or False for none. True takes each 2-D Box of 64 or more integers.
+        cnn_class: By default `NatureCNN`, or `ImpalaCNN` for pictures too small for that.
+    """
+
+    def __init__(
+        self,
+        observation_space: spaces.Space,
+        cnn_output_dim: int = 256,
+        normalized_image: bool = False,
+        embed: bool | Sequence[str] = True,
+        cnn_class: Any = None,
+    ) -> None:
         layout = Layout(observation_space, "observation")
-        leaves = layout.leaves.values()
-        super().__init__(observation_space, sum(cnn_output_dim if is_image(x) else spaces.flatdim(x) for x in leaves))
-        self._layout = layout
-        self.extractors = nn.ModuleList(NatureCNN(x, cnn_output_dim) if is_image(x) else nn.Identity() for x in leaves)
+        leaves = {name.partition(".")[2]: leaf for name, leaf in layout.leaves.items()}
+        if isinstance(embed, bool):
+            embed = [key for key, leaf in leaves.items() if embed and is_symbol_grid(leaf)]
+        for key in set(embed) - leaves.keys():
+            raise SettingError(f"embed names {key!r}, which is no part of the observation. {suggest(key, leaves)}")
+        encoders: dict[str, Any] = {}
+        for key, leaf in leaves.items():
+            if key in embed:
+                encoders[key] = SymbolEncoder(leaf, cnn_output_dim)
+            elif is_picture(leaf) or (normalized_image and isinstance(leaf, spaces.Box) and len(leaf.shape) == 3):
+                encoders[key] = (cnn_class or cnn_for(leaf))(leaf, cnn_output_dim)
+        sizes = (cnn_output_dim if key in encoders else spaces.flatdim(leaf) for key, leaf in leaves.items())
+        super().__init__(observation_space, sum(sizes))
+        self._layout, self.extractors = layout, nn.ModuleDict()
+        for key in leaves:
+            self.extractors[_free_name(key, self.extractors)] = encoders.get(key, nn.Identity())
+        parts = zip(layout.leaves, self.extractors.values(), strict=True)
+        self.raw_parts = [name for name, encoder in parts if getattr(encoder, "raw_parts", None)]
 
     def forward(self, observations: Tree) -> Tensor:
-        parts = zip(self.extractors, self._layout.flatten(observations), strict=True)
+        parts = zip(self.extractors.values(), self._layout.flatten(observations), strict=True)
         return _side_by_side([extractor(part) for extractor, part in parts])
 
 
+def _free_name(key: str, modules: nn.ModuleDict) -> str:
+    """The key itself, as in SB3's weights, unless a module can't be called that."""
+    name = key.replace(".", "/") or "_"
+    while hasattr(modules, name):
+        name += "_"
+    return name
+
+
 def _side_by_side(parts: list[Tensor]) -> Tensor:
-    rows = [part.reshape(len(part), -1) for part in parts]
+    rows = [part.reshape(part.shape[0], -1) for part in parts]
     return rows[0] if len(rows) == 1 else torch.cat(rows, dim=1)
 
 

@@ -1,21 +1,33 @@
-"""The base of the trainable policies: normalisation, preprocessing and feature extractors."""
+"""The base of the trainable policies: normalisation, preprocessing, feature extractors and memory."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
-from gymnasium import Space
+import torch
+from gymnasium import Space, spaces
 from torch import Tensor, nn
 
-from paceline.errors import SettingError
+from paceline.errors import SettingError, suggest
+from paceline.experience.situation import Situation
 from paceline.policies import recipes
-from paceline.policies.encoders import Activation, FlattenExtractor, Preprocessor, encoded_space
+from paceline.policies.encoders import Activation, FlattenExtractor
+from paceline.policies.memory import Memory, MemoryPlan
 from paceline.policies.normalizer import Normalizer
 from paceline.policies.policy import Policy
-from paceline.spaces import Tree
+from paceline.policies.preprocessing import Preprocessor, encoded_space
+from paceline.spaces import Tree, map_tree
 
 
 class NetworkPolicy(Policy):
+    """
+    Args:
+        critic_only_keys: Keys of a Dict observation that the actor never sees, and `predict` doesn't need.
+        memory: "lstm" or "gru", between the feature extractor and the layers of `net_arch`.
+        use_masking: It was trained under action masks, so samplers and evaluations apply them.
+    """
+
     default_activation: ClassVar[Activation] = nn.ReLU
+    takes_masks = True
 
     def __init__(
         self,
@@ -27,6 +39,12 @@ class NetworkPolicy(Policy):
         features_extractor_kwargs: dict[str, Any] | None = None,
         normalize_images: bool = True,
         normalize: bool | dict[str, Any] = False,
+        critic_only_keys: Sequence[str] = (),
+        memory: str | None = None,
+        lstm_hidden_size: int | None = None,
+        n_lstm_layers: int | None = None,
+        lstm_kwargs: dict[str, Any] | None = None,
+        use_masking: bool = False,
     ) -> None:
         super().__init__(observation_space, action_space)
         extractor = features_extractor_class
@@ -42,27 +60,93 @@ class NetworkPolicy(Policy):
         options = normalize if isinstance(normalize, dict) else {"norm_obs": normalize, "norm_reward": normalize}
         self.normalizer = Normalizer(observation_space, **options)
         self._preprocess = Preprocessor(observation_space, normalize_images)
+        self.critic_only_keys = _checked_keys(critic_only_keys, observation_space)
+        memory_options = lstm_hidden_size, n_lstm_layers, lstm_kwargs
+        if memory is None and any(option is not None for option in memory_options):
+            raise SettingError('The lstm options need a policy with memory, such as "MlpLstmPolicy".')
+        self.memory_plan = None if memory is None else MemoryPlan(memory, *memory_options)
+        self.use_masking = use_masking
 
-    def prepare(self, observation: Tree) -> Tree:
+    def prepare(self, observation: Tree, for_critic: bool = False) -> Tree:
         """What a feature extractor gets."""
-        return self._preprocess(self.normalizer.normalize_observation(observation))
+        prepared = self._preprocess(self.normalizer.normalize_observation(observation))
+        return prepared if for_critic else self._for_actor(prepared)
 
-    def make_features_extractor(self) -> Any:
-        extractor, kwargs = self._extractor
-        return extractor(encoded_space(self.observation_space), **kwargs)
+    def _for_actor(self, parts: Any) -> Any:
+        hidden = self.critic_only_keys
+        return {key: part for key, part in parts.items() if key not in hidden} if hidden else parts
+
+    def make_features_extractor(self, for_critic: bool = False) -> Any:
+        (cls, kwargs), space = self._extractor, encoded_space(self.observation_space)
+        if self.critic_only_keys and not for_critic:
+            space = spaces.Dict(list(self._for_actor(space).items()))
+            if isinstance(embedded := kwargs.get("embed"), list | tuple):
+                kwargs = kwargs | {"embed": [key for key in embedded if key.split(".")[0] in space.spaces]}
+        extractor = cls(space, **kwargs)
+        self.normalizer.exempt(getattr(extractor, "raw_parts", ()))
+        return extractor
+
+    def acting_memory(self) -> Memory | None:
+        return None
+
+    def carry_shapes(self) -> dict[str, tuple[int, ...]]:
+        parts = self.acting_memory(), getattr(self, "sde", None)
+        return {name: shape for part in parts if part is not None for name, shape in part.carry_shapes().items()}
+
+    # What scripts for SB3 call.
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    def set_training_mode(self, mode: bool) -> None:
+        self.train(mode)
+
+    def obs_to_tensor(self, observation: Tree) -> tuple[Tree, bool]:
+        """A batch of tensors, and whether `observation` was a batch."""
+        batch, was_batch = self.as_batch(observation)
+        return map_tree(torch.tensor, batch), was_batch
+
+
+def _checked_keys(keys: Sequence[str], space: Space) -> tuple[str, ...]:
+    keys, known = (
+        (keys,) if isinstance(keys, str) else tuple(keys),
+        space.spaces if isinstance(space, spaces.Dict) else {},
+    )
+    for key in set(keys) - known.keys():
+        hint = suggest(str(key), map(str, known))
+        raise SettingError(f"critic_only_keys names {key!r}, which is no key of a Dict observation. {hint}")
+    if keys and set(keys) == known.keys():
+        raise SettingError("critic_only_keys must leave the actor something to see.")
+    return keys
 
 
 class Network(nn.Module):
-    """An actor or critic with a feature extractor of its own. It takes observations as the env gives them."""
+    """An actor or critic with a feature extractor and a memory of its own.
 
-    def __init__(self, policy: NetworkPolicy, features_extractor: nn.Module | None = None) -> None:
+    It takes observations as the env gives them, or a `Situation`.
+    """
+
+    def __init__(
+        self, policy: NetworkPolicy, features_extractor: nn.Module | None = None, is_critic: bool = False
+    ) -> None:
         super().__init__()
-        self._prepare: Callable[[Tree], Tree] = policy.prepare
-        self.features_extractor: Any = features_extractor or policy.make_features_extractor()
-        self._is_target = False
+        self._prepare: Callable[[Tree, bool], Tree] = policy.prepare
+        self._is_critic, self._shares_extractor, self._is_target = is_critic, features_extractor is not None, False
+        self.features_extractor: Any = features_extractor or policy.make_features_extractor(is_critic)
+        plan, features = policy.memory_plan, self.features_extractor.features_dim
+        self.memory = plan.make(features) if plan else None
+        self.features_dim = plan.size if plan else features
 
-    def extract_features(self, observation: Tree) -> Tensor:
-        return self.features_extractor(self._prepare(observation))
+    def extract_features(self, observation: Tree | Situation) -> Tensor:
+        situation = Situation.of(observation)
+        if self.memory is None:
+            return self._encode(situation.observation)
+        return self.memory.recall(self._encode, situation)
+
+    def _encode(self, observation: Tree) -> Tensor:
+        features = self.features_extractor(self._prepare(observation, self._is_critic))
+        return features.detach() if self._shares_extractor else features  # only its owner trains it
 
     def as_target_of(self, online: nn.Module) -> Any:
         self.load_state_dict(online.state_dict())

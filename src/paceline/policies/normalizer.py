@@ -1,5 +1,6 @@
 """Running statistics of observations and returns, kept in the policy and saved with it."""
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -70,6 +71,12 @@ class Normalizer(nn.Module, Recipe):
     @property
     def is_active(self) -> bool:
         return len(self.observations) > 0 or self.returns is not None
+
+    def exempt(self, names: Collection[str]) -> None:
+        """Leaves these parts of the observation as they are."""
+        for i, name in enumerate(self._layout.leaves):
+            if name in names and str(i) in self.observations:
+                del self.observations[str(i)]
 
     def normalize_observation(self, observation: Tree) -> Tree:
         parts = self._layout.flatten(observation)

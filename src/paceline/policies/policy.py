@@ -1,26 +1,32 @@
 """What every policy is: an observation and a carry in, an action and a carry out."""
 
 import contextlib
+import functools
+import warnings
 from collections.abc import Iterator
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import torch
 from gymnasium import Space
+from gymnasium.spaces import Dict
 from torch import Tensor, nn
 
 from paceline import archive, engine
-from paceline.errors import FileError, SettingError, SpaceError
+from paceline.envs.masks import MaskLayout
+from paceline.errors import FileError, SettingError, SpaceError, suggest
+from paceline.experience.situation import Situation
 from paceline.experience.store import Extras
 from paceline.policies import recipes
-from paceline.spaces import Layout, Tree, map_tree
+from paceline.policies.states import carry_of, state_of
+from paceline.spaces import Layout, Tree, is_image
 
 Carry = dict[str, Tensor]
 """What a policy remembers from one step to the next, with a row for each env. Zeros start an episode."""
 
 
 class Decision(NamedTuple):
-    action: Tensor
+    action: Tree
     """A batch of members of the action space."""
     carry: Carry = {}  # noqa: RUF012
     extras: dict[str, Tensor] = {}  # noqa: RUF012
@@ -30,10 +36,16 @@ class Decision(NamedTuple):
 class Policy(nn.Module, recipes.Recipe):
     """Subclasses write `act` in ordinary PyTorch. A policy rests in eval mode, and needs no agent or env."""
 
+    takes_masks: ClassVar[bool] = False
+    """Whether `act` can be given a `Situation` with action masks in place of the observations."""
+    use_masking = False
+    critic_only_keys: tuple[str, ...] = ()
+
     def __init__(self, observation_space: Space, action_space: Space) -> None:
         super().__init__()
         self.observation_space, self.action_space = observation_space, action_space
         self._observations = Layout(observation_space, "observation")
+        self._actions = Layout(action_space, "action")
         self.configure_predict(seed=None)
 
     def _finish(self) -> None:
@@ -47,6 +59,10 @@ class Policy(nn.Module, recipes.Recipe):
         """The shape of each float32 part of one env's carry."""
         return {}
 
+    def learning_carry_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Further parts, such as a critic's memory, that a sampler carries and `predict` doesn't."""
+        return {}
+
     def extras(self) -> Extras:
         """The shape and dtype of each extra of one decision."""
         return {}
@@ -55,38 +71,78 @@ class Policy(nn.Module, recipes.Recipe):
         """Other ways in which this policy can act, for `paceline evaluate --variant NAME`."""
         return {}
 
+    def variant(self, name: str) -> "Policy":
+        """One of `variants()`. A policy may know more names than it lists."""
+        if name not in (known := self.variants()):
+            hint = suggest(name, ["default", "stochastic", *known])
+            raise SettingError(f"This policy has no variant {name!r}. {hint}")
+        return known[name]
+
+    def fitted_to(self, observation_space: Space, action_space: Space) -> "Policy":
+        """This policy for an env of other spaces, if its weights allow that. Otherwise itself."""
+        return self
+
     def configure_predict(self, seed: int | np.random.SeedSequence | None, eager: bool = False) -> None:
         """Seeds `predict`, whose random numbers are apart from those of training."""
         self.generator = engine.Generator(seed)
         self._decide_captured = engine.capture(self._decide, generator=self.generator, eager=eager)
 
     def predict(
-        self, observation: Tree, state: Any = None, episode_start: Any = None, deterministic: bool = False
-    ) -> tuple[np.ndarray, Any]:
+        self,
+        observation: Tree,
+        state: Any = None,
+        episode_start: Any = None,
+        deterministic: bool = False,
+        action_masks: Any = None,
+    ) -> tuple[Any, Any]:
         """The action for one observation or the actions for a batch, and the state to pass in next time.
 
-        The state is None for a policy without memory. `episode_start` marks the envs whose state to forget.
+        The state is None for a policy that carries nothing. `episode_start` marks the envs whose state to forget.
         """
-        batch, was_batch = self._observations.as_batch(observation)
+        batch, was_batch = self.as_batch(observation)
         parts = self._observations.flatten(batch)
         for name, part in zip(self._observations.leaves, parts, strict=True):
             if part.dtype.kind == "f" and not np.isfinite(part).all():
                 raise SpaceError(f"{name} holds NaN or infinity.")
-        carry = {
-            name: np.zeros((len(parts[0]), *shape), np.float32) if state is None else np.array(state[name])
-            for name, shape in self.carry_shapes().items()
-        }
-        if episode_start is not None:
-            for part in carry.values():
-                part[np.atleast_1d(episode_start).astype(bool)] = 0
+        count, shapes = len(parts[0]), self.carry_shapes()
+        carry = carry_of(state, shapes, count, episode_start) if shapes else {}
+        masks = None if action_masks is None else self.checked_masks(action_masks, count)
+        if masks is None and self.use_masking:
+            warnings.warn(
+                "This policy learned under masks, so pass action_masks= or expect illegal actions.", stacklevel=3
+            )
         with self.in_mode(training=False) if self.training else contextlib.nullcontext():
-            action, after = self._decide_captured(batch, carry, bool(deterministic))
-        action = action.numpy().astype(self.action_space.dtype, copy=False)
-        return action if was_batch else action.squeeze(0), map_tree(Tensor.numpy, after) or None
+            action, after = self._decide_captured(batch, carry, bool(deterministic), masks)
+        pairs = zip(self._actions.flatten(action), self._actions.leaves.values(), strict=True)
+        arrays = (part.numpy().astype(leaf.dtype, copy=False) for part, leaf in pairs)
+        action = self._actions.nest(arrays if was_batch else (array.squeeze(0) for array in arrays))
+        return action, state_of({name: after[name].numpy() for name in shapes})
 
-    def _decide(self, observation: Tree, carry: Carry, deterministic: bool) -> tuple[Tensor, Carry]:
+    def _decide(self, observation: Tree, carry: Carry, deterministic: bool, masks: Tensor | None) -> tuple[Tree, Carry]:
         with torch.no_grad():
-            return self.act(observation, carry, deterministic)[:2]
+            return self.act(observation if masks is None else Situation(observation, masks), carry, deterministic)[:2]
+
+    def as_batch(self, observation: Tree) -> tuple[Tree, bool]:
+        """As `Layout.as_batch`. Images may have their channels at the other end, and the critic's keys may be missing."""
+        layout, space = self._observations, self.observation_space
+        if self.critic_only_keys and isinstance(observation, dict) and set(self.critic_only_keys) - observation.keys():
+            seen = Dict([(key, part) for key, part in space.items() if key not in self.critic_only_keys])  # type: ignore[attr-defined]
+            batch, was_batch = _fitted(Layout(seen, "observation"), observation)
+            count = len(Layout(seen, "observation").flatten(batch)[0])
+            return layout.lowest(count) | batch, was_batch
+        return _fitted(layout, observation)
+
+    @functools.cached_property
+    def _masks(self) -> MaskLayout:
+        return MaskLayout(self.action_space)
+
+    def checked_masks(self, action_masks: Any, count: int) -> np.ndarray:
+        if not self.takes_masks:
+            raise SettingError(f"A {type(self).__name__} can't apply action masks.")
+        masks = self._masks.flatten(action_masks.numpy() if isinstance(action_masks, Tensor) else action_masks, count)
+        if (stuck := self._masks.is_stuck(masks)).any():
+            raise SpaceError(f"action_masks allows no action in row {stuck.argmax()}: {masks[stuck.argmax()]}.")
+        return masks
 
     @contextlib.contextmanager
     def in_mode(self, training: bool) -> Iterator[None]:
@@ -125,3 +181,17 @@ class Policy(nn.Module, recipes.Recipe):
             self.load_state_dict({name: torch.from_numpy(array.copy()) for name, array in weights.items()})
         except RuntimeError as error:
             raise SettingError(f"The saved weights don't fit this policy. {error}") from None
+
+
+def _fitted(layout: Layout, observation: Tree) -> tuple[Tree, bool]:
+    try:
+        return layout.as_batch(observation)
+    except SpaceError:
+        parts = zip(layout.flatten(observation), layout.leaves.values(), strict=True)
+        turned = [_turned(np.asarray(part), leaf.shape) if is_image(leaf) else part for part, leaf in parts]
+    return layout.as_batch(layout.nest(turned))
+
+
+def _turned(image: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    options = [image, np.moveaxis(image, -1, -3), np.moveaxis(image, -3, -1)] if image.ndim >= 3 else []
+    return next((each for each in options if each.shape[-3:] == shape), image)

@@ -6,12 +6,20 @@ import torch
 from gymnasium import Space, spaces
 from torch import Tensor, nn
 
+from paceline.errors import SettingError
+from paceline.experience.situation import Situation
 from paceline.policies.actions import DiscreteActions
 from paceline.policies.arguments import positive_count, split_net_arch
-from paceline.policies.encoders import NatureCNN, hidden_layers
+from paceline.policies.encoders import ImpalaCNN, NatureCNN, hidden_layers
+from paceline.policies.memory import Memory
 from paceline.policies.networks import Network, NetworkPolicy
 from paceline.policies.policy import Carry, Decision
 from paceline.spaces import Tree
+
+
+def best_legal(values: Tensor, observation: Tree | Situation) -> Tensor:
+    mask = Situation.of(observation).action_mask
+    return (values if mask is None else torch.where(mask, values, -torch.inf)).argmax(dim=1)
 
 
 class QNetwork(Network):
@@ -21,11 +29,11 @@ class QNetwork(Network):
         super().__init__(policy)
         self._leading = leading
         if net_arch is None:
-            net_arch = [] if isinstance(self.features_extractor, NatureCNN) else [64, 64]
+            net_arch = [] if isinstance(self.features_extractor, NatureCNN | ImpalaCNN) else [64, 64]
 
         def head(outputs: int) -> nn.Module:
             (widths,) = split_net_arch(net_arch, "qf")
-            layers, width = hidden_layers(self.features_extractor.features_dim, widths, policy.activation_fn)
+            layers, width = hidden_layers(self.features_dim, widths, policy.activation_fn)
             return nn.Sequential(*layers, nn.Linear(width, outputs * torch.Size(leading).numel()))
 
         self.q_net = head(policy.actions.size)
@@ -33,7 +41,7 @@ class QNetwork(Network):
 
     def forward(self, observation: Tree) -> Tensor:
         features = self.extract_features(observation)
-        shape = len(features), *self._leading, -1
+        shape = features.shape[0], *self._leading, -1
         values = self.q_net(features).view(shape)
         if self.value_net is None:
             return values
@@ -54,6 +62,8 @@ class DQNPolicy(NetworkPolicy):
         **common: Any,
     ) -> None:
         super().__init__(observation_space, action_space, **common)
+        if self.critic_only_keys:
+            raise SettingError("critic_only_keys needs an actor and a critic, and a Q-network is both.")
         self.actions = DiscreteActions(action_space)
         self.q_net = QNetwork(self, self._values_per_action(), net_arch, dueling)
         self.q_net_target = QNetwork(self, self._values_per_action(), net_arch, dueling).as_target_of(self.q_net)
@@ -65,12 +75,22 @@ class DQNPolicy(NetworkPolicy):
     def q_values(self, observation: Tree) -> Tensor:
         return self.q_net(observation)
 
-    def act(self, observation: Tree, carry: Carry, deterministic: bool) -> Decision:
-        index = self.q_values(observation).argmax(dim=1)
+    def acting_memory(self) -> Memory | None:
+        return self.q_net.memory
+
+    def act(self, observation: Tree | Situation, carry: Carry, deterministic: bool) -> Decision:
+        situation = Situation.of(observation, carry)
+        index = self(situation)
         if not deterministic:  # each env tosses its own coin
-            explores = torch.rand(len(index)) < self.exploration_rate
-            index = torch.where(explores, self.actions.uniform(len(index)), index)
-        return Decision(self.actions.to_env(index))
+            explores = torch.rand(index.shape[0]) < self.exploration_rate
+            index = torch.where(explores, self.actions.uniform(index.shape[0], situation.action_mask), index)
+        return Decision(self.actions.to_env(index), situation.carry or {})
+
+    def forward(self, observation: Tree | Situation, deterministic: bool = True) -> Tensor:
+        """The index of the best action."""
+        return best_legal(self.q_values(observation), observation)
+
+    _predict = forward
 
 
 class QRDQNPolicy(DQNPolicy):

@@ -26,16 +26,16 @@ class StateDependentNoise:
     def carry_shapes(self) -> dict[str, tuple[int, ...]]:
         return {"sde_noise": (self._features, self._actions), "sde_age": ()}
 
-    def distribution(self, mean: Tensor, features: Tensor, log_std: Tensor) -> Gaussian:
+    def distribution(self, mean: Tensor, features: Tensor, log_std: Tensor, noise: Tensor | None = None) -> Gaussian:
         variance = (features * features) @ self._std(log_std).square()
-        return Gaussian(mean, 0.5 * (variance + 1e-6).log())
+        return Gaussian(mean, 0.5 * (variance + 1e-6).log(), noise)
 
     def explore(self, features: Tensor, log_std: Tensor, carry: Carry) -> tuple[Tensor, Carry]:
         """The noise to add to the mean, and the next carry."""
         age, unit = carry["sde_age"], carry["sde_noise"]
         unit = torch.where((age == 0)[:, None, None], torch.randn_like(unit), unit)
         noise = (features.unsqueeze(2) * (unit * self._std(log_std))).sum(dim=1)
-        return noise, {"sde_noise": unit, "sde_age": torch.where(age + 1 < self.period, age + 1, 0.0)}
+        return noise, carry | {"sde_noise": unit, "sde_age": torch.where(age + 1 < self.period, age + 1, 0.0)}
 
     def _std(self, log_std: Tensor) -> Tensor:
         std = log_std.exp()

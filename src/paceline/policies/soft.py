@@ -7,6 +7,7 @@ from gymnasium import Space
 from torch import Tensor, nn
 
 from paceline.errors import SettingError
+from paceline.experience.situation import Situation
 from paceline.policies.actions import BoxActions
 from paceline.policies.arguments import number_in, positive_count
 from paceline.policies.critics import CriticPolicy
@@ -21,7 +22,7 @@ LOG_STD_RANGE = (-20.0, 2.0)
 
 
 class SoftActor(Network):
-    """Gives the Gaussian whose samples tanh squashes into actions, or a Categorical for discrete actions."""
+    """Its distribution is a Gaussian whose samples tanh squashes into actions, or a Categorical."""
 
     optimizer: torch.optim.Optimizer
 
@@ -29,7 +30,7 @@ class SoftActor(Network):
         self, policy: CriticPolicy, use_sde: bool, log_std_init: float, use_expln: bool, clip_mean: float
     ) -> None:
         super().__init__(policy)
-        layers, width = hidden_layers(self.features_extractor.features_dim, policy.actor_arch, policy.activation_fn)
+        layers, width = hidden_layers(self.features_dim, policy.actor_arch, policy.activation_fn)
         size, continuous = policy.actions.size, isinstance(policy.actions, BoxActions)
         if use_sde and not continuous:
             raise SettingError("use_sde needs continuous (Box) actions.")
@@ -42,18 +43,22 @@ class SoftActor(Network):
         if use_sde and clip_mean > 0:
             self.mu = nn.Sequential(self.mu, nn.Hardtanh(-clip_mean, clip_mean))
 
-    def latent(self, observation: Tree) -> Tensor:
-        return self.latent_pi(self.extract_features(observation))
-
-    def distribution(self, latent: Tensor) -> Any:
+    def distribution(self, observation: Tree | Situation, explores: bool = False) -> Any:
+        """If it `explores` with gSDE, the next sample's noise comes from the situation's carry."""
+        situation = Situation.of(observation)
+        latent, noise = self.latent_pi(self.extract_features(situation)), None
         if self.sde is not None:
-            return self.sde.distribution(self.mu(latent), latent, self.log_std)
+            if explores and situation.carry is not None:
+                noise, situation.carry = self.sde.explore(latent, self.log_std, situation.carry)
+            return self.sde.distribution(self.mu(latent), latent, self.log_std, noise)
         if self.log_std is None:
-            return Categorical(self.mu(latent))
+            return Categorical(self.mu(latent), situation.action_mask)
         return Gaussian(self.mu(latent), self.log_std(latent).clamp(*LOG_STD_RANGE))
 
-    def forward(self, observation: Tree) -> Any:
-        return self.distribution(self.latent(observation))
+    def forward(self, observation: Tree | Situation, deterministic: bool = False) -> Tensor:
+        """An action in [-1, 1], or an index."""
+        sample = self.distribution(observation, explores=not deterministic).get_actions(deterministic)
+        return sample if self.log_std is None else sample.tanh()
 
 
 class SACPolicy(CriticPolicy):
@@ -78,19 +83,8 @@ class SACPolicy(CriticPolicy):
         return 1 if isinstance(self.actions, BoxActions) else self.actions.size
 
     def act(self, observation: Tree, carry: Carry, deterministic: bool) -> Decision:
-        latent = self.actor.latent(observation)
-        distribution = self.actor.distribution(latent)
-        if deterministic:
-            sample = distribution.mode()
-        elif self.sde is not None:
-            noise, carry = self.sde.explore(latent, self.actor.log_std, carry)
-            sample = distribution.mode() + noise
-        else:
-            sample = distribution.sample()
-        return Decision(self.actions.to_env(sample.tanh() if isinstance(self.actions, BoxActions) else sample), carry)
-
-    def carry_shapes(self) -> dict[str, tuple[int, ...]]:
-        return self.sde.carry_shapes() if self.sde else {}
+        situation = Situation.of(observation, carry)
+        return Decision(self.actions.to_env(self.actor(situation, deterministic)), situation.carry or {})
 
 
 class TQCPolicy(SACPolicy):

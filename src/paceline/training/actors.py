@@ -9,6 +9,7 @@ from paceline import engine
 from paceline.envs import Envs
 from paceline.errors import SettingError, SpaceError
 from paceline.experience import Transition
+from paceline.experience.situation import MASK, Situation
 from paceline.policies import Policy
 from paceline.policies.normalizer import Normalizer
 from paceline.spaces import map_tree
@@ -52,9 +53,14 @@ class PolicyActor(_EnvTensors):
     ) -> None:
         super().__init__(envs, step)
         self.policy, self.deterministic = policy, deterministic
-        self.action = torch.from_numpy(step.action)
-        self.extras = {name: torch.from_numpy(array) for name, array in step.extras.items()}
-        self.carry = {name: torch.zeros(envs.num_envs, *shape) for name, shape in policy.carry_shapes().items()}
+        self.layout, self.action = envs.action_layout, map_tree(torch.from_numpy, step.action)
+        self.extras = {name: torch.from_numpy(step.extras[name]) for name in policy.extras()}
+        if MASK in step.extras:
+            if not policy.takes_masks:
+                raise SettingError(f"A {type(policy).__name__} can't apply action masks.")
+            self.observation = Situation(self.observation, torch.from_numpy(step.extras[MASK]))
+        shapes = policy.carry_shapes() | policy.learning_carry_shapes()
+        self.carry = {name: torch.zeros(envs.num_envs, *shape) for name, shape in shapes.items()}
         self.act = engine.capture(self.decide, generator=generator, eager=eager)
 
     def decide(self) -> None:
@@ -62,16 +68,20 @@ class PolicyActor(_EnvTensors):
             goes_on = self.in_mid_episode()
             carry = {name: torch.where(goes_on.view(-1, *[1] * (x.ndim - 1)), x, 0.0) for name, x in self.carry.items()}
             action, carry, extras = self.policy.act(self.observation, carry, self.deterministic)
-            if action.shape != self.action.shape:
-                raise SpaceError(f"The policy's actions have shape {(*action.shape,)}, not {(*self.action.shape,)}.")
-            self.action.copy_(action)
+            for array, part in zip(self.layout.flatten(self.action), self.layout.flatten(action), strict=True):
+                if part.shape != array.shape:
+                    raise SpaceError(f"The policy's actions have shape {(*part.shape,)}, not {(*array.shape,)}.")
+                array.copy_(part)
             for target, values in ((self.carry, carry), (self.extras, extras)):
                 for name, tensor in target.items():
                     tensor.copy_(values[name])
 
 
 class ForeignActor:
-    """A function from a batch of observations to a batch of actions, or an object with SB3's `predict`."""
+    """A function from a batch of observations to a batch of actions, or an object with SB3's `predict`.
+
+    Under masks, either also gets `action_masks=`.
+    """
 
     def __init__(self, policy: Any, envs: Envs, step: Transition, deterministic: bool) -> None:
         self._policy, self._envs, self._step, self._deterministic = policy, envs, step, deterministic
@@ -80,12 +90,13 @@ class ForeignActor:
 
     def act(self) -> None:
         envs, observation = self._envs, map_tree(np.copy, self._step.observation)
+        masks = {"action_masks": self._step.extras[MASK].copy()} if MASK in self._step.extras else {}
         if hasattr(self._policy, "predict"):
             starts = envs.terminated | envs.truncated | ~envs.stepped
             options = {"state": self._state, "episode_start": starts, "deterministic": self._deterministic}
-            action, self._state = self._policy.predict(observation, **options)
+            action, self._state = self._policy.predict(observation, **options, **masks)
         else:
-            action = self._policy(observation)
+            action = self._policy(observation, **masks)
         layout = envs.action_layout
         for name, target, part in zip(
             layout.leaves, layout.flatten(self._step.action), layout.flatten(action), strict=True

@@ -12,6 +12,7 @@ import torch
 
 from paceline import engine
 from paceline.envs import EnvLike, generators, make_envs
+from paceline.policies import Policy
 from paceline.reporting.confidence import confidence_interval
 from paceline.reporting.episodes import Episode
 from paceline.training.kinds import Whole
@@ -86,12 +87,14 @@ def evaluate(
     seed: int | None = None,
     max_episode_steps: int = 100_000,
     render: bool = False,
+    use_masking: bool | None = None,
 ) -> Evaluation:
     """Plays `episodes` with an agent or anything that a `Sampler` takes. Nothing about the policy changes.
 
     Each env of a batch has a fixed share of the episodes, so that short ones aren't favoured. With a
     `seed`, the global generators are seeded too, and put back afterwards. `render` calls the first
-    env's `render` after each step.
+    env's `render` after each step. A policy that learned under action masks gets them, unless
+    `use_masking` says otherwise.
     """
     episodes = convert("episodes", episodes, Whole(1))
     max_episode_steps = convert("max_episode_steps", max_episode_steps, Whole(1))
@@ -103,7 +106,11 @@ def evaluate(
         envs = make_envs(env)
         if isinstance(env, str) or callable(env):  # made here
             stack.callback(envs.close)
-        sampler = Sampler(envs, policy, seed=seed, deterministic=deterministic, history=0, eager=eager)
+        if isinstance(policy, Policy):
+            policy = policy.fitted_to(envs.observation_space, envs.action_space)
+        sampler = Sampler(
+            envs, policy, seed=seed, deterministic=deterministic, history=0, use_masking=use_masking, eager=eager
+        )
         stack.enter_context(engine.steady())
         return Evaluation(_play(sampler, episodes, max_episode_steps, envs.method("render") if render else None))
 

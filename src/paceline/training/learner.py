@@ -3,22 +3,25 @@
 import dataclasses
 import inspect
 import random
+import warnings
 from collections.abc import Callable
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from gymnasium import Space
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from paceline import engine
-from paceline.errors import SettingError, SpaceError, suggest
-from paceline.policies import CombinedExtractor, NatureCNN, recipes
+from paceline.envs import Envs
+from paceline.errors import SettingError, SpaceError
+from paceline.experience import Batch
+from paceline.policies import names, recipes
 from paceline.policies.networks import NetworkPolicy
+from paceline.schedules import Schedule
 from paceline.training.settings import CurrentValues, Settings
 
-_EXTRACTORS = {"MlpPolicy": None, "MultiInputPolicy": CombinedExtractor, "CnnPolicy": NatureCNN}
 _STREAMS = ("weights", "updates", "predict", "sampler", "draws", "evaluation")
 
 
@@ -113,7 +116,8 @@ class Learner:
         self._captured: dict[captured, engine.Captured] = {}
         self._rates: dict[tuple[int, int], float] = {}
 
-        kwargs = self.default_policy_kwargs | (settings.policy_kwargs or {})
+        cls, kwargs = names.resolve(policy, self.policy_class, observation_space, settings.policy_kwargs or {})
+        kwargs = self.default_policy_kwargs | kwargs
         default_class, default_kwargs = self.default_optimizer()
         self._optimizer_class = kwargs.pop("optimizer_class", default_class)
         self._optimizer_kwargs = kwargs.pop("optimizer_kwargs", None)
@@ -124,24 +128,22 @@ class Learner:
                 f"optimizer_class must be a class such as torch.optim.Adam, not {self._optimizer_class!r}."
             )
         with engine.Generator(self.seed_for("weights")).lent_to_torch():
-            self.policy = self._make_policy(policy, kwargs)
+            self.policy = self._make_policy(cls, kwargs)
             self.policy.configure_predict(self.seed_for("predict"), self.is_eager)
             self.setup()
 
-    def _make_policy(self, choice: Any, kwargs: dict[str, Any]) -> NetworkPolicy:
-        cls = choice if isinstance(choice, type) and issubclass(choice, self.policy_class) else self.policy_class
-        if cls is not choice and not (isinstance(choice, str) and choice in _EXTRACTORS):
-            hint = suggest(str(choice), _EXTRACTORS)
-            raise SettingError(f"The policy must be a name or a subclass of {cls.__name__}, not {choice!r}. {hint}")
-        if extractor := _EXTRACTORS.get(str(choice)):
-            kwargs.setdefault("features_extractor_class", extractor)
+    def _make_policy(self, cls: type[NetworkPolicy], kwargs: dict[str, Any]) -> NetworkPolicy:
         options = self.policy_options()
         for name in kwargs.keys() & options.keys():
             if kwargs[name] != options[name]:
                 raise SettingError(
                     f"{name} is a setting of {type(self).__name__} itself. Move it out of policy_kwargs."
                 )
-        return cls(self.observation_space, self.action_space, **options | kwargs)
+        kwargs = {name: value for name, value in options.items() if value} | kwargs
+        schedule = inspect.signature(cls.__init__).parameters.get("lr_schedule")
+        if schedule and schedule.default is schedule.empty:  # a subclass written for SB3
+            kwargs["lr_schedule"] = Schedule([(0.0, self.numbers["learning_rate"])])
+        return cls(self.observation_space, self.action_space, **kwargs)
 
     def _check_action_space(self, space: Space) -> None:
         if not any(fits(space) for fits in self.action_spaces.values()):
@@ -188,12 +190,25 @@ class Learner:
                 if self._rates.get(key := (id(optimizer), i)) != rate:  # so a rate set by hand stays until then
                     group["lr"] = self._rates[key] = rate
 
+    def rewards(self, batch: Batch) -> Tensor:
+        """As learning is to see them."""
+        rewards, limit = self.policy.normalizer.scale_reward(batch.reward), self.now.reward_clip
+        return rewards if limit is None else rewards.clamp(-limit, limit)
+
+    def meet(self, envs: Envs) -> None:
+        """Sees the envs that it is about to train on."""
+        if getattr(self.settings, "use_masking", False) is None and envs.method("action_masks") is not None:
+            warnings.warn(
+                f"{envs.name} has action_masks(), which apply only with use_masking=True. Pass that, or False.",
+                stacklevel=4,
+            )
+
     def default_optimizer(self) -> tuple[type[Optimizer], dict[str, Any]]:
         return torch.optim.Adam, {}
 
     def policy_options(self) -> dict[str, Any]:
         """The policy's arguments that come from settings."""
-        shared = {"normalize", "use_sde", "dueling"} & self.settings.kinds().keys()
+        shared = {"normalize", "use_sde", "dueling", "use_masking"} & self.settings.kinds().keys()
         return {name: getattr(self.settings, name) for name in sorted(shared)}
 
     def setup(self) -> None:

@@ -2,14 +2,16 @@
 
 import math
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 from torch import Tensor
 
 from paceline import archive
+from paceline.envs import Envs
 from paceline.errors import UnknownSettingError, suggest
 from paceline.experience import Batch, Replay
+from paceline.experience.batch import Reader
 from paceline.policies import ActionNoise, NoisyPolicy, Policy, RandomPolicy, recipes
 from paceline.schedules import Schedule
 from paceline.training import kinds
@@ -18,7 +20,7 @@ from paceline.training.kinds import FIXED, NONE, Custom, Either, Instance, Numbe
 from paceline.training.settings import Settings
 
 _RISING_BETA = Schedule.linear(0.4, 1.0)
-_SET_BY_THE_AGENT = ("gamma", "beta", "capacity", "observation_space", "action_space", "n_envs")
+_SET_BY_THE_AGENT = ("gamma", "beta", "capacity", "observation_space", "action_space", "n_envs", "use_masking")
 _PRIORITY_FLOOR = 1e-6  # so that no transition becomes impossible to draw
 
 
@@ -38,6 +40,10 @@ class OffPolicySettings(Settings):
     train_freq: kinds.Frequency = 1
     gradient_steps: Annotated[int, Whole(-1)] = 1
     n_steps: kinds.Count = 1
+    sequence_length: kinds.Count = 16
+    """With memory, a batch is made of stretches of so many steps."""
+    burn_in: kinds.CountFromZero = 8
+    """So many steps before each stretch only warm the memory up (Kapturowski et al. 2019)."""
     prioritized_replay: kinds.FixedFlag = False
     prioritized_replay_alpha: Annotated[float, Number(0, 10, above=True, varies=False), FIXED] = 0.6
     prioritized_replay_beta: Annotated[kinds.Scheduled | None, Either(NONE, Number(0, 1))] = None
@@ -72,8 +78,13 @@ class OffPolicyAgent(Agent):
     def after_rollout(self, first_step: int) -> None:
         """A place for whatever is due every so many steps. The rollout began after `first_step`."""
 
-    def rewards(self, batch: Batch) -> Tensor:
-        return self.policy.normalizer.scale_reward(batch.reward)
+    def meet(self, envs: Envs) -> None:
+        """The depth of the envs' frame stack becomes a setting, so that a loaded agent's replay is as compact."""
+        super().meet(envs)
+        settings, options = self.settings, self.settings.replay_buffer_kwargs or {}
+        can_stack = "frame_stack" in recipes.keywords_of(settings.replay_buffer_class or Replay)
+        if envs.frame_stack > 1 and can_stack and "frame_stack" not in options:
+            self.settings = replace(settings, replay_buffer_kwargs=options | {"frame_stack": envs.frame_stack})
 
     def add_actor_and_critic_optimizers(self) -> None:
         actor, critic = self.policy.actor, self.policy.critic
@@ -88,6 +99,7 @@ class OffPolicyAgent(Agent):
         self._is_warm = False
         super()._assemble(*args)
         self._random_policy = RandomPolicy(self.observation_space, self.action_space)
+        self._random_policy.use_masking = self.policy.use_masking
 
     @property
     def replay_buffer(self) -> Replay:
@@ -101,6 +113,7 @@ class OffPolicyAgent(Agent):
         cls, options = settings.replay_buffer_class or Replay, settings.replay_buffer_kwargs or {}
         alpha = settings.prioritized_replay_alpha if settings.prioritized_replay else 0.0
         ours = {"n_steps": settings.n_steps, "alpha": alpha, "seed": self.seed_for("draws", self.num_timesteps)}
+        ours |= {"use_masking": True} if self.policy.use_masking else {}
         known = recipes.keywords_of(cls) - {*ours, *_SET_BY_THE_AGENT}
         for name in options.keys() - known:
             raise UnknownSettingError(
@@ -192,11 +205,16 @@ class OffPolicyAgent(Agent):
             beta = numbers.get("prioritized_replay_beta")
             replay.beta = _RISING_BETA(self.progress_remaining) if beta is None else beta
         for _ in range(settings.gradient_steps if settings.gradient_steps >= 0 else self.num_timesteps - first_step):
-            batch = replay.draw(settings.batch_size)
+            batch = self._draw_sequences() if self.policy.memory_plan else replay.draw(settings.batch_size)
             errors = self.update(batch.tensors)
             self.n_updates += 1
             if settings.prioritized_replay:
-                replay.update_priorities(batch.arrays.index, errors.numpy() + _PRIORITY_FLOOR)
+                replay.update_priorities(*batch.priorities(errors.numpy() + _PRIORITY_FLOOR))
+
+    def _draw_sequences(self) -> Reader:
+        settings = self.settings
+        length = min(settings.sequence_length, settings.batch_size)
+        return self.replay_buffer.draw_sequences(settings.batch_size // length, length, settings.burn_in)
 
     def log_count(self, iterations: int) -> int:
         return self.tally.episodes

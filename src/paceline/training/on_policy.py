@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from paceline.experience import Batch
 from paceline.experience.draws import new_stream
 from paceline.experience.rollout import Rollout
+from paceline.experience.situation import MASK, mask_columns
 from paceline.policies import ActorCriticPolicy
-from paceline.policies.actions import is_continuous, is_discrete
+from paceline.policies.actions import is_supported
 from paceline.training import kinds
 from paceline.training.agent import Agent, Hook
 from paceline.training.learner import captured_in_eval_mode
@@ -27,6 +28,9 @@ class OnPolicySettings(Settings):
     critic_learning_rate: kinds.OptionalWeight = None
     use_sde: kinds.FixedFlag = False
     sde_sample_freq: kinds.CountOrAuto = -1
+    use_masking: kinds.OptionalFixedFlag = None
+    sequence_length: kinds.Count = 128
+    """With memory, gradients flow through so many steps, but never more than `n_steps` or `batch_size`."""
     rollout_buffer_class: Annotated[None, _NO_CUSTOM_BUFFER] = None
     rollout_buffer_kwargs: Annotated[None, _NO_CUSTOM_BUFFER] = None
 
@@ -36,7 +40,7 @@ class OnPolicyAgent(Agent):
 
     Settings = OnPolicySettings
     policy_class = ActorCriticPolicy
-    action_spaces = {"a Discrete": is_discrete, "a Box of floats": is_continuous}  # noqa: RUF012
+    action_spaces = {"Box, Discrete, MultiDiscrete or MultiBinary, or a Dict or Tuple of those": is_supported}  # noqa: RUF012
 
     policy: ActorCriticPolicy
     rollout: Rollout
@@ -74,7 +78,8 @@ class OnPolicyAgent(Agent):
 
     def _new_rollout(self, length: int) -> None:
         spaces = self.observation_space, self.action_space
-        self.rollout = Rollout(length, *spaces, self.n_envs, self.policy.extras(), self._stream)
+        extras = self.policy.extras() | (mask_columns(self.action_space, MASK) if self.policy.use_masking else {})
+        self.rollout = Rollout(length, *spaces, self.n_envs, extras, self._stream)
         self.sampler.buffer = self.rollout.store
 
     def start_rollout(self) -> None:
@@ -103,15 +108,22 @@ class OnPolicyAgent(Agent):
     def train(self, first_step: int) -> None:
         if len(self.rollout.store):
             numbers = self.numbers
-            self.rollout.estimate_advantages(self._appraise, numbers["gamma"], numbers["gae_lambda"])
+            self.rollout.sequence_length = self.settings.sequence_length if self.policy.memory_plan else None
+            self.rollout.estimate_advantages(
+                self._appraise, self._appraise_next, numbers["gamma"], numbers["gae_lambda"]
+            )
             self.update()
 
     @captured_in_eval_mode
+    @torch.no_grad()
     def _appraise(self, batch: Batch) -> None:
-        with torch.no_grad():
-            batch.extras["value"].copy_(self.policy.predict_values(batch.observation).squeeze(1))
-            batch.discount.copy_(self.policy.predict_values(batch.next_observation).squeeze(1))
-            batch.reward.copy_(self.policy.normalizer.scale_reward(batch.reward))
+        batch.extras["value"].copy_(self.policy.predict_values(batch.observation).squeeze(1))
+        batch.reward.copy_(self.rewards(batch))
+
+    @captured_in_eval_mode
+    @torch.no_grad()
+    def _appraise_next(self, batch: Batch) -> None:
+        batch.extras["value"].copy_(self.policy.predict_values(batch.next_observation).squeeze(1))
 
     def train_statistics(self) -> dict[str, float]:
         statistics = super().train_statistics()

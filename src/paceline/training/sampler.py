@@ -11,9 +11,11 @@ import torch
 
 from paceline import engine
 from paceline.envs import EnvLike, make_envs
+from paceline.envs.masks import MaskWatcher
 from paceline.envs.protocol import copy_info
 from paceline.errors import EnvError, SettingError
 from paceline.experience import Replay, Transition
+from paceline.experience.situation import MASK, NEXT_MASK
 from paceline.experience.store import Store, table
 from paceline.policies import Policy
 from paceline.reporting.episodes import Episode, Tally
@@ -48,6 +50,7 @@ class Sampler:
         seed: Of the envs, and of a `Policy`'s random numbers.
         info_interval: Every so many steps, the numbers in each env's `info` go to `info_records`.
         history: How many `episodes` and `info_records` to keep. None keeps all.
+        use_masking: Whether the policy gets the envs' action masks. By default, if it learned under masks.
     """
 
     def __init__(
@@ -61,6 +64,7 @@ class Sampler:
         deterministic: bool = False,
         info_interval: int | None = None,
         history: int | None = None,
+        use_masking: bool | None = None,
         eager: bool = False,
     ) -> None:
         from paceline.training.kernels import count_step
@@ -72,6 +76,8 @@ class Sampler:
         self.info_interval = info_interval
         self.info_records: deque[InfoRecord] = deque(maxlen=history)
         self.tracker: StatisticsTracker | None = None
+        self.masks: MaskWatcher | None = None
+        self._use_masking = use_masking
         self.on_episode_start: Callable[[int, Any], None] | None = None
         self.pause_at = math.inf
         """`collect` returns once the tally has reached this many steps."""
@@ -110,6 +116,11 @@ class Sampler:
             require_same("env's action", envs.action_space, policy.action_space)
             extras = policy.extras()
         self.live.extras = {name: np.zeros((envs.num_envs, *shape), dtype) for name, (shape, dtype) in extras.items()}
+        if getattr(policy, "use_masking", False) if self._use_masking is None else self._use_masking:
+            self.masks = self.masks or MaskWatcher(envs)
+            self.live.extras |= {MASK: self.masks.current}
+        else:
+            self.masks = None
         self._actor = make_actor(policy, envs, self.live, self._deterministic, self.generator, self._eager)
         self.act = self._actor.act
         self._policy = policy
@@ -136,6 +147,10 @@ class Sampler:
     def _connect(self) -> None:
         buffer = self._buffer
         store = buffer.store if isinstance(buffer, Replay) and type(buffer).add is Replay.add else buffer
+        if self.masks:
+            self.masks.needs_next = NEXT_MASK in store.extras if isinstance(store, Store) else buffer is not None
+            self.live.extras.pop(NEXT_MASK, None)
+            self.live.extras |= {NEXT_MASK: self.masks.next} if self.masks.needs_next else {}
         self._push: Callable[[], None] | None = self._push_copy
         if self._processor is None and isinstance(store, Store):
             self._push = store.attach(self.live, self.envs.stepped)
@@ -227,10 +242,14 @@ class Sampler:
                     self._announce_episodes(self.on_episode_start)
                 if self.tracker:
                     self.tracker.track()
+                if self.masks:
+                    self.masks.before_step()
                 self.act()
                 ended = envs.step(live.action)
                 if (count := self._count_step(*counting)) < 0:
                     self._refuse_non_finite(after_reset=False)
+                if self.masks:
+                    self.masks.after_step(ended)
                 if self._push:
                     self._push()
                 tally.steps += count

@@ -27,6 +27,8 @@ class Settings:
     learning_rate: kinds.Weight = 3e-4
     gamma: kinds.Fraction = 0.99
     normalize: Annotated[bool | dict[str, Any], Either(FLAG, Instance(dict, "a dict of options")), FIXED] = False
+    reward_clip: kinds.OptionalPositive = None
+    """Learning sees rewards clipped to ± this, after any normalisation. Reports show the true ones."""
     policy_kwargs: Annotated[dict[str, Any] | None, KWARGS, FIXED] = None
     stats_window_size: Annotated[int, Whole(1), FIXED] = 100
     info_interval: Annotated[int | None, Either(NONE, Whole(1))] = None
