@@ -14,9 +14,11 @@ def test_advantages_by_hand():
 
     def appraise(batch):
         batch.extras["value"].copy_(batch.observation[:, 1])
-        batch.discount.copy_(batch.next_observation[:, 1])
 
-    agent.rollout.estimate_advantages(appraise, gamma=0.5, gae_lambda=0.5)
+    def appraise_next(batch):
+        batch.extras["value"].copy_(batch.next_observation[:, 1])
+
+    agent.rollout.estimate_advantages(appraise, appraise_next, gamma=0.5, gae_lambda=0.5)
     # δ is 1 + 0.5 - 0 for a first step, 2 - 1 at a termination, and 2 + 0.5 * 2 - 1 at a cut.
     assert agent.rollout.annotations["advantage"][:5].tolist() == [1.5 + 0.25 * 1, 1, 1.5 + 0.25 * 2, 2, 1.5]
     assert agent.rollout.annotations["target"][:5].tolist() == [1.75, 2, 2, 3, 1.5]

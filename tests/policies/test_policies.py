@@ -229,6 +229,6 @@ def test_state_dependent_noise_holds_for_its_period_and_has_the_stated_spread(cl
     actions = actions_of(policy, [Steady(space, length=-1) for _ in range(2)], 4000).reshape(-1, 4, 2)
     assert (actions == actions[:, :1]).all()
     with torch.no_grad():
-        gaussian = (policy.get_distribution if cls is PPO else policy.actor)(torch.ones(1, 1))
+        gaussian = (policy.get_distribution if cls is PPO else policy.actor.distribution)(torch.ones(1, 1))
     samples = actions[:, 0].reshape(-1) if cls is PPO else np.arctanh(actions[:, 0].reshape(-1))
     assert stats.kstest((samples - gaussian.mean.item()) / gaussian.log_std.exp().item(), "norm").pvalue > 0.01

@@ -18,7 +18,7 @@ def generators_of(env: gym.Env) -> dict[str, Any]:
         prefix + name: value
         for prefix, owner in owners.items()
         for name, value in vars(owner).items()
-        if isinstance(value, _KINDS)
+        if isinstance(value, _KINDS) and not isinstance(value, random.SystemRandom)  # which has no state
     }
 
 

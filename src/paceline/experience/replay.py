@@ -210,7 +210,7 @@ class Replay:
         return reader
 
     def draw_sequences(self, count: int, length: int, burn_in: int = 0) -> SequenceReader:
-        """For networks with memory: `length` steps on from each of `count` picks, after `burn_in` that lead up to it."""
+        """For networks with memory: `length` steps on from each of `count` picks, with `burn_in` steps before."""
         if (key := (count, length, burn_in, self.n_steps)) not in self._readers:
             self._keep(key, SequenceReader(self.store, count, length, None, burn_in, self.n_steps - 1))
         if not len(self.store):

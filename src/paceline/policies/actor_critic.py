@@ -135,7 +135,7 @@ class ActorCriticPolicy(NetworkPolicy):
             self.lstm_output_dim = plan.size
 
     def _build_mlp_extractor(self) -> None:
-        """Sets `mlp_extractor`: a module with `forward_actor`, `forward_critic`, `latent_dim_pi` and `latent_dim_vf`."""
+        """Sets `mlp_extractor`, which has `forward_actor`, `forward_critic`, `latent_dim_pi` and `latent_dim_vf`."""
         actor, critic = [self.memory_plan.size] * 2 if self.memory_plan else (self.features_dim, self._critic_dim)
         self.mlp_extractor: Any = MlpExtractor(actor, self.net_arch, self.activation_fn, critic)
 

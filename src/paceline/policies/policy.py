@@ -123,7 +123,7 @@ class Policy(nn.Module, recipes.Recipe):
             return self.act(observation if masks is None else Situation(observation, masks), carry, deterministic)[:2]
 
     def as_batch(self, observation: Tree) -> tuple[Tree, bool]:
-        """As `Layout.as_batch`. Images may have their channels at the other end, and the critic's keys may be missing."""
+        """As `Layout.as_batch`. Images may be in the other layout, and the critic's keys may be missing."""
         layout, space = self._observations, self.observation_space
         if self.critic_only_keys and isinstance(observation, dict) and set(self.critic_only_keys) - observation.keys():
             seen = Dict([(key, part) for key, part in space.items() if key not in self.critic_only_keys])  # type: ignore[attr-defined]
