@@ -9,6 +9,7 @@ from paceline.cli import options
 def resume(
     run: Annotated[Path, typer.Argument(metavar="RUN", help="The run's folder.")],
     steps: Annotated[str | None, options.count("A new total of steps, counted from the start of the run.")] = None,
+    grow: Annotated[bool, options.flag("--grow", "Add a level to a fractal network first.")] = False,
     allow: options.Allowed = None,
     quiet: options.Quiet = False,
 ) -> None:
@@ -17,5 +18,5 @@ def resume(
 
     options.import_modules(allow)
     with options.resumable(run):
-        agent = experiments.resume(run, total_timesteps=steps, progress_bar=not quiet)
+        agent = experiments.resume(run, total_timesteps=steps, progress_bar=not quiet, grow=grow)
     options.report_ending(agent, run)

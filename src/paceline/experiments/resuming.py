@@ -11,7 +11,7 @@ from paceline import algorithms, archive  # noqa: F401 (a file's algorithm is fo
 from paceline.envs import EnvLike
 from paceline.errors import EnvError, FileError, SettingError
 from paceline.experiments.env_plan import EnvPlan
-from paceline.training import Agent, Callback, Evaluator, RunFolder, Variant, model_file
+from paceline.training import Agent, Callback, Evaluator, RunFolder, Variant, growth, model_file
 from paceline.training.callbacks import as_callbacks
 from paceline.training.checkpoints import warn_of_other_numerics
 from paceline.training.kinds import Whole
@@ -26,6 +26,7 @@ def resume(
     eval_env: EnvLike | None = None,
     callback: Callback | Sequence[Callback] | None = None,
     progress_bar: bool = False,
+    grow: bool = False,
     **overrides: Any,
 ) -> Agent:
     """Trains on to the end of the run's budget, as if it had never stopped, and gives the agent.
@@ -34,6 +35,7 @@ def resume(
         env, eval_env: Needed where an id and plain arguments don't make them.
         total_timesteps: A new total, counted from the start of the run. Schedules stretch to it.
         callback: The run's callbacks, made anew. Each gets back what its `state_dict` gave.
+        grow: Adds a level to a fractal network first.
         overrides: Replace saved settings, such as a schedule function, which was saved as a table.
     """
     if not Path(path, "checkpoints").is_dir():
@@ -61,6 +63,8 @@ def resume(
                     f"{', '.join(tables)} follows a table of its function. Pass it again to be exact.", stacklevel=2
                 )
         try:
+            if grow:
+                growth.grow(agent)
             return agent.learn(None, [*callbacks, folder], run["log_interval"], None, False, progress_bar)
         finally:
             if plan:
