@@ -120,6 +120,18 @@ class TestCurves:
         bars = {bar.label: bar.estimate for bar in found["Latest evaluation"].bars}
         assert bars == {"default": (7, 6, 9), "noisy": (1, 0, 3)}
 
+    def test_a_family_of_variants_has_a_chart_in_the_same_colours_and_a_late_member_joins_it(self, tmp_path):
+        early = ["default", "depth-1", "a/b", "big", "big/depth-1"]
+        rows = [(10, name, 1) for name in early] + [(20, name, 2) for name in [*early, "depth-2", "big/depth-2"]]
+        make_run(tmp_path / "a", files=evaluations(*rows))
+        found = charts(sections(tmp_path)[0])
+        plain, big = ({line.label: line for line in found[f"Evaluation return: {x}"].lines} for x in ("PPO", "big"))
+        assert (list(plain), list(big)) == (["default", "depth-1", "a/b", "depth-2"], ["default", "depth-1", "depth-2"])
+        assert [line.curve.steps.tolist() for line in big.values()] == [[10, 20], [10, 20], [20]]
+        bars = {bar.label: bar.colour for bar in found["Latest evaluation"].bars}
+        assert list(bars) == [*plain, "big", "big/depth-1", "big/depth-2"]
+        assert bars["big/depth-2"] == big["depth-2"].colour == plain["depth-2"].colour != plain["depth-1"].colour
+
     def test_few_seeds_take_in_each_others_intervals(self, tmp_path):
         make_run(tmp_path / "a", files=evaluations((10, "default", 5)))
         make_run(tmp_path / "b", files=evaluations((10, "default", 9)))

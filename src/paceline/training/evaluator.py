@@ -1,7 +1,7 @@
 """Evaluation at intervals during training."""
 
 import io
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,8 +24,8 @@ class Variant:
     """Another way to evaluate. What it leaves out is as in the default one."""
 
     env: EnvLike | None = None
-    policy: Callable[[Policy], Any] | None = None
-    """Makes what is to act from the agent's policy, which it must not change."""
+    policy: Callable[[Policy], Any] | str | None = None
+    """One of the policy's own variants by name, or a function that makes what is to act from the agent's policy."""
     deterministic: bool | None = None
 
 
@@ -34,6 +34,8 @@ class Evaluator(Callback):
 
     Args:
         variants: Each is scored as well, in a series under its name.
+        policy_variants: Whether the policy's own `variants()` are scored too: on `env` under their
+            names, and on the env of each variant that leaves the policy as it is, under "variant/name".
         stop_at_return: Ends training when the default variant's mean return reaches this.
         patience: Ends training after so many evaluations without a gain of more than `min_gain`.
         best_model_path: Where the best model so far goes. By default that is the run's folder, or
@@ -48,6 +50,7 @@ class Evaluator(Callback):
         *,
         deterministic: bool = True,
         variants: Mapping[str, Variant] | None = None,
+        policy_variants: bool = True,
         max_episode_steps: int = 100_000,
         render: bool = False,
         stop_at_return: float | None = None,
@@ -62,7 +65,7 @@ class Evaluator(Callback):
         if DEFAULT in (variants or {}):
             raise SettingError(f"{DEFAULT!r} is the name of the plain evaluation. Give the variant another.")
         self._variants = {DEFAULT: Variant(env), **(variants or {})}
-        self._deterministic, self._render = deterministic, render
+        self._policy_variants, self._deterministic, self._render = policy_variants, deterministic, render
         self._threshold, self._min_gain = stop_at_return, min_gain
         self.best_model_path = best_model_path
         self._envs: dict[str, Envs] = {}
@@ -73,6 +76,7 @@ class Evaluator(Callback):
             "interval": self.interval,
             "episodes": self._episodes,
             "deterministic": self._deterministic,
+            "policy_variants": self._policy_variants,
             "max_episode_steps": self._max_steps,
             "stop_at_return": self._threshold,
             "patience": self._patience,
@@ -81,9 +85,22 @@ class Evaluator(Callback):
 
     @property
     def env_recipe(self) -> dict[str, Any] | None:
-        """None unless the evaluator can be made again from its `options` and this."""
-        envs = self._envs[DEFAULT]
-        return envs.recipe | {"n_envs": envs.num_envs} if envs.recipe and len(self._variants) == 1 else None
+        """None unless the env can be made again from plain data."""
+        return self._recipe(DEFAULT)
+
+    def _recipe(self, name: str) -> dict[str, Any] | None:
+        envs = self._envs.get(name)
+        return envs.recipe | {"n_envs": envs.num_envs} if envs and envs.recipe else None
+
+    def variant_recipes(self) -> dict[str, dict[str, Any] | None]:
+        """Each given variant's arguments, with a recipe for its env. None for one that isn't plain data."""
+        return {
+            name: None
+            if callable(variant.policy) or (variant.env is not None and not self._recipe(name))
+            else vars(variant) | {"env": self._recipe(name)}
+            for name, variant in self._variants.items()
+            if name != DEFAULT
+        }
 
     def on_training_start(self, agent: Any) -> None:
         with global_generators_set_aside(0):
@@ -91,19 +108,40 @@ class Evaluator(Callback):
         for name, envs in self._envs.items():
             if _sources(envs) & _sources(agent.envs):
                 raise SettingError("Evaluation needs envs of its own, or it would disturb training's episodes.")
-            if self._variants[name].policy is None:
-                require_same("evaluation env's observation", envs.observation_space, agent.observation_space)
-                require_same("evaluation env's action", envs.action_space, agent.action_space)
+            if not callable(self._variants[name].policy):
+                policy = agent.policy.fitted_to(envs.observation_space, envs.action_space)
+                require_same("evaluation env's observation", envs.observation_space, policy.observation_space)
+                require_same("evaluation env's action", envs.action_space, policy.action_space)
+        for variant in self._variants.values():
+            if isinstance(variant.policy, str):
+                agent.policy.variant(variant.policy)  # a wrong name shouldn't wait for the first evaluation
+
+    def _series(self, agent: Any) -> Iterator[tuple[str, Any, Envs, bool]]:
+        """Each one's name, what acts, where, and whether deterministically."""
+        own = agent.policy.variants() if self._policy_variants else {}
+        for name, variant in self._variants.items():
+            envs = self._envs.get(name, self._envs[DEFAULT])
+            deterministic = self._deterministic if variant.deterministic is None else variant.deterministic
+            if isinstance(variant.policy, str):
+                actors = {name: agent.policy.variant(variant.policy)}
+            elif variant.policy is not None:
+                actors = {name: variant.policy(agent.policy)}
+            else:
+                prefix, actors = "" if name == DEFAULT else f"{name}/", {name: agent}
+                for own_name, policy in own.items() if variant.env is not None else ():
+                    if prefix + own_name not in self._variants:
+                        actors[prefix + own_name] = policy
+            yield from ((each, actor, envs, deterministic) for each, actor in actors.items())
 
     def on_interval(self, agent: Any) -> None:
         step, seconds, results = agent.num_timesteps, round(agent.seconds, 3), {}
         seed = int(agent.seed_for("evaluation", step).generate_state(1)[0])
-        for name, variant in self._variants.items():
+        for name, actor, envs, deterministic in self._series(agent):
             results[name] = result = evaluate(
-                agent if variant.policy is None else variant.policy(agent.policy),
-                self._envs.get(name, self._envs[DEFAULT]),
+                actor,
+                envs,
                 self._episodes,
-                deterministic=self._deterministic if variant.deterministic is None else variant.deterministic,
+                deterministic=deterministic,
                 seed=seed,
                 max_episode_steps=self._max_steps,
                 render=self._render,

@@ -180,7 +180,7 @@ class RunFolder(Callback):
         return {
             "folder": {"checkpoint_freq": self.interval, "keep": self.checkpoints.keep, "log_formats": self._formats},
             "log_interval": agent.loop.log_interval,
-            "evaluator": evaluator and {"options": evaluator.options(), "env": recipes.encode(evaluator.env_recipe)},
+            "evaluator": evaluator and _describe(evaluator),
             "notes": self.notes,
         }
 
@@ -207,6 +207,11 @@ class RunFolder(Callback):
         }
         with archive.atomic_writer(self.path / "params.json") as stream:
             stream.write(json.dumps(params, indent=2, default=_as_text).encode() + b"\n")
+
+
+def _describe(evaluator: Evaluator) -> dict[str, Any]:
+    variants = [[name, recipes.encode(recipe)] for name, recipe in evaluator.variant_recipes().items()]
+    return {"options": evaluator.options(), "env": recipes.encode(evaluator.env_recipe), "variants": variants}
 
 
 def _as_text(value: Any) -> str:

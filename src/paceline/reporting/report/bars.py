@@ -10,7 +10,26 @@ from paceline.reporting.report.runs import Columns, Condition
 
 
 def variants(groups: list[Group]) -> list[str]:
-    return list(dict.fromkeys(variant for group in groups for run in group.runs for variant in run.evaluations))
+    """In the order of their first rows, but with each family together."""
+    names = list(dict.fromkeys(variant for group in groups for run in group.runs for variant in run.evaluations))
+    return [name for members in families(names).values() for name in members.values()]
+
+
+def families(names: list[str]) -> dict[str, dict[str, str]]:
+    """Variants by their names within a family.
+
+    "large" and "large/depth-2" are "default" and "depth-2" of the family "large". The rest are the family "".
+    """
+    heads = {name.rpartition("/")[0] for name in names} & set(names)
+    found: dict[str, dict[str, str]] = {}
+    for name in names:
+        head, _, member = name.rpartition("/")
+        if name in heads:
+            head, member = name, "default"
+        elif head not in heads or member == "default":
+            head, member = "", name
+        found.setdefault(head, {})[member] = name
+    return found
 
 
 def latest_evaluation(group: Group, variant: str, label: str = "", shade: str = "") -> Bar | None:
@@ -32,20 +51,22 @@ def latest_evaluation(group: Group, variant: str, label: str = "", shade: str = 
 def variant_chart(section: Section) -> BarChart:
     names = variants(section.groups)
     evaluated = [group for group in section.groups if variants([group])]
-    bars = []
-    for index, variant in enumerate(names):
+    bars, shades = [], variant_colours(section)
+    for variant in names:
         for group in evaluated:
             if len(evaluated) == 1 and len(names) > 1:
-                label, shade = variant, variant_colour(section, index)
+                label, shade = variant, shades[variant]
             else:
                 label, shade = f"{group.label} · {variant}" if len(names) > 1 else group.label, section.colours[group]
             bars.append(latest_evaluation(group, variant, label, shade))
     return BarChart("Latest evaluation", [bar for bar in bars if bar])
 
 
-def variant_colour(section: Section, index: int) -> str:
-    """Where other groups are on show, variants keep clear of their colours."""
-    return colour(index + (len(section.groups) if len(section.groups) > 1 else 0))
+def variant_colours(section: Section) -> dict[str, str]:
+    """The same for a member in every family. Where other groups are on show, variants keep clear of their colours."""
+    members = {name: member for each in families(variants(section.groups)).values() for member, name in each.items()}
+    order, first = list(dict.fromkeys(members.values())), len(section.groups) if len(section.groups) > 1 else 0
+    return {name: colour(first + order.index(member)) for name, member in members.items()}
 
 
 def condition_chart(section: Section, groups: list[Group]) -> BarChart:

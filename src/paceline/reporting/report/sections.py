@@ -108,13 +108,15 @@ def _evaluation(section: Section) -> Topic:
         if len(variants) == 1:
             curves.append(LineChart(title, lines[variants[0]], marked=True))
         elif len(evaluated) == 1:  # the variants are the comparison, so they share axes
-            together = [
-                Line(variant, bars.variant_colour(section, index), line.curve)
-                for index, variant in enumerate(variants)
-                for line in lines[variant]
-                if line.label == evaluated[0].label
-            ]
-            curves.append(LineChart(f"{title}: {evaluated[0].label}", together, marked=True))
+            label, shades = evaluated[0].label, bars.variant_colours(section)
+            for family, members in bars.families(variants).items():
+                together = [
+                    Line(member, shades[variant], line.curve)
+                    for member, variant in members.items()
+                    for line in lines[variant]
+                    if line.label == label
+                ]
+                curves.append(LineChart(f"{title}: {family or label}", together, marked=True))
         else:
             scale = _extent([line for each in lines.values() for line in each])
             curves += [LineChart(f"{title}: {each}", lines[each], marked=True, reach=scale) for each in variants]
