@@ -39,7 +39,7 @@ class MaskLayout:
 
     def is_stuck(self, masks: np.ndarray) -> np.ndarray:
         """For each row, whether some component has no legal choice."""
-        return ~np.logical_or.reduceat(masks, self._firsts, axis=1).all(axis=1)
+        return np.logical_not(np.logical_or.reduceat(masks, self._firsts, axis=1).all(axis=1))
 
 
 def _arrays(mask: Any, space: Any) -> Iterator[np.ndarray]:

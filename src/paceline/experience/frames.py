@@ -53,7 +53,8 @@ class Frames:
     def collect(self, in_use: Iterable[np.ndarray]) -> None:
         """Frees every frame that these numbers don't name, and grows if that is too little."""
         is_free = np.ones(len(self.pool), bool)
-        for numbers in (0, *in_use):
+        is_free[0] = False
+        for numbers in in_use:
             is_free[numbers] = False
         if np.count_nonzero(is_free) < self._slack:
             self._grow(len(self.pool) + self._slack)

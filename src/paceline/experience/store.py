@@ -135,7 +135,7 @@ class Store:
                 raise SpaceError(f"{name} comes as {array.shape, array.dtype}, but this store holds {expected}.")
         if (stepped.shape, stepped.dtype) != ((self.n_envs,), bool):
             raise SpaceError(f"This store needs a flag for each of its {self.n_envs} envs.")
-        stacks = []
+        stacks: list[Any] = []
         for i, name in enumerate(self.pool):
             if name in self.stacks:
                 numbers = np.zeros_like(self.columns[name], shape=(2, self.n_envs, self.columns[name].shape[1]))

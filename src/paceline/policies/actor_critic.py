@@ -214,7 +214,7 @@ class ActorCriticPolicy(NetworkPolicy):
         def encode(is_critic: bool, observation: Tree) -> Tensor:
             is_own = is_critic and not self.share_features_extractor
             if (key := (is_own, id(observation))) not in encoded:
-                extractor = self.vf_features_extractor if is_own else self.features_extractor
+                extractor: Any = self.vf_features_extractor if is_own else self.features_extractor
                 encoded[key] = observation, self._encode(extractor, self.prepare(observation, is_own), noise)
             return encoded[key][1]
 

@@ -97,7 +97,7 @@ class Memory(nn.RNNBase):
         return getattr(self, f"weight_hh_l{layer}").t(), getattr(self, f"bias_hh_l{layer}")
 
 
-class LSTM(Memory, nn.LSTM):  # type: ignore[misc]
+class LSTM(Memory, nn.LSTM):
     """Hochreiter and Schmidhuber (1997), with a forget gate."""
 
     parts = ("h", "c")
@@ -111,7 +111,7 @@ class LSTM(Memory, nn.LSTM):  # type: ignore[misc]
         return show.sigmoid() * c.tanh(), c
 
 
-class GRU(Memory, nn.GRU):  # type: ignore[misc]
+class GRU(Memory, nn.GRU):
     """Cho et al. (2014)."""
 
     parts = ("h",)

@@ -133,8 +133,8 @@ class Network(nn.Module):
         super().__init__()
         self._prepare: Callable[[Tree, bool], Tree] = policy.prepare
         self._is_critic, self._shares_extractor, self._is_target = is_critic, features_extractor is not None, False
-        self.features_extractor: Any = features_extractor or policy.make_features_extractor(is_critic)
-        plan, features = policy.memory_plan, self.features_extractor.features_dim
+        extractor: Any = features_extractor or policy.make_features_extractor(is_critic)
+        self.features_extractor, plan, features = extractor, policy.memory_plan, extractor.features_dim
         self.memory = plan.make(features) if plan else None
         self.features_dim = plan.size if plan else features
 
