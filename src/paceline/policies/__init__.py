@@ -10,6 +10,7 @@ from paceline.policies.encoders import (
     NatureCNN,
     SymbolEncoder,
 )
+from paceline.policies.fractal import FractalPolicy
 from paceline.policies.noise import (
     ActionNoise,
     NoisyPolicy,
@@ -29,6 +30,7 @@ __all__ = [
     "DQNPolicy",
     "Decision",
     "FlattenExtractor",
+    "FractalPolicy",
     "ImpalaCNN",
     "NatureCNN",
     "NoisyPolicy",

@@ -6,6 +6,7 @@ from gymnasium import Space, spaces
 
 from paceline.errors import SettingError, suggest
 from paceline.policies.encoders import CombinedExtractor, ImpalaCNN, SymbolEncoder, cnn_for, is_symbol_grid
+from paceline.policies.fractal import FractalPolicy
 from paceline.policies.networks import NetworkPolicy
 from paceline.policies.preprocessing import encoded_space
 
@@ -20,10 +21,14 @@ def resolve(
     choice: Any, family: type[NetworkPolicy], space: Space, kwargs: dict[str, Any]
 ) -> tuple[type[NetworkPolicy], dict[str, Any]]:
     """The class and arguments for a name or a subclass of `family`. The given `kwargs` win."""
+    if choice in ("FractalPolicy", FractalPolicy):
+        if not issubclass(FractalPolicy, family):
+            raise SettingError("FractalPolicy is an actor-critic, for PPO, A2C and TRPO.")
+        return FractalPolicy, kwargs
     if isinstance(choice, type) and issubclass(choice, family):
         return choice, kwargs
     if not (isinstance(choice, str) and choice in NAMES):
-        hint = suggest(str(choice), NAMES)
+        hint = suggest(str(choice), [*NAMES, "FractalPolicy"])
         raise SettingError(f"The policy must be a name or a subclass of {family.__name__}, not {choice!r}. {hint}")
     return family, arguments_for(choice, space, kwargs)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import warnings
 from collections.abc import Iterator
 from typing import Any, ClassVar, NamedTuple, Self
@@ -157,6 +158,12 @@ class Policy(nn.Module, recipes.Recipe):
 
     def save(self, file: archive.File) -> None:
         archive.write(file, "policy", {"policy": self.describe()})
+
+    def export(self, file: str | os.PathLike[str], deterministic: bool = True) -> dict[str, Any]:
+        """Writes an ONNX file that acts as `predict` does, and gives a description of its inputs and outputs."""
+        from paceline.policies import onnx
+
+        return onnx.export(self, file, deterministic)
 
     def describe(self) -> dict[str, Any]:
         return {"recipe": recipes.encode(self), "weights": dict(self.state_dict())}

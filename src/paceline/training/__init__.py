@@ -4,6 +4,7 @@ from paceline.training.agent import Agent
 from paceline.training.callbacks import Callback
 from paceline.training.evaluation import Evaluation, evaluate
 from paceline.training.evaluator import Evaluator, Variant
+from paceline.training.growth import grow
 from paceline.training.learner import captured, captured_in_eval_mode  # noqa: F401
 from paceline.training.off_policy import OffPolicyAgent  # noqa: F401
 from paceline.training.on_policy import OnPolicyAgent  # noqa: F401
@@ -20,4 +21,5 @@ __all__ = [
     "StepProcessor",
     "Variant",
     "evaluate",
+    "grow",
 ]
