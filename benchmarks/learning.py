@@ -3,6 +3,7 @@
     python benchmarks/learning.py                 train whatever is missing, then print the table
     python benchmarks/learning.py --only ppo/Hop  only the cells whose algorithm/env holds this text
     python benchmarks/learning.py --sb3 [SEEDS]   train SB3 too, where our median is over 10% worse
+    python benchmarks/learning.py --seeds 12      so many seeds for each cell, where three can't tell
     python benchmarks/learning.py --report        train nothing; with --plot FILE, draw the curves
 
 Each run uses one core and leaves one file in --out, so the command can be stopped and started
@@ -17,7 +18,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import filelock
-import gymnasium as gym
 import numpy as np
 import torch
 
@@ -111,16 +111,18 @@ def train(cell: Cell, library: str, seed: int) -> dict[str, Any]:
     else:
         policy = agent.learn(run.steps, episodes)
     seconds = time.process_time() - start
-    result = paceline.evaluate(policy, cell.env, EVALUATION_EPISODES, seed=EVALUATION_SEED).summary()
+    result = paceline.evaluate(
+        policy, run.plan().for_evaluation().make(), EVALUATION_EPISODES, seed=EVALUATION_SEED
+    ).summary()
     ends, returns = np.array(episodes.rows).reshape(-1, 2).T
     bins = np.minimum(ends * CURVE_POINTS // run.steps, CURVE_POINTS - 1)
     curve = [((b + 1) * run.steps / CURVE_POINTS, returns[bins == b].mean()) for b in np.unique(bins)]
     return result | {"steps": run.steps, "cpu_seconds": seconds, "curve": curve}
 
 
-def train_missing(cell: Cell, library: str, folder: Path, seeds: int = 3) -> None:
+def train_missing(cell: Cell, library: str, folder: Path, seeds: int) -> None:
     try:
-        gym.make(cell.env).reset()
+        Run(cell.algorithm, cell.env).plan().for_evaluation().make().reset()
     except Exception as error:
         print(f"{cell.name}: skipped, since the env doesn't run here ({error!r:.150})")
         return
@@ -198,22 +200,24 @@ def plot(cells: list[Cell], folder: Path, file: Path) -> None:
     figure.savefig(file, dpi=90)
 
 
-def main() -> None:
+def main(all_cells: list[Cell]) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--out", type=Path, default=Path("runs/learning"))
     parser.add_argument("--only", nargs="+", default=[], metavar="TEXT")
     parser.add_argument("--sb3", type=int, nargs="?", const=3, metavar="SEEDS")
+    parser.add_argument("--seeds", type=int)
     parser.add_argument("--report", action="store_true")
     parser.add_argument("--plot", type=Path, metavar="FILE")
     args = parser.parse_args()
 
     torch.set_num_threads(1)
     args.out.mkdir(parents=True, exist_ok=True)
-    cells = [cell for cell in CELLS if not args.only or any(text in cell.name for text in args.only)]
+    cells = [cell for cell in all_cells if not args.only or any(text in cell.name for text in args.only)]
+    cells = [cell._replace(seeds=args.seeds or cell.seeds) for cell in cells]
     for cell in [] if args.report else cells:
         if cell.name not in LONG or cell.name in args.only:
-            train_missing(cell, "paceline", args.out)
-        if args.sb3 and falls_short(cell, args.out):
+            train_missing(cell, "paceline", args.out, cell.seeds)
+        if args.sb3 and falls_short(cell._replace(seeds=3), args.out):
             train_missing(cell, "sb3", args.out, args.sb3)
     print_table(cells, args.out)
     if args.plot:
@@ -221,4 +225,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(CELLS)

@@ -88,3 +88,9 @@ class Catch(gym.Env):
         board = np.zeros((self._CELLS, self._CELLS, 3), np.uint8)
         board[self._row, self._column, 0] = board[-1, self._paddle, 2] = 255
         return board.repeat(self._PIXELS, axis=0).repeat(self._PIXELS, axis=1)
+
+
+gym.register("CueRecall-v0", CueRecall)
+gym.register("CueRecallContinuous-v0", CueRecall, kwargs={"continuous": True})
+gym.register("Orders-v0", Orders)
+gym.register("Catch-v0", Catch)
