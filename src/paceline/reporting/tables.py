@@ -29,6 +29,10 @@ _WORDS = dict.fromkeys(_NO_VALUE, math.nan) | {"true": 1.0, "false": 0.0}
 _MAX_LINES_ABOVE_HEADER = 20
 
 
+class MissingHeaderError(FileError):
+    pass
+
+
 class Table:
     """A CSV file under one complete header. Every row reaches the operating system at once.
 
@@ -138,8 +142,9 @@ def read_comment(path: Path) -> str | None:
 
 
 def read_monitor_header(path: Path) -> dict[str, Any]:
-    """The JSON on the first line of a monitor file, also as a spreadsheet quotes, splits and pads it."""
-    comment = (read_comment(path) or "").rstrip(_DELIMITERS)
+    """The JSON above the header of a monitor file, also as a spreadsheet quotes, splits and pads it."""
+    lines = _read_text(path).splitlines()[:_MAX_LINES_ABOVE_HEADER]
+    comment = next((line for line in lines if line.lstrip('"').startswith("#")), "").rstrip(_DELIMITERS)
     unquoted = (",".join(_split(path, comment, delimiter)) for delimiter in _DELIMITERS)
     for text in itertools.chain([comment], unquoted):
         with contextlib.suppress(ValueError, RecursionError):
@@ -179,12 +184,16 @@ def _parse(path: Path) -> tuple[str | None, list[str], list[list[str]]]:
     return sheet.comment, sheet.keys, _whole_rows(sheet)
 
 
-def _read_sheet(path: Path, needs: Sequence[str] = ()) -> _Sheet:
+def _read_text(path: Path) -> str:
     if not path.is_file():
         raise MissingFileError(f"There is no file {path}.")
     data = path.read_bytes()
     is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = data.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace")
+    return data.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace")
+
+
+def _read_sheet(path: Path, needs: Sequence[str] = ()) -> _Sheet:
+    text = _read_text(path)
     lines = text.splitlines()
     if "\0" in text:
         # A crash can leave a run of NUL bytes in place of a row's end: what came before it on that line is torn.
@@ -205,7 +214,7 @@ def _read_sheet(path: Path, needs: Sequence[str] = ()) -> _Sheet:
             rows = lines[index + 1 : -1 if last_is_torn else None]
             # Files that were joined end to end repeat their header.
             return _Sheet(path, comment, keys, delimiter, [row for row in rows if row != header] if needs else rows)
-    raise FileError(f"{path} has no header that names {', '.join(needs)}. It starts with {lines[0][:60]!r}.")
+    raise MissingHeaderError(f"{path} has no header that names {', '.join(needs)}. It starts with {lines[0][:60]!r}.")
 
 
 def _plain_numbers(sheet: _Sheet) -> np.ndarray | None:

@@ -15,12 +15,13 @@ import numpy as np
 
 from paceline.errors import FileError, MissingFileError, SettingError
 from paceline.reporting import tables
+from paceline.reporting.report import old_logs
 from paceline.reporting.report.text import counted, natural_order, setting
 
 Columns = dict[str, np.ndarray]
 
 STEPS = "time/total_timesteps"
-_RUN_FILES = ("params.json", "progress.csv", "monitor.csv", "evaluations.csv", "results.csv")
+_RUN_FILES = ("params.json", "progress.csv", "monitor.csv", "evaluations.csv", "results.csv", "evaluations.npz")
 _EVALUATION_NUMBERS = ("step", "episodes", "mean_return", "ci_low", "ci_high", "mean_length", "success_rate", "capped")
 
 
@@ -93,7 +94,7 @@ def _runs_below(folder: Path, seen: set[Path]) -> list[Path]:
     except PermissionError:
         return []
     below = [folder / name for name in names if not name.startswith(".") and name not in ("checkpoints", "recordings")]
-    itself = [folder] if set(names) & set(_RUN_FILES) else []
+    itself = [folder] if set(names) & set(_RUN_FILES) or _monitor_files(folder) else []
     return itself + [run for each in below for run in _runs_below(each, seen)]
 
 
@@ -119,16 +120,21 @@ def read_run(folder: Path, name: str) -> Run:
         return {}
 
     run.params = read("params.json", _read_params)
-    run.progress = read("progress.csv", lambda path: tables.read_columns(path, [STEPS]))
-    run.episodes = read("monitor.csv", _read_episodes)
-    run.evaluations = read("evaluations.csv", _read_evaluations)
+    run.progress = read("progress.csv", _read_progress)
+    monitors = _monitor_files(folder)
+    run.episodes = read("monitor.csv", lambda _: _read_monitors(monitors))
+    run.evaluations = read("evaluations.csv", _read_evaluations) or read(
+        "evaluations.npz", lambda path: {"default": old_logs.read_evaluations(path)}
+    )
     run.results = read("results.csv", _read_results)
     if run.params:
         run.results = _without_digests(run.results)
-    env = run.params.get("env") or (run.episodes and read("monitor.csv", _read_monitor_header).get("env_id"))
+    logged = (read(each.name, tables.read_monitor_header).get("env_id") for each in monitors if run.episodes)
+    named = (model.stem for model in folder.glob("*-v[0-9].zip"))  # as the RL Zoo names a model
+    env = run.params.get("env") or next(filter(None, itertools.chain(logged, named)), None)
     run.env = setting(env) if env else None
     if unfit := int(np.sum(~np.isfinite(run.episodes.get("r", [])))):
-        run.problems.append(f"{folder / 'monitor.csv'} has {counted(unfit, 'episode')} with no finite return to plot.")
+        run.problems.append(f"{monitors[0]} has {counted(unfit, 'episode')} with no finite return to plot.")
     return run
 
 
@@ -145,6 +151,40 @@ def _read_params(path: Path) -> dict[str, Any]:
     return params
 
 
+def _read_progress(path: Path) -> Columns:
+    refusals = []
+    for name in [STEPS, *old_logs.PROGRESS_NAMES[STEPS]]:
+        try:
+            return old_logs.with_our_names(tables.read_columns(path, [name]))
+        except tables.MissingHeaderError as error:
+            refusals.append(error)
+    raise refusals[0]
+
+
+def _monitor_files(folder: Path) -> list[Path]:
+    """Our runs have one. Stable-Baselines writes one for each env, such as 0.monitor.csv."""
+    if (folder / "params.json").exists() and (folder / "monitor.csv").exists():
+        return [folder / "monitor.csv"]
+    return sorted(each for each in folder.glob("*monitor.csv") if not each.name.startswith("."))
+
+
+def _read_monitors(paths: list[Path]) -> Columns:
+    """The episodes of several files go in the order in which they ended."""
+    files = {path: columns for path in paths if (columns := _read_episodes(path))}
+    if len(files) < 2:
+        return next(iter(files.values()), {})
+    starts = {path: tables.read_monitor_header(path).get("t_start") for path in files}
+    for path, start in starts.items():
+        if not isinstance(start, int | float) or np.isnan(files[path].get("t", np.nan)).any():
+            raise FileError(f"{path} can't be joined to the other monitor files without t_start and each row's t.")
+    for path, columns in files.items():
+        columns["t"] = columns["t"] + (starts[path] - min(starts.values()))  # type: ignore[operator,type-var]
+    shared = [key for key in next(iter(files.values())) if all(key in columns for columns in files.values())]
+    joined = {key: np.concatenate([columns[key] for columns in files.values()]) for key in shared}
+    order = np.argsort(joined["t"], kind="stable")
+    return {key: column[order] for key, column in joined.items()}
+
+
 def _read_episodes(path: Path) -> Columns:
     columns = tables.read_columns(path, ["r", "l"])
     if not columns:
@@ -154,14 +194,6 @@ def _read_episodes(path: Path) -> Columns:
     if (unfit := lengths[np.isfinite(lengths) & ((lengths < 0) | (lengths != lengths.round()))]).size:
         raise FileError(f"{path} has an episode of {unfit[0]:g} steps. Write lengths as whole numbers, like 1234.")
     return {key: column[np.isfinite(lengths)] for key, column in columns.items()}
-
-
-def _read_monitor_header(path: Path) -> dict[str, Any]:
-    try:
-        header = json.loads((tables.read_comment(path) or "")[1:])
-    except ValueError:
-        return {}
-    return header if isinstance(header, dict) else {}
 
 
 def _read_evaluations(path: Path) -> dict[str, Columns]:
