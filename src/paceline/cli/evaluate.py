@@ -9,7 +9,6 @@ import typer
 from paceline.cli import options
 from paceline.cli.convert import NoStats, Stats
 from paceline.cli.options import count, flag
-from paceline.errors import SettingError, suggest
 
 
 def evaluate(
@@ -44,9 +43,7 @@ def evaluate(
     env_kwargs, names = parse_assignments(env_args or []), list(dict.fromkeys(variants or ["default"]))
     file, policy = opening.open_policy(source, stats, no_stats)
     env = opening.env_id_for(file, env)
-    known = {"default": policy, "stochastic": policy, **policy.variants()}
-    for name in set(names) - known.keys():
-        raise SettingError(f"This policy has no variant {name!r}. {suggest(name, known)}")
+    known = {name: policy if name in ("default", "stochastic") else policy.variant(name) for name in names}
 
     summaries: dict[str, dict[str, Any]] = {}
     with contextlib.ExitStack() as stack:
