@@ -7,17 +7,22 @@ from paceline.version import __version__
 
 if TYPE_CHECKING:
     from paceline import engine
-    from paceline.algorithms import A2C, DDPG, DQN, PPO, QRDQN, SAC, TD3, TQC, TRPO, DroQ
+    from paceline.algorithms import A2C, DDPG, DQN, PPO, QRDQN, SAC, TD3, TQC, TRPO, DroQ, MaskablePPO, RecurrentPPO
     from paceline.envs import WorkerEnvs, check_env, make_atari, make_wrapped
     from paceline.errors import PacelineError
     from paceline.experience import EpisodicReplay, HerReplayBuffer, RandomAccessQueue, Replay, Transition
     from paceline.experiments import from_config, resume
     from paceline.policies import (
         BaseFeaturesExtractor,
+        CombinedExtractor,
+        FractalPolicy,
+        ImpalaCNN,
+        NatureCNN,
         NoisyPolicy,
         NormalActionNoise,
         OrnsteinUhlenbeckActionNoise,
         Policy,
+        SymbolEncoder,
     )
     from paceline.schedules import Schedule
     from paceline.training import Agent, Callback, Evaluator, RunFolder, Sampler, StepProcessor, Variant, evaluate
@@ -35,21 +40,28 @@ __all__ = [
     "Agent",
     "BaseFeaturesExtractor",
     "Callback",
+    "CombinedExtractor",
     "DroQ",
     "EpisodicReplay",
     "Evaluator",
+    "FractalPolicy",
     "HerReplayBuffer",
+    "ImpalaCNN",
+    "MaskablePPO",
+    "NatureCNN",
     "NoisyPolicy",
     "NormalActionNoise",
     "OrnsteinUhlenbeckActionNoise",
     "PacelineError",
     "Policy",
     "RandomAccessQueue",
+    "RecurrentPPO",
     "Replay",
     "RunFolder",
     "Sampler",
     "Schedule",
     "StepProcessor",
+    "SymbolEncoder",
     "Transition",
     "Variant",
     "WorkerEnvs",

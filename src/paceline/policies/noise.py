@@ -5,11 +5,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from gymnasium import Space
 from torch import Tensor
 
 from paceline.errors import SettingError, SpaceError
-from paceline.policies.actions import BoxActions, DiscreteActions, actions_for, is_bounded, is_discrete
+from paceline.policies.actions import BoxActions, is_bounded
 from paceline.policies.policy import Carry, Decision, Policy
 from paceline.policies.recipes import Recipe
 from paceline.spaces import Tree
@@ -75,19 +74,3 @@ class NoisyPolicy(Policy):
 
     def carry_shapes(self) -> dict[str, tuple[int, ...]]:
         return {**self.policy.carry_shapes(), self._key: (self.actions.size,)}
-
-
-class RandomPolicy(Policy):
-    """Uniform actions, for a Discrete or a bounded Box."""
-
-    def __init__(self, observation_space: Space, action_space: Space) -> None:
-        super().__init__(observation_space, action_space)
-        if not (is_discrete(action_space) or is_bounded(action_space)):
-            raise SpaceError(f"Uniform actions need a Discrete or a bounded Box of floats, not {action_space}.")
-        self.actions = actions_for(action_space)
-
-    def act(self, observation: Tree, carry: Carry, deterministic: bool) -> Decision:
-        count = len(self._observations.flatten(observation)[0])
-        if isinstance(self.actions, DiscreteActions):
-            return Decision(self.actions.to_env(self.actions.uniform(count)))
-        return Decision(self.actions.to_env(2 * torch.rand(count, self.actions.size) - 1))

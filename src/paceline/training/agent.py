@@ -154,9 +154,6 @@ class Agent(Learner):
         self._adopted = None
         self.sync()
 
-    def meet(self, envs: Envs) -> None:
-        """Sees the envs that it is about to train on."""
-
     def sync(self) -> None:
         if self._adopted is not self.settings or self._current.schedules:
             self.refresh(self.progress_remaining)
