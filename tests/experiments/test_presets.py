@@ -1,3 +1,4 @@
+import importlib.util
 import tomllib
 from importlib import resources
 
@@ -10,7 +11,10 @@ from paceline.algorithms import ALGORITHMS
 from paceline.errors import SettingError
 from paceline.experiments import presets
 from paceline.experiments.runs import Run
-from paceline.experiments.values import parse_assignments
+from paceline.experiments.values import merge, parse_assignments
+
+OPTIONAL_IDS = {"atari": "ALE/Pong-v5", "NetHackScore": "NetHackScore-v0"}
+PACKAGES = {"atari": "ale_py", "NetHackScore": "nle"}
 
 
 def envs_of(algorithm):
@@ -22,10 +26,13 @@ def envs_of(algorithm):
 def test_every_preset_builds_its_agent(algorithm):
     newest = {spec.id.rsplit("-v", 1)[0]: spec.id for spec in gym.registry.values()}
     for name in envs_of(algorithm):
-        if name in ("atari", "NetHackScore"):  # tested with their envs
-            continue
-        run = Run(algorithm, newest.get(name, f"{name}-v4"))
+        run = Run(algorithm, (newest | OPTIONAL_IDS).get(name, f"{name}-v4"))
         assert run.steps == run.preset["steps"]
+        if name in PACKAGES and not importlib.util.find_spec(PACKAGES[name]):
+            continue
+        if name == "atari":
+            run.settings |= {"n_envs": 1} | ({"buffer_size": 100} if "dqn" in algorithm else {})
+            run.settings = merge(run.settings, {"policy_kwargs": {"features_extractor_kwargs": {"features_dim": 4}}})
         if name != "FetchReach":  # its package isn't a dependency
             assert run.make_agent().num_timesteps == 0
 

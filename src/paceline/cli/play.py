@@ -2,11 +2,12 @@ import contextlib
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from paceline.cli import options
+from paceline.cli.convert import NoStats, Stats
 from paceline.errors import FileError, SettingError
 
 _SLOWEST = 1e-4
@@ -22,6 +23,8 @@ def play(
     seed: Annotated[int, typer.Option(metavar="S", min=0, help="Of the env, and of stochastic actions.")] = 0,
     stochastic: Annotated[bool, typer.Option("--stochastic", help="Sample actions, as in training.")] = False,
     speed: Annotated[float, typer.Option(metavar="X", help="2 is twice as fast; inf never waits.")] = 1.0,
+    stats: Stats = None,
+    no_stats: NoStats = False,
     allow: options.Allowed = None,
 ) -> None:
     """Watch a trained agent, or replay a ttyrec. Ctrl-C stops."""
@@ -33,8 +36,12 @@ def play(
 
             viewing.replay(read_ttyrec(source), speed)
         else:
+            from paceline.experiments import opening, runs, values
+
             options.import_modules(allow, env)
-            _watch(source, env, env_args or [], episodes, seed, stochastic, speed)
+            file, policy = opening.open_policy(source, stats, no_stats)
+            plan = runs.plan_for(file, opening.env_id_for(file, env), values.parse_assignments(env_args or []))
+            _watch(policy, plan, episodes, seed, stochastic, speed)
 
 
 def _is_recording(source: Path) -> bool:
@@ -48,24 +55,17 @@ def _is_recording(source: Path) -> bool:
     return not start.startswith(b"PK\x03\x04") and source.suffix not in (".zip", ".pkl")
 
 
-def _watch(
-    source: Path, env_id: str | None, env_args: list[str], episodes: int, seed: int, stochastic: bool, speed: float
-) -> None:
+def _watch(policy: Any, plan: Any, episodes: int, seed: int, stochastic: bool, speed: float) -> None:
     from paceline.envs import wrapping
-    from paceline.experiments import runs
-    from paceline.experiments.values import parse_assignments
-    from paceline.policies import Policy
     from paceline.reporting.recording import making, sources, viewing
     from paceline.training import Sampler
 
-    file = runs.model_path(source)
-    policy = Policy.load(file)
     rendered = (sources.PIXELS, sources.TEXT) if viewing.has_display() else (sources.TEXT, sources.PIXELS)
-    plan = runs.plan_for(file, env_id, parse_assignments(env_args))
     env = making.make_showing(plan.make_bare, plan.kwargs, (sources.TTY, *rendered))
     try:
         env = viewer = viewing.ShowEpisodes(env, speed)
         env = wrapping.wrap(env, plan.wrappers)
+        policy = policy.fitted_to(env.observation_space, env.action_space)
         sampler = Sampler(env, policy, seed=seed, deterministic=not stochastic, history=1)
         with _warnings_afterwards(), contextlib.suppress(viewing.WindowClosed):
             for number in range(1, episodes + 1):

@@ -16,3 +16,5 @@ def register(env_id: str) -> None:
             importlib.import_module("nle")
         except ImportError as error:
             raise EnvError(f"{env_id} needs the NetHack Learning Environment. Run: pip install nle") from error
+        for spec in gym.registry.values():  # the checker warns that it reuses its arrays, and Paceline copies them
+            spec.disable_env_checker |= str(spec.entry_point).startswith("nle.")

@@ -1,6 +1,5 @@
 """A training run from names, and the files that it leaves."""
 
-import contextlib
 import hashlib
 import itertools
 import os
@@ -13,7 +12,7 @@ from typing import Any
 
 from paceline import archive
 from paceline.algorithms import ALGORITHMS
-from paceline.envs import Envs
+from paceline.envs import Envs, atari
 from paceline.errors import EnvError, FileError, SettingError, UnknownSettingError, suggest
 from paceline.experiments import presets, values
 from paceline.experiments.env_plan import EnvPlan
@@ -115,17 +114,15 @@ def model_label(file: Path, policy: Policy) -> str:
 def plan_for(file: os.PathLike[str], env: str | None, env_kwargs: dict[str, Any]) -> EnvPlan:
     """The env that a model was trained on. `env_kwargs` are laid over its arguments.
 
-    `env` names another one, which gets only `env_kwargs`, and the same wrappers.
+    `env` names another one, which gets only `env_kwargs`, and the same wrappers. If the file doesn't
+    tell those, an Atari game gets the standard ones.
     """
-    with contextlib.ExitStack() as stack:
-        try:
-            recipe = stack.enter_context(archive.reading(file, "model", "policy", "checkpoint")).get("env")
-        except FileError:
-            if env is None:
-                raise
-            recipe = None  # another library's file
+    with archive.reading(file, "model", "policy", "checkpoint") as content:
+        recipe = content.get("env")
         if env is not None:
-            return EnvPlan(env, env_kwargs, recipes.decode((recipe or {}).get("wrappers")))
+            is_game = atari.is_atari(env) and "obs_type" not in env_kwargs
+            usual = atari.STANDARD if is_game else None
+            return EnvPlan(env, env_kwargs, recipes.decode(recipe.get("wrappers")) if recipe else usual)
         if not recipe:
             raise EnvError(f"{file} doesn't say how to make its env. Name one with --env.")
         return EnvPlan.from_file(recipe, env_kwargs)

@@ -23,6 +23,7 @@ _CLASS_SETTINGS: dict[str, tuple[Any, type]] = {
     "activation_fn": (torch.nn, torch.nn.Module),
     "optimizer_class": (torch.optim, torch.optim.Optimizer),
     "features_extractor_class": (policies, policies.BaseFeaturesExtractor),
+    "cnn_class": (policies, policies.BaseFeaturesExtractor),
 }
 
 
