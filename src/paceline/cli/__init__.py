@@ -8,6 +8,7 @@ import typer
 
 from paceline.cli.convert import convert
 from paceline.cli.evaluate import evaluate
+from paceline.cli.export import export
 from paceline.cli.play import play
 from paceline.cli.report import report
 from paceline.cli.resume import resume
@@ -22,6 +23,7 @@ app.command()(evaluate)
 app.command()(play)
 app.command()(report)
 app.command()(convert)
+app.command()(export)
 
 
 def _show_version(wanted: bool) -> None:
