@@ -131,9 +131,35 @@ def is_channels_last(space: Any) -> bool:
     return is_image(space) and int(np.argmin(space.shape)) != 0
 
 
+def turned(images: np.ndarray, leaf: Any) -> np.ndarray:
+    """A view with the channels where `leaf` has them, if that is an image and they are at the other end."""
+    if not is_image(leaf) or images.ndim < 3:
+        return images
+    options = [images, np.moveaxis(images, -1, -3), np.moveaxis(images, -3, -1)]
+    return next((each for each in options if each.shape[-3:] == leaf.shape), images)
+
+
+def in_image_layout(space: Any, model: Any) -> Any:
+    """`space`, with the channels of each image where `model` has them."""
+    if isinstance(space, spaces.Dict) and isinstance(model, spaces.Dict):
+        return spaces.Dict([(key, in_image_layout(part, model.spaces.get(key))) for key, part in space.items()])
+    return model if is_image(space) and turned(space.low, model).shape != space.shape else space
+
+
 def require_same(kind: str, found: Space, expected: Space) -> None:
-    if found != expected:
+    if found != expected and _with_infinities(found) != _with_infinities(expected):
         raise SpaceError(f"The {kind} space is {found}, but {expected} is needed.")
+
+
+def _with_infinities(space: Any) -> Any:
+    """For "no bound", Gym's envs had the largest float32 where Gymnasium's have infinity."""
+    if isinstance(space, spaces.Dict):
+        return {key: _with_infinities(part) for key, part in space.items()}
+    if not isinstance(space, spaces.Box) or space.low.dtype.kind != "f":
+        return space
+    largest = np.finfo(np.float32).max
+    low, high = np.where(space.low <= -largest, -np.inf, space.low), np.where(space.high >= largest, np.inf, space.high)
+    return spaces.Box(low, high, dtype=space.low.dtype.type)
 
 
 def describe(space: Any) -> dict[str, Any]:

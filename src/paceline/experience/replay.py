@@ -273,12 +273,14 @@ class Replay:
 
     def restore_from(self, content: dict[str, Any]) -> None:
         capacity, observation_space, action_space, n_envs = _geometry(content)
-        spaces.require_same("saved observation", observation_space, self.store.observations.space)
+        ours = self.store.observations.space
+        as_ours = spaces.in_image_layout(observation_space, ours)  # SB3 stores images channels first
+        spaces.require_same("saved observation", as_ours, ours)
         spaces.require_same("saved action", action_space, self.store.actions.space)
         form = {name: content["options"].get(name, plain) for name, plain in _PLAIN_FORM.items()}
         if self._form["use_masking"] and not form["use_masking"]:
             raise SettingError("The saved replay has no action masks, so a masked agent can't learn from it.")
-        if (capacity, n_envs, form) == (self.capacity, self.store.n_envs, self._form):
+        if (capacity, n_envs, form, as_ours) == (self.capacity, self.store.n_envs, self._form, observation_space):
             self._restore(content)
         else:
             saved = Replay(capacity, observation_space, action_space, n_envs, **form)
@@ -294,7 +296,12 @@ class Replay:
         steps = other.store.read(slots)
         steps.truncated |= ~steps.terminated & ~other.store.continues(slots)
         ends, extras = (steps.terminated, steps.truncated), {name: steps.extras[name] for name in self.store.extras}
-        self.extend(steps.observation, steps.action, steps.reward, steps.next_observation, *ends, extras)
+        layout = self.store.observations
+        before, after = (
+            layout.nest(map(spaces.turned, layout.flatten(each), layout.leaves.values()))
+            for each in (steps.observation, steps.next_observation)
+        )
+        self.extend(before, steps.action, steps.reward, after, *ends, extras)
         if len(self) < len(other):
             warnings.warn(f"Only {len(self):,} of the {len(other):,} transitions fit in this replay.", stacklevel=3)
 

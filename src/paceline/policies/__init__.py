@@ -1,5 +1,6 @@
 """Policies: everything needed to act, with no agent and no env."""
 
+from paceline.policies import inherited as inherited  # a file can only name classes that are already defined
 from paceline.policies.actor_critic import ActorCriticPolicy
 from paceline.policies.deterministic import TD3Policy
 from paceline.policies.encoders import (

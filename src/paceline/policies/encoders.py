@@ -181,6 +181,7 @@ class CombinedExtractor(BaseFeaturesExtractor):
     Args:
         embed: The keys to embed, or False for none. True takes each 2-D Box of 64 or more integers.
         cnn_class: By default `NatureCNN`, or `ImpalaCNN` for pictures too small for that.
+        only_images: Grey pictures and stacks of images get no CNN, as in SB3.
     """
 
     def __init__(
@@ -190,6 +191,7 @@ class CombinedExtractor(BaseFeaturesExtractor):
         normalized_image: bool = False,
         embed: bool | Sequence[str] = True,
         cnn_class: Any = None,
+        only_images: bool = False,
     ) -> None:
         layout = Layout(observation_space, "observation")
         leaves = {name.partition(".")[2]: leaf for name, leaf in layout.leaves.items()}
@@ -201,6 +203,8 @@ class CombinedExtractor(BaseFeaturesExtractor):
         for key, leaf in leaves.items():
             if key in embed:
                 encoders[key] = SymbolEncoder(leaf, cnn_output_dim)
+            elif only_images and len(leaf.shape) != 3:
+                continue
             elif is_picture(leaf) or (normalized_image and isinstance(leaf, spaces.Box) and len(leaf.shape) == 3):
                 encoders[key] = (cnn_class or cnn_for(leaf))(leaf, cnn_output_dim)
         sizes = (cnn_output_dim if key in encoders else spaces.flatdim(leaf) for key, leaf in leaves.items())

@@ -53,6 +53,7 @@ class Normalizer(nn.Module, Recipe):
         clip_obs: float = 10.0,
         clip_reward: float = 10.0,
         epsilon: float = 1e-8,
+        norm_obs_keys: Collection[str] | None = None,
     ) -> None:
         super().__init__()
         if not all(isinstance(x, int | float) and x > 0 for x in (clip_obs, clip_reward, epsilon)):
@@ -67,6 +68,11 @@ class Normalizer(nn.Module, Recipe):
             }
         )
         self.returns = RunningMoments((), prior_count=1e-4) if norm_reward else None
+        if norm_obs_keys is not None:
+            chosen = {f"observation.{key}" for key in norm_obs_keys}
+            if unknown := chosen - self._layout.leaves.keys():
+                raise SettingError(f"norm_obs_keys asks for {min(unknown)}, which {observation_space} lacks.")
+            self.exempt(self._layout.leaves.keys() - chosen)
 
     @property
     def is_active(self) -> bool:

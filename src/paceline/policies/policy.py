@@ -20,7 +20,7 @@ from paceline.experience.situation import Situation
 from paceline.experience.store import Extras
 from paceline.policies import recipes
 from paceline.policies.states import carry_of, state_of
-from paceline.spaces import Layout, Tree, is_image
+from paceline.spaces import Layout, Tree, turned
 
 Carry = dict[str, Tensor]
 """What a policy remembers from one step to the next, with a row for each env. Zeros start an episode."""
@@ -195,10 +195,4 @@ def _fitted(layout: Layout, observation: Tree) -> tuple[Tree, bool]:
         return layout.as_batch(observation)
     except SpaceError:
         parts = zip(layout.flatten(observation), layout.leaves.values(), strict=True)
-        turned = [_turned(np.asarray(part), leaf.shape) if is_image(leaf) else part for part, leaf in parts]
-    return layout.as_batch(layout.nest(turned))
-
-
-def _turned(image: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    options = [image, np.moveaxis(image, -1, -3), np.moveaxis(image, -3, -1)] if image.ndim >= 3 else []
-    return next((each for each in options if each.shape[-3:] == shape), image)
+    return layout.as_batch(layout.nest(turned(np.asarray(part), leaf) for part, leaf in parts))

@@ -11,6 +11,7 @@ import torch
 
 from paceline import engine
 from paceline.envs import EnvLike, make_envs
+from paceline.envs.image_layout import in_layout
 from paceline.envs.masks import MaskWatcher
 from paceline.envs.protocol import copy_info
 from paceline.errors import EnvError, SettingError
@@ -71,7 +72,8 @@ class Sampler:
 
         if info_interval is not None and info_interval < 1:
             raise SettingError(f"info_interval must be at least 1, or None, not {info_interval}.")
-        self.envs = envs = make_envs(env)
+        envs = make_envs(env)
+        self.envs = envs = in_layout(envs, policy.observation_space) if isinstance(policy, Policy) else envs
         self.tally = Tally(recent=deque(maxlen=history))
         self.info_interval = info_interval
         self.info_records: deque[InfoRecord] = deque(maxlen=history)
