@@ -136,6 +136,11 @@ def read_columns(path: Path, needs: Sequence[str] = ()) -> dict[str, np.ndarray]
     return columns
 
 
+def read_header(path: Path, needs: Sequence[str] = ()) -> list[str]:
+    """The names of the columns, in their own letter case."""
+    return [_text(key) for key in _read_sheet(path, needs).keys]
+
+
 def read_comment(path: Path) -> str | None:
     """The first line, if it starts with #."""
     return _read_sheet(path).comment
