@@ -72,6 +72,38 @@ def test_a_deep_relu_network():
     compare(with_gradients(network), X, W, B, tolerance=1e-4)
 
 
+def test_a_weight_is_transposed_once_for_all_steps():
+    def recurrence(x, w):
+        for _ in range(5):
+            x = F.linear(x, w) * 0.1
+        return x
+
+    assert kernel_calls(recurrence, X, W) == 1 + 5 * 2
+
+
+def test_a_comparison_reaches_where_without_becoming_bool():
+    assert kernel_calls(lambda x, y: torch.where(x < y, x, 2 * y), X, X) == 3
+
+
+@pytest.mark.parametrize("is_outside", [False, True])
+def test_a_copy_is_made_again_after_its_source_changes(is_outside):
+    memory = torch.zeros(W).numpy()
+    one_name, another_name = torch.from_numpy(memory), torch.from_numpy(memory)
+
+    def function(w):
+        written, read = (one_name.copy_(w), another_name) if is_outside else (w.clone(),) * 2
+        before, flags = read.T.contiguous(), read > 0
+        as_numbers = flags.float()
+        written.neg_(), flags.logical_not_()
+        return before + 2 * read.T.contiguous() + as_numbers * 3 + flags.float()
+
+    compare(function, W)
+
+
+def test_only_zeros_and_ones_skip_the_way_through_bool():
+    compare(lambda x: (x * 2).bool().float() + x, X)
+
+
 def test_dead_code_is_dropped():
     def function(x):
         x.exp().sum().log()

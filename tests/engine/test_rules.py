@@ -73,6 +73,7 @@ DIFFERENTIABLE = {
     "mv": lambda x, y: x @ y[0],
     "dot": lambda x, y: x[0] @ y[1],
     "bmm": lambda x, y: x[:, :18].reshape(5, 3, 6) @ y[:, :18].reshape(5, 6, 3) + x[:, None] @ y[..., None],
+    "convolution convolution_backward": lambda x, y: F.conv1d(x[None], y[None, :, :3], y[0, :1], padding=1),
     "cat": lambda x, y: torch.cat([x, y[:, :3]], -1),
     "stack": lambda x, y: torch.stack([x, y], 1),
     "slice_backward": lambda x, y: x[1:, -7::2] * 2,
@@ -81,7 +82,9 @@ DIFFERENTIABLE = {
     "scatter.src": lambda x, y: x.scatter(1, DISTINCT, y[:, :3]),
     "scatter.value": lambda x, y: x.scatter(1, PICKS, 2.0),
     "index_select index_add": lambda x, y: x.index_select(0, INDEX).index_select(1, INDEX),
-    "embedding embedding_dense_backward": lambda x, y: F.embedding(INDEX.view(2, 2), x),
+    "embedding embedding_dense_backward": lambda x, y: (
+        F.embedding(INDEX.view(2, 2), x)[..., :16] + F.embedding(INDEX.view(2, 2), y[:, :16], padding_idx=0)
+    ),
     "clone": lambda x, y: x.T.contiguous(),
     "_to_copy": lambda x, y: x.double(),
 }

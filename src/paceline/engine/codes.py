@@ -4,13 +4,16 @@ from enum import IntEnum, auto
 
 import torch
 
-ROW_WIDTH = 16
+ROW_WIDTH = 24
 """A row holds the kernel's number, then the addresses of its outputs and inputs, then its sizes."""
+TASKS_CELL = 20
+"""Where a row holds its number of tasks. The cells after it count them off."""
+TILE_ROWS = 6
+ADAM_TASK = 2**14
 
 
 class Kernel(IntEnum):
     COPY = auto()
-    TRANSPOSE = auto()
     CONVERT = auto()
     MAP = auto()
     MAP_EXACT = auto()
@@ -29,7 +32,10 @@ class Kernel(IntEnum):
 
 
 class Op(IntEnum):
-    """An element-wise function of up to three operands. Those up to `WHERE` exist for every dtype."""
+    """An element-wise function of up to three operands.
+
+    Those up to `WHERE` exist for every dtype, and those up to `SQRT` for float64. Those after `EXP` are rare.
+    """
 
     ADD = auto()
     SUB = auto()
@@ -44,22 +50,25 @@ class Op(IntEnum):
     DIV = auto()
     SQRT = auto()
     ABS = auto()
+    CLAMP = auto()
+    MUL_ADD = auto()
+    LERP = auto()
+    HUBER = auto()
+    GATE = auto()
+    TANH_GRAD = auto()
+    SIGMOID_GRAD = auto()
+    TANH = auto()
+    SIGMOID = auto()
+    EXP = auto()
     FLOOR = auto()
     POW = auto()
-    EXP = auto()
     EXPM1 = auto()
     LOG = auto()
     LOG1P = auto()
-    TANH = auto()
-    SIGMOID = auto()
     ERF = auto()
     ERFINV = auto()
     SIN = auto()
     COS = auto()
-    MUL_ADD = auto()
-    LERP = auto()
-    GATE = auto()
-    TANH_GRAD = auto()
 
 
 class Epilogue(IntEnum):

@@ -1,6 +1,9 @@
 """Improvements to a list of instructions, and the placing of its buffers in memory."""
 
 from collections import Counter, defaultdict
+from typing import Any
+
+import torch
 
 from paceline.engine.codes import Epilogue, Kernel, Op
 from paceline.engine.program import Buffer, Instruction, View
@@ -17,39 +20,78 @@ def remove_dead_code(instructions: list[Instruction], kept: set[Buffer]) -> list
     return needed[::-1]
 
 
+def share_copies(instructions: list[Instruction], kept: set[Buffer]) -> list[Instruction]:
+    """Drops a copy or conversion whose result is at hand, such as a weight's transpose at every step of a loop."""
+    writes = Counter(out.buffer for step in instructions for out in step.outputs)
+    versions: Counter[Buffer | None] = Counter()  # memory from outside may overlap, so it all counts as one
+    at_hand: dict[tuple[Any, ...], Buffer] = {}
+    truths: set[Buffer] = set()
+    twins: dict[Buffer, Buffer] = {}
+    needed = []
+
+    def is_settled(buffer: Buffer) -> bool:
+        return writes[buffer] == 1 and buffer.storage is None and buffer not in kept
+
+    def name(kernel: Any, numbers: Any, out: View, x: View) -> tuple[Any, ...]:
+        version = versions[None if x.buffer.storage is not None else x.buffer]
+        return kernel, numbers, out.buffer.nbytes, out.offset, x.buffer, x.offset * x.dtype.itemsize, version
+
+    for step in instructions:
+        step.inputs = [x.moved(twins[x.buffer]) if x.buffer in twins else x for x in step.inputs]
+        for out in step.outputs:
+            versions[None if out.buffer.storage is not None else out.buffer] += 1
+        if not isinstance(step.kernel, Kernel):
+            versions[None] += 1
+        elif step.kernel == Kernel.MAP and Op.EQ <= step.numbers[0] <= Op.LE and is_settled(step.outputs[0].buffer):
+            truths.add(step.outputs[0].buffer)
+        elif step.kernel in (Kernel.COPY, Kernel.CONVERT) and is_settled(step.outputs[0].buffer):
+            out, x = step.views
+            twin = at_hand.setdefault(name(step.kernel, step.numbers, out, x), out.buffer)
+            if twin is not out.buffer:
+                twins[out.buffer] = twin
+                continue
+            if step.kernel == Kernel.CONVERT and x.buffer in truths and x.dtype == torch.float32:
+                count, to, origin = step.numbers  # zeros and ones come back from any dtype as they were
+                at_hand[name(step.kernel, (count, origin, to), x, out)] = x.buffer
+        needed.append(step)
+    return needed
+
+
 def fuse_activations(instructions: list[Instruction], kept: set[Buffer]) -> list[Instruction]:
-    """Moves a ReLU, or its gradient, into the matrix product that feeds it."""
+    """Moves a ReLU, or its gradient, into the matrix products that feed it."""
     uses = Counter(view.buffer for step in instructions for view in step.views)
-    products: dict[Buffer, int] = {}
+    products: dict[Buffer, list[Instruction]] = {}
     first_use: dict[Buffer, int] = {}
     last_write: dict[Buffer, int] = {}
     fused = set()
     for position, step in enumerate(instructions):
-        source = step.inputs[0].buffer if step.inputs else None
-        if step.kernel == Kernel.MAP and source in products and uses[source] == 2 and source not in kept:
-            at = products[source]
-            product, (out,), (x, y, z) = instructions[at], step.outputs, step.inputs
-            movable = _covers(x) and _covers(out) and out.size == x.size and out.buffer not in first_use
-            ready = _covers(y) and y.size == x.size and last_write.get(y.buffer, at) < at
-            if movable and step.numbers[0] == Op.MAX and _is_zero(y):
-                product.numbers = (*product.numbers[:-1], Epilogue.RELU)
-            elif movable and step.numbers[0] == Op.GATE and _is_zero(z) and ready:
-                product.numbers, product.inputs[-1] = (*product.numbers[:-1], Epilogue.GATE), y
-            if product.numbers[-1] != Epilogue.NONE:
-                product.outputs = [out]
+        views = step.views
+        if step.kernel == Kernel.MATMUL:
+            products.setdefault(views[0].buffer, []).append(step)
+        elif step.kernel == Kernel.MAP and (feeders := products.get(views[1].buffer)):
+            out, x, y, z = views
+            is_private = uses[x.buffer] == len(feeders) + 1 and x.buffer not in kept
+            movable = is_private and _lie_alike(x, out) and out.buffer not in first_use
+            is_relu = step.numbers[0] == Op.MAX and _is_zero(y)
+            is_gate = step.numbers[0] == Op.GATE and _is_zero(z) and _lie_alike(x, y)
+            if movable and (is_relu or (is_gate and last_write.get(y.buffer, position) < first_use[x.buffer])):
+                for product in feeders:
+                    (part,) = product.outputs
+                    product.outputs = [part.moved(out.buffer)]
+                    product.inputs[3] = y if is_relu else part.moved(y.buffer)
+                    product.numbers = (*product.numbers[:-1], Epilogue.RELU if is_relu else Epilogue.GATE)
                 fused.add(step)
-        elif step.kernel == Kernel.MATMUL and _covers(step.outputs[0]):
-            products[step.outputs[0].buffer] = position
-        for view in step.views:
+        for view in views:
             first_use.setdefault(view.buffer, position)
-        last_write.update((out.buffer, position) for out in step.outputs)
+        for out in step.outputs:
+            last_write[out.buffer] = position
     return [step for step in instructions if step not in fused]
 
 
-def _covers(view: View) -> bool:
-    """Whether `view` is the whole of a buffer in the arena, in order."""
-    whole = view.size * view.dtype.itemsize == view.buffer.nbytes
-    return whole and view.is_contiguous and view.buffer.storage is None
+def _lie_alike(x: View, y: View) -> bool:
+    """Whether each is the whole of a buffer in the arena, with its elements in the same order."""
+    in_arena = x.buffer.storage is None and y.buffer.storage is None
+    return in_arena and x.shape == y.shape and x.layout == y.layout and x.is_whole and y.is_whole
 
 
 def _is_zero(view: View) -> bool:

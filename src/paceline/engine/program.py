@@ -25,6 +25,8 @@ class Buffer:
     """Its value, if it holds one number that never changes."""
     pending: list["Instruction"] = field(default_factory=list)
     """The instructions that will fill it, until they join a program."""
+    repeats: int = 1
+    """How many matrix products take it in the same way, and so can share a rearranged copy."""
 
     def overlaps(self, other: "Buffer") -> bool:
         if self.storage is None or other.storage is None:
@@ -129,6 +131,8 @@ class Instruction:
     outputs: list[View]
     inputs: list[View]
     numbers: Sequence[int] = ()
+    tasks: int = 1
+    """Into how many parts it falls, which threads may share."""
     essential: bool = False
     """It must run even if nothing reads its outputs."""
     error: tuple[type[Exception], str] | None = None

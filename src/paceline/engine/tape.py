@@ -1,6 +1,5 @@
 """A trace made runnable: a table of kernel calls at fixed addresses, with any calls to PyTorch between."""
 
-import functools
 import itertools
 import operator
 from collections.abc import Callable, Sequence
@@ -11,9 +10,11 @@ import torch
 from torch.utils import _pytree as pytree
 
 from paceline.engine import passes
-from paceline.engine.codes import ROW_WIDTH, Kernel
+from paceline.engine.codes import Kernel
 from paceline.engine.lowering import lower
 from paceline.engine.program import Instruction, View
+from paceline.engine.sums import regroup_sums
+from paceline.engine.table import Table
 from paceline.engine.trace import Trace
 
 _grad_of = operator.attrgetter("grad")
@@ -25,13 +26,14 @@ class Tape:
     def __init__(self, trace: Trace) -> None:
         leaves, self._structure = pytree.tree_flatten(trace.outputs)
         kept = {leaf.buffer for leaf in leaves if isinstance(leaf, View)}
-        program = lower(trace.nodes)
+        program = lower(regroup_sums(trace.nodes, kept))
         self.native, self.foreign = program.native, program.foreign
         self.uses_torch_generator = any(node.is_random or node.is_python for node in trace.nodes)
-        self.instructions = passes.fuse_activations(passes.remove_dead_code(program.instructions, kept), kept)
+        self.instructions = program.instructions
+        for improve in (passes.share_copies, passes.remove_dead_code, passes.fuse_activations):
+            self.instructions = improve(self.instructions, kept)
         self._offsets, size = passes.place_buffers(self.instructions, kept)
         self._arena = torch.zeros(size, dtype=torch.uint8).untyped_storage()
-        self._tables: list[np.ndarray] = []
         self._stages: list[Callable[[], Any]] = list(trace.prologue)
         for native, group in itertools.groupby(self.instructions, lambda step: isinstance(step.kernel, Kernel)):
             steps = list(group)
@@ -79,26 +81,13 @@ class Tape:
         assert callable(step.kernel)
         return step.kernel(*map(self._tensor, step.inputs + step.outputs))
 
-    def _native_stage(self, steps: list[Instruction]) -> Callable[[], Any]:
-        from paceline.engine.kernels.walk import run_rows
+    def _native_stage(self, steps: list[Instruction]) -> Callable[[], None]:
+        table = Table(steps, self._address)
+        return table.run_with_help if table.wants_help else table.run
 
-        table = np.zeros((len(steps), ROW_WIDTH), np.int64)
-        for row, step in zip(table, steps, strict=True):
-            addresses = [storage.data_ptr() + start for storage, start in map(self._locate, step.views)]
-            assert isinstance(step.kernel, Kernel)
-            cells = [step.kernel, *addresses, *step.numbers]
-            row[: len(cells)] = cells
-        self._tables.append(table)
-        run = functools.partial(run_rows, table.ctypes.data, len(steps))
-        if not any(step.error for step in steps):
-            return run
-
-        def run_checked() -> None:
-            if (failed := run()) >= 0:
-                kind, message = steps[failed].error or (RuntimeError, "a kernel failed")
-                raise kind(f"{message} (at {steps[failed].place})")
-
-        return run_checked
+    def _address(self, view: View) -> int:
+        storage, start = self._locate(view)
+        return storage.data_ptr() + start
 
 
 def _array_of(tensor: torch.Tensor) -> Any:

@@ -1,4 +1,4 @@
-"""Element-wise functions over a grid of rows and columns, with broadcasting along either."""
+"""Element-wise functions over planes, rows and columns, with broadcasting along any of them."""
 
 from typing import Any
 
@@ -6,8 +6,10 @@ import numpy as np
 
 from paceline.engine.codes import Dtype, Op
 from paceline.engine.kernels import maths, simd
-from paceline.engine.kernels.memory import Pointer, Row, arguments, floats, inline, kernel, pointer
+from paceline.engine.kernels.memory import Row, arguments, floats, inline, kernel, pointer
 from paceline.engine.kernels.simd import LANES, Vector, load, mul_add, splat, store, where
+
+_WIDE = 4 * LANES  # so that choosing the function costs little beside applying it
 
 
 @inline
@@ -38,6 +40,12 @@ def _apply(op: int, x: Vector, y: Vector, z: Vector) -> Vector:
         return simd.sqrt(x)
     if op == Op.ABS:
         return simd.absolute(x)
+    if op == Op.CLAMP:
+        return maths.minimum(maths.maximum(x, y), z)
+    if op == Op.HUBER:
+        error = simd.absolute(x - y)
+        near = where(z < error, z, error)
+        return near * mul_add(near, -0.5, error)
     if op == Op.MUL_ADD:
         return mul_add(x, y, z)
     if op == Op.LERP:  # exact at both ends
@@ -46,13 +54,13 @@ def _apply(op: int, x: Vector, y: Vector, z: Vector) -> Vector:
         return where(y <= z, 0.0, x)
     if op == Op.TANH_GRAD:
         return x * (1.0 - y * y)
+    if op == Op.SIGMOID_GRAD:
+        return x * (1.0 - y) * y
     if op == Op.TANH:
         return maths.tanh(x)
     if op == Op.EXP:
         return maths.exp(x)
-    if op == Op.SIGMOID:
-        return 1.0 / (maths.exp(-x) + 1.0)
-    return _apply_rare(op, x, y)
+    return 1.0 / (maths.exp(-x) + 1.0)
 
 
 @kernel
@@ -77,26 +85,47 @@ def _apply_rare(op: int, x: Vector, y: Vector) -> Vector:
 
 
 @inline
-def _operand(source: Pointer, column: int, count: int, varies: int, first: Vector) -> Vector:
-    return load(source, column, count, first) if varies else first
+def _starts(row: Row, plane: int) -> tuple[int, int, int, int]:
+    """Where a plane of the result and of each operand begins. Steps are in bytes."""
+    out, x, y, z, _, _, _, _, out_plane, x_plane, y_plane, z_plane = arguments(row, 12)
+    return out + plane * out_plane, x + plane * x_plane, y + plane * y_plane, z + plane * z_plane
+
+
+@inline
+def _wide(source: int, column: int, varies: int) -> Vector:
+    if varies:
+        return load(floats(source), column, _WIDE, splat(0.0, _WIDE))
+    return splat(floats(source)[0], _WIDE)
+
+
+@inline
+def _narrow(source: int, column: int, count: int, varies: int) -> Vector:
+    if varies:
+        return load(floats(source), column, count, splat(1.0, LANES))
+    return splat(floats(source)[0], LANES)
 
 
 @kernel
 def map_floats(row: Row) -> None:
-    """Bit i of `varying` is set if operand i changes from column to column. Steps are in bytes."""
-    out, x, y, z, op, rows, columns, out_step, x_step, y_step, z_step, varying = arguments(row, 12)
-    for i in range(rows):
-        target = floats(out + i * out_step)
-        xs, ys, zs = floats(x + i * x_step), floats(y + i * y_step), floats(z + i * z_step)
-        x0, y0, z0 = splat(xs[0], LANES), splat(ys[0], LANES), splat(zs[0], LANES)
-        j = 0
-        while j < columns:
-            count = columns - j
-            a = _operand(xs, j, count, varying & 1, x0)
-            b = _operand(ys, j, count, varying & 2, y0)
-            c = _operand(zs, j, count, varying & 4, z0)
-            store(target, j, count, _apply(op, a, b, c))
-            j += LANES
+    """Bit i of `varying` is set if operand i changes from column to column."""
+    op, planes, rows, columns = arguments(row, 8)[4:]
+    out_row, x_row, y_row, z_row, varying = arguments(row, 17)[12:]
+    is_common = op <= Op.EXP
+    for plane in range(planes):
+        out, x, y, z = _starts(row, plane)
+        for _ in range(rows):
+            j = 0
+            while is_common and j + _WIDE <= columns:
+                wide = _apply(op, _wide(x, j, varying & 1), _wide(y, j, varying & 2), _wide(z, j, varying & 4))
+                store(floats(out), j, _WIDE, wide)
+                j += _WIDE
+            while j < columns:
+                count = columns - j
+                a, b = _narrow(x, j, count, varying & 1), _narrow(y, j, count, varying & 2)
+                narrow = _apply(op, a, b, _narrow(z, j, count, varying & 4)) if is_common else _apply_rare(op, a, b)
+                store(floats(out), j, count, narrow)
+                j += LANES
+            out, x, y, z = out + out_row, x + x_row, y + y_row, z + z_row
 
 
 @inline
@@ -125,17 +154,18 @@ def apply_exact(op: int, x: Any, y: Any, z: Any) -> Any:
 @kernel
 def map_exact(row: Row) -> None:
     """As `map_floats`, one int64 or float64 at a time."""
-    out, x, y, z, op, rows, columns, out_step, x_step, y_step, z_step, varying, dtype = arguments(row, 13)
-    for i in range(rows):
-        for j in range(columns):
-            to = out + i * out_step + 8 * j
-            a = x + i * x_step + 8 * j * (varying & 1)
-            b = y + i * y_step + 8 * j * (varying >> 1 & 1)
-            c = z + i * z_step + 8 * j * (varying >> 2)
-            if dtype == Dtype.INT64:
-                k, m, n = pointer(a, np.int64)[0], pointer(b, np.int64)[0], pointer(c, np.int64)[0]
-                pointer(to, np.int64)[0] = apply_exact(op, k, m, n)
-            else:
-                u, v, w = pointer(a, np.float64)[0], pointer(b, np.float64)[0], pointer(c, np.float64)[0]
-                result = u / v if op == Op.DIV else np.sqrt(u) if op == Op.SQRT else apply_exact(op, u, v, w)
-                pointer(to, np.float64)[0] = result
+    op, planes, rows, columns = arguments(row, 8)[4:]
+    out_row, x_row, y_row, z_row, varying, dtype = arguments(row, 18)[12:]
+    for plane in range(planes):
+        out, x, y, z = _starts(row, plane)
+        for _ in range(rows):
+            for j in range(0, 8 * columns, 8):
+                a, b, c = x + j * (varying & 1), y + j * (varying >> 1 & 1), z + j * (varying >> 2)
+                if dtype == Dtype.INT64:
+                    k, m, n = pointer(a, np.int64)[0], pointer(b, np.int64)[0], pointer(c, np.int64)[0]
+                    pointer(out + j, np.int64)[0] = apply_exact(op, k, m, n)
+                else:
+                    u, v, w = pointer(a, np.float64)[0], pointer(b, np.float64)[0], pointer(c, np.float64)[0]
+                    result = u / v if op == Op.DIV else np.sqrt(u) if op == Op.SQRT else apply_exact(op, u, v, w)
+                    pointer(out + j, np.float64)[0] = result
+            out, x, y, z = out + out_row, x + x_row, y + y_row, z + z_row

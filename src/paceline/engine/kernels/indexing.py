@@ -2,8 +2,20 @@
 
 import numpy as np
 
-from paceline.engine.kernels.copying import copy_item
-from paceline.engine.kernels.memory import Row, arguments, floats, kernel, pointer
+from paceline.engine.kernels.copying import copy_floats, copy_item
+from paceline.engine.kernels.memory import Row, arguments, floats, inline, kernel, pointer
+from paceline.engine.kernels.simd import LANES, load, splat, store
+
+
+@inline
+def _add_floats(target: int, source: int, count: int) -> None:
+    zero, j = splat(0.0, LANES), 0
+    while j + LANES <= count:
+        store(floats(target), j, LANES, load(floats(target), j, LANES, zero) + load(floats(source), j, LANES, zero))
+        j += LANES
+    while j < count:
+        floats(target)[j] += floats(source)[j]
+        j += 1
 
 
 @kernel
@@ -17,7 +29,11 @@ def gather(row: Row) -> bool:
                 source = pointer(index, np.int64)[at]
                 if not 0 <= source < length:
                     return False
-                copy_item(out + at * size, x + ((i * length + source) * inner + j) * size, size)
+                target, origin = out + at * size, x + ((i * length + source) * inner + j) * size
+                if size % 16 == 0:
+                    copy_floats(target, origin, size >> 2, 4)
+                else:
+                    copy_item(target, origin, size)
                 at += 1
     return True
 
@@ -35,8 +51,7 @@ def scatter(row: Row) -> bool:
                     return False
                 target, source = out + ((i * length + place) * inner + j) * size, x + at * size
                 if adds:
-                    for part in range(size >> 2):
-                        floats(target)[part] += floats(source)[part]
+                    _add_floats(target, source, size >> 2)
                 else:
                     copy_item(target, source, size)
                 at += 1

@@ -1,5 +1,6 @@
 """Raw memory for Numba code: a table's addresses become typed pointers."""
 
+import os
 from typing import Any
 
 from llvmlite import ir
@@ -10,6 +11,7 @@ from numba.extending import intrinsic
 Row = Any
 Pointer = Any
 
+_WORD = ir.IntType(64)
 _OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
 kernel = njit(**_OPTIONS)
 inline = njit(forceinline=True, **_OPTIONS)
@@ -55,6 +57,59 @@ def copy_bytes(_: Any, target: Any, source: Any, count: Any) -> Any:
         cgutils.raw_memcpy(builder, to, origin, args[2], 1)
 
     return types.void(types.int64, types.int64, types.int64), emit
+
+
+@intrinsic(prefer_literal=True)
+def scratch(_: Any, size: Any) -> Any:
+    """The address of `size` bytes on the stack."""
+
+    def emit(_: Any, builder: Any, __: Any, ___: Any) -> Any:
+        with builder.goto_entry_block():
+            block = builder.alloca(ir.IntType(8), size.literal_value)
+        block.align = 64
+        return builder.ptrtoint(block, _WORD)
+
+    return types.int64(size), emit
+
+
+@intrinsic
+def acquire(_: Any, address: Any) -> Any:
+    """Reads an int64, and with it all that the thread that wrote it had written before."""
+
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> Any:
+        return builder.load_atomic(builder.inttoptr(args[0], _WORD.as_pointer()), "acquire", 8)
+
+    return types.int64(types.int64), emit
+
+
+@intrinsic
+def release(_: Any, address: Any, value: Any) -> Any:
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
+        builder.store_atomic(args[1], builder.inttoptr(args[0], _WORD.as_pointer()), "release", 8)
+
+    return types.void(types.int64, types.int64), emit
+
+
+@intrinsic
+def fetch_add(_: Any, address: Any, amount: Any) -> Any:
+    """Adds to an int64 atomically, and gives its old value."""
+
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> Any:
+        return builder.atomic_rmw("add", builder.inttoptr(args[0], _WORD.as_pointer()), args[1], "acq_rel")
+
+    return types.int64(types.int64, types.int64), emit
+
+
+@intrinsic
+def yield_core(_: Any) -> Any:
+    """Lets another thread run here, if one is waiting to."""
+
+    def emit(_: Any, builder: Any, __: Any, ___: Any) -> None:
+        if os.name == "posix":
+            kind = ir.FunctionType(ir.IntType(32), [])
+            builder.call(cgutils.get_or_insert_function(builder.module, kind, "sched_yield"), [])
+
+    return types.void(), emit
 
 
 @intrinsic

@@ -33,13 +33,17 @@ def reduce_floats(row: Row) -> None:
     for i in range(outer):
         source, target = floats(x + 4 * i * length * inner), floats(out + 4 * i * inner)
         if inner == 1:
-            running, padding = splat(start, LANES), splat(sign * start, LANES)
-            set_aside, j = 0.0, 0
+            set_aside, j = start, 0
+            while j + _WIDE <= length:
+                wide, end = splat(start, _WIDE), min(length - _WIDE + 1, j + _BLOCK * _WIDE)
+                while j < end:
+                    wide = _accumulate(op, wide, load(source, j, _WIDE, wide))
+                    j += _WIDE
+                set_aside = set_aside + total(wide) if sums else apply_exact(Op.MAX, set_aside, largest(wide), 0.0)
+            running, padding = splat(start if sums else set_aside, LANES), splat(sign * start, LANES)
             while j < length:
                 running = _accumulate(op, running, load(source, j, length - j, padding))
                 j += LANES
-                if sums and j % (_BLOCK * LANES) == 0:
-                    set_aside, running = set_aside + total(running), padding
             target[0] = set_aside + total(running) if sums else sign * largest(running)
         else:
             for j in range(0, inner, _WIDE):

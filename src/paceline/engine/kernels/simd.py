@@ -19,6 +19,7 @@ _FEATURES = (codegen.get_host_cpu_features() if config.CPU_FEATURES is None else
 _X86 = platform.machine().lower() in ("x86_64", "amd64")
 LANES = 16 if "+avx512f" in _FEATURES else 8 if "+avx" in _FEATURES else 4
 REGISTERS = 16 if _X86 and LANES < 16 else 32
+TILE_COLUMNS = LANES * REGISTERS // 8  # six sums of this width, and one row of a factor, fill the registers
 
 Vector = Any
 _FLOAT, _INT, _BIT = ir.FloatType(), ir.IntType(32), ir.IntType(1)
@@ -162,9 +163,27 @@ def load(_: Any, source: Any, index: Any, count: Any, rest: Any) -> Any:
     return rest(source, types.int64, types.int64, rest), emit
 
 
+def _store_masked(builder: Any, start: Any, count: Any, vector: Any) -> None:
+    mask = _first_lanes(builder, count, vector.type.count)
+    _call(builder, f"llvm.masked.store.v{vector.type.count}f32.p0", ir.VoidType(), vector, start, _INT(4), mask)
+
+
+def _store_in_pieces(builder: Any, start: Any, count: Any, vector: Any) -> None:
+    """A half, a quarter and so on, by the bits of `count`. Before AVX-512, a masked store is slow or missing."""
+    first, done = builder.bitcast(start, _FLOAT.as_pointer()), count.type(0)
+    while (half := vector.type.count // 2) > 0:
+        low = builder.shuffle_vector(vector, vector, _constant(_INT, range(half)))
+        high = builder.shuffle_vector(vector, vector, _constant(_INT, range(half, 2 * half)))
+        piece = builder.and_(count, count.type(half))
+        is_stored = cgutils.is_not_null(builder, piece)
+        with builder.if_then(is_stored):
+            builder.store(low, builder.bitcast(builder.gep(first, [done]), low.type.as_pointer()), align=4)
+        vector, done = builder.select(is_stored, high, low), builder.add(done, piece)
+
+
 @intrinsic
 def store(_: Any, target: Any, index: Any, count: Any, vector: Any) -> Any:
-    """Writes the first `count` lanes of `vector` to `target[index:]`."""
+    """Writes the first `count` lanes of `vector`, at least one, to `target[index:]`."""
 
     def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
         start = builder.bitcast(builder.gep(args[0], [args[1]]), vector.llvm.as_pointer())
@@ -172,9 +191,7 @@ def store(_: Any, target: Any, index: Any, count: Any, vector: Any) -> Any:
             with whole:
                 builder.store(args[3], start, align=4)
             with part:
-                mask = _first_lanes(builder, args[2], vector.lanes)
-                name = f"llvm.masked.store.v{vector.lanes}f32.p0"
-                _call(builder, name, ir.VoidType(), args[3], start, _INT(4), mask)
+                (_store_masked if "+avx512f" in _FEATURES else _store_in_pieces)(builder, start, args[2], args[3])
 
     return types.void(target, types.int64, types.int64, vector), emit
 
@@ -201,18 +218,21 @@ largest = _across_lanes(_llvm("maximum"))
 
 @intrinsic
 def transpose_square(_: Any, target: Any, target_step: Any, source: Any, source_step: Any) -> Any:
-    """Transposes `LANES` rows of `LANES` floats, by repeated perfect shuffles."""
+    """Transposes `LANES` rows of `LANES` floats, by swapping the off-diagonal blocks of each size in turn."""
 
     def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
         def row(base: Any, step: Any, i: int) -> Any:
             start = builder.gep(base, [builder.mul(step, step.type(i))])
             return builder.bitcast(start, VectorType(LANES).llvm.as_pointer())
 
-        half = LANES // 2
-        zips = [_constant(_INT, (i // 2 + start + i % 2 * LANES for i in range(LANES))) for start in (0, half)]
         rows = [builder.load(row(args[2], args[3], i), align=4) for i in range(LANES)]
-        for _round in range(half.bit_length()):
-            rows = [builder.shuffle_vector(rows[i], rows[i + half], order) for i in range(half) for order in zips]
+        for size in (1 << bit for bit in range(LANES.bit_length() - 1)):
+            upper = _constant(_INT, (LANES + k - size if k & size else k for k in range(LANES)))
+            lower = _constant(_INT, (LANES + k if k & size else k + size for k in range(LANES)))
+            rows = [
+                builder.shuffle_vector(rows[i & ~size], rows[i | size], lower if i & size else upper)
+                for i in range(LANES)
+            ]
         for i, vector in enumerate(rows):
             builder.store(vector, row(args[0], args[1], i), align=4)
 

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from paceline.engine.codes import SPLITMIX
+from paceline.engine.codes import ADAM_TASK, SPLITMIX
 from paceline.engine.kernels.memory import Row, arguments, floats, kernel, pointer
 from paceline.engine.kernels.simd import LANES, load, mul_add, splat, sqrt, store
 
@@ -25,17 +25,21 @@ def uniform(row: Row) -> None:
 
 
 @kernel
-def adam(row: Row) -> None:
+def count_adam_step(row: Row) -> None:
+    floats(arguments(row, 4)[3])[0] += 1
+
+
+@kernel
+def adam(row: Row, task: int) -> None:
     weights, means, squares, step, grads, settings, count, decoupled = arguments(row, 8)
     hyper = pointer(settings, np.float64)
     rate, beta1, beta2, eps, decay = hyper[0], hyper[1], hyper[2], hyper[3], hyper[4]
-    floats(step)[0] += 1
     steps = np.float64(floats(step)[0])
     step_size = -rate / (1 - beta1**steps)
     unbias = 1 / math.sqrt(1 - beta2**steps)
     shrink, penalty = (1 - rate * decay, 0.0) if decoupled else (1.0, decay)
     one = splat(1.0, LANES)
-    for i in range(0, count, LANES):
+    for i in range(task * ADAM_TASK, min((task + 1) * ADAM_TASK, count), LANES):
         left = count - i
         weight, grad = load(floats(weights), i, left, one), load(floats(grads), i, left, one)
         if penalty != 0:

@@ -4,17 +4,20 @@ import numpy as np
 
 from paceline.engine.codes import ROW_WIDTH, Kernel
 from paceline.engine.jit import compiled
-from paceline.engine.kernels import copying, elementwise, indexing, matmul, reductions, stateful
+from paceline.engine.kernels import copying, elementwise, indexing, reductions, sharing, stateful
 from paceline.engine.kernels.memory import pointer
 from paceline.engine.kernels.simd import FLUSH_DENORMALS, get_float_mode, set_float_mode
 
 
-def walk(table: int, rows: int) -> int:
-    """Runs `rows` rows from the address `table`. Gives the number of the row that failed, or -1."""
-    mode = get_float_mode()
+def walk(table: int, rows: int, as_helper: bool) -> int:
+    """Runs `rows` rows from the address `table`, or helps with that. Gives the number of the row that failed, or -1."""
+    mode, board = get_float_mode(), table + 8 * ROW_WIDTH * rows
     set_float_mode(mode | FLUSH_DENORMALS)
-    for number in range(rows):
-        row = pointer(table + 8 * ROW_WIDTH * number, np.int64)
+    if as_helper:
+        sharing.assist(board)
+    for number in range(0 if as_helper else rows):
+        address = table + 8 * ROW_WIDTH * number
+        row = pointer(address, np.int64)
         kernel, passed = row[0], True
         if kernel == Kernel.MAP:
             elementwise.map_floats(row)
@@ -22,8 +25,6 @@ def walk(table: int, rows: int) -> int:
             elementwise.map_exact(row)
         elif kernel == Kernel.COPY:
             copying.copy(row)
-        elif kernel == Kernel.TRANSPOSE:
-            copying.transpose(row)
         elif kernel == Kernel.CONVERT:
             copying.convert(row)
         elif kernel == Kernel.REDUCE:
@@ -34,14 +35,13 @@ def walk(table: int, rows: int) -> int:
             reductions.arg_extreme(row)
         elif kernel == Kernel.SORT:
             reductions.sort(row)
-        elif kernel == Kernel.MATMUL:
-            matmul.matmul(row)
-        elif kernel == Kernel.DOTS:
-            matmul.dots(row)
+        elif kernel == Kernel.MATMUL or kernel == Kernel.DOTS:
+            sharing.run_tasks(address, board)
         elif kernel == Kernel.UNIFORM:
             stateful.uniform(row)
         elif kernel == Kernel.ADAM:
-            stateful.adam(row)
+            stateful.count_adam_step(row)
+            sharing.run_tasks(address, board)
         elif kernel == Kernel.RMSPROP:
             stateful.rmsprop(row)
         elif kernel == Kernel.GATHER:
@@ -57,4 +57,4 @@ def walk(table: int, rows: int) -> int:
     return -1
 
 
-run_rows = compiled(walk, "int64(int64, int64)", announce="the engine's kernels for this processor")
+run_rows = compiled(walk, "int64(int64, int64, boolean)", announce="the engine's kernels for this processor")

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from paceline.engine.codes import DTYPE_CODES, Kernel
-from paceline.engine.lowering import movement, pointwise, products, reductions, stateful  # noqa: F401
+from paceline.engine.lowering import convolution, movement, pointwise, products, reductions, stateful  # noqa: F401
 from paceline.engine.lowering.algebra import Array, Operand, as_array, copy
 from paceline.engine.lowering.rules import RULES
 from paceline.engine.program import Instruction, Unsupported, View
@@ -28,6 +28,9 @@ class Program:
 
 def lower(nodes: list[Node]) -> Program:
     program = Program()
+    factors = (node.operands[-1] for node in nodes if node.name in ("mm", "addmm") and node.operands)
+    for (buffer, _), count in Counter((view.buffer, view.geometry) for view in factors).items():
+        buffer.repeats = max(buffer.repeats, count)
     for node in nodes:
         try:
             instructions = _lower_node(node)

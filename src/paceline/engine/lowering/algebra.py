@@ -22,13 +22,14 @@ from paceline.engine.program import (
     dense_like,
     dense_strides,
     expanded_strides,
+    memory_order,
     merge_dimensions,
     remembered,
 )
 
 Operand = Any  # an Array or a Python number
 
-_WIDEST_VECTOR = 16
+_SHORT = 8  # a loop of fewer turns costs more to enter than to run
 
 
 class Array(View):
@@ -118,32 +119,30 @@ def as_array(x: Operand, dtype: torch.dtype) -> Array:
 def copy(target: View, source: View) -> list[Instruction]:
     """Instructions that copy `source`, broadcast, into `target`, which has its dtype."""
     strides = expanded_strides(source.shape, source.strides, target.ndim)
-    kernel, numbers, starts = _plan_copy(target.dtype.itemsize, target.shape, target.strides, strides)
+    numbers, starts = _plan_copy(target.dtype.itemsize, target.shape, target.strides, strides)
     return [
-        Instruction(kernel, [target.moved(target.buffer, to)], [source.moved(source.buffer, origin)], numbers)
+        Instruction(Kernel.COPY, [target.moved(target.buffer, to)], [source.moved(source.buffer, origin)], numbers)
         for to, origin in starts
     ]
 
 
 @remembered
-def _plan_copy(size: int, shape: Sizes, target: Sizes, source: Sizes) -> tuple[Kernel, Sizes, list[Sizes]]:
-    """The kernel, its numbers, and where each call of it starts in the target and in the source."""
+def _plan_copy(size: int, shape: Sizes, target: Sizes, source: Sizes) -> tuple[Sizes, list[Sizes]]:
+    """The kernel's numbers, and where each call of it starts in the target and in the source."""
     dims = merge_dimensions(shape, target, source)
-    if size == 4 and len(dims) == 2:
-        (columns, (out_step, down)), (rows, (across, x_step)) = dims
-        if down == across == 1 and min(rows, columns) >= _WIDEST_VECTOR:
-            return Kernel.TRANSPOSE, (rows, columns, out_step, x_step), [(0, 0)]
-    if len(dims) == 2 and dims[1][0] < 4 < dims[0][0]:
-        dims.reverse()  # the longer loop goes inside
-    dims = [(1, [0, 0])] * (3 - len(dims)) + dims
-    outer, inner = dims[:-3], dims[-3:]
+    if dims and dims[-1][1][1] > 1:  # a transposition: its rows are what is contiguous in the source
+        dims[:-1] = sorted(dims[:-1], key=lambda dim: dim[1][1] == 1)
+    if len(dims) > 1 and dims[-1][0] < (_SHORT if dims[-1][1][1] > 1 else 4) <= dims[-2][0]:
+        dims[-2:] = dims[-1], dims[-2]  # the longer loop goes inside
+    dims = [(1, [0, 0])] * (4 - len(dims)) + dims
+    outer, inner = dims[:-4], dims[-4:]
     if math.prod(length for length, _ in outer) > 256:
         raise Unsupported("too many strided dimensions")
     starts = [
         tuple(sum(at * s[i] for at, (_, s) in zip(index, outer, strict=True)) for i in (0, 1))
         for index in itertools.product(*(range(length) for length, _ in outer))
     ]
-    return Kernel.COPY, (size, *(n for n, _ in inner), *(s[i] * size for i in (0, 1) for _, s in inner)), starts
+    return (size, *(n for n, _ in inner), *(s[i] * size for i in (0, 1) for _, s in inner)), starts
 
 
 def convert(x: Array, dtype: torch.dtype) -> Array:
@@ -227,13 +226,13 @@ def _plan_map(dtype: torch.dtype, *operands: tuple[Sizes, Sizes]) -> tuple[Sizes
     strides, awkward = dense_like(shape, next(full, dense_strides(shape))), []
     for i in range(len(layouts)):
         dims = merge_dimensions(shape, strides, *layouts[: i + 1])
-        if len(dims) > 2 or (dims and dims[-1][1][-1] > 1):
+        if len(dims) > 3 or (dims and dims[-1][1][-1] > 1):
             layouts[i] = strides
             awkward.append(i)
     dims = merge_dimensions(shape, strides, *layouts, *[(0,) * len(shape)] * (3 - len(layouts)))
-    (rows, steps), (columns, inner) = [(1, [0] * 4)] * (2 - len(dims)) + dims
+    (planes, jumps), (rows, steps), (columns, inner) = [(1, [0] * 4)] * (3 - len(dims)) + dims
     varying = sum(stride << i for i, stride in enumerate(inner[1:]))
-    numbers = rows, columns, *(step * dtype.itemsize for step in steps), varying, DTYPE_CODES[dtype]
+    numbers = planes, rows, columns, *(step * dtype.itemsize for step in jumps + steps), varying, DTYPE_CODES[dtype]
     return shape, strides, awkward, numbers
 
 
@@ -255,6 +254,10 @@ def around(x: View, first: int, last: int) -> tuple[int, int, int]:
 def reduce(op: Op, x: Array, dims: Sequence[int]) -> Array:
     """Folds `dims` with ADD, MIN or MAX, keeping them with length 1. MUL stands for the sum of squares."""
     dims = sorted(x.axis(dim) for dim in dims) if x.ndim else []
+    if not x.is_contiguous and x.is_dense:  # fold it in the order in which it lies
+        order = memory_order(x.strides)
+        folded = reduce(op, x.permute(order), [order.index(dim) for dim in dims])
+        return folded.permute([order.index(dim) for dim in range(x.ndim)])
     shape = [1 if dim in dims else length for dim, length in enumerate(x.shape)]
     dims = [dim for dim in dims if x.shape[dim] > 1]
     if x.dtype != torch.float32:

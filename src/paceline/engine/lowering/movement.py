@@ -137,6 +137,9 @@ def embedding(table: Array, index: Array, *_: Any) -> Array:
 
 @lowers("embedding_dense_backward")
 def embedding_backward(grad: Array, index: Array, rows: int, padding: int, scale_by_frequency: bool) -> Array:
-    if padding >= 0 or scale_by_frequency:
-        raise Unsupported("padding_idx or scale_grad_by_freq")
-    return index_add(_zeros([rows, grad.shape[-1]], grad.dtype), 0, index, grad)
+    if scale_by_frequency:
+        raise Unsupported("scale_grad_by_freq")
+    result = index_add(_zeros([rows, grad.shape[-1]], grad.dtype), 0, index, grad)
+    if padding >= 0:
+        result.buffer.pending += copy(result.select(0, padding), as_array(0, grad.dtype))
+    return result

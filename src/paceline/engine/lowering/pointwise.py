@@ -35,6 +35,7 @@ for _name, _op in {
     "cos": Op.COS,
     "lerp": Op.LERP,
     "tanh_backward": Op.TANH_GRAD,
+    "sigmoid_backward": Op.SIGMOID_GRAD,
     "threshold_backward": Op.GATE,
 }.items():
     RULES[_name] = functools.partial(apply, _op)
@@ -50,7 +51,6 @@ RULES.update(
     masked_fill=lambda x, mask, value: where(mask, as_array(value, x.dtype), x),
     addcmul=lambda x, y, z, value=1: x + y * value * z,
     addcdiv=lambda x, y, z, value=1: x + y * value / z,
-    sigmoid_backward=lambda grad, y: grad * (1.0 - y) * y,
     silu=lambda x: x * apply(Op.SIGMOID, x),
     leaky_relu=lambda x, slope=0.01: where(x > 0.0, x, x * slope),
     leaky_relu_backward=lambda grad, x, slope, is_result: where(x > 0.0, grad, grad * slope),
@@ -128,6 +128,8 @@ def power(x: Operand, y: Operand) -> Array:
 @lowers("clamp")
 def clamp(x: Array, min: Operand = None, max: Operand = None) -> Array:
     x = x.to(promote(*(operand for operand in (x, min, max) if operand is not None)))
+    if x.dtype == torch.float32 and min is not None and max is not None:
+        return apply(Op.CLAMP, x, min, max)
     x = x if min is None else apply(Op.MAX, x, min)
     return x if max is None else apply(Op.MIN, x, max)
 

@@ -1,17 +1,57 @@
 """Lowering rules for matrix products: each takes the cheapest of three ways."""
 
+import functools
 import math
 
+import numpy as np
 import torch
 
-from paceline.engine.codes import Epilogue, Kernel
-from paceline.engine.lowering.algebra import Array, constant, float32_only, produce
+from paceline.engine.codes import TILE_ROWS, Epilogue, Kernel
+from paceline.engine.lowering.algebra import Array, constant, float32_only
 from paceline.engine.lowering.movement import stack
 from paceline.engine.lowering.rules import lowers
-from paceline.engine.program import Unsupported
+from paceline.engine.program import Buffer, Instruction, Sizes, Unsupported, remembered
 
-_LARGEST_PRODUCT = 2**31  # multiplications; beyond this, PyTorch's threads are worth their cost
+_LARGEST_PRODUCT = 2**31  # multiplications; beyond this, PyTorch's library is the better one
 _LARGEST_BATCH = 16
+_SMALLEST_TASK = 2**19  # multiplications: about ten microseconds
+_TASK_ROWS, _TASK_COLUMNS = 22 * TILE_ROWS, 64
+
+
+@functools.lru_cache(maxsize=128)
+def _offsets(shape: Sizes, strides: Sizes) -> Array:
+    """A table of where each element lies. The last is repeated, so that a tile can reach past the end."""
+    offsets = np.zeros((), np.int64)
+    for length, stride in zip(shape, strides, strict=True):
+        offsets = offsets[..., None] + np.arange(length) * stride
+    table = torch.from_numpy(np.append(offsets, [offsets.flat[-1]] * (TILE_ROWS - 1)))
+    return Array.of(table, Buffer(table.nbytes, table.untyped_storage()))
+
+
+def _task_size(m: int, n: int, depth: int) -> tuple[int, int]:
+    """The rows and columns of the result that make one task."""
+    rows, columns = _TASK_ROWS, _TASK_COLUMNS
+    while min(rows, m) * min(columns, n) * depth < _SMALLEST_TASK and (rows < m or columns < n):
+        rows, columns = (rows, 2 * columns) if columns < n else (2 * rows, columns)
+    return rows, columns
+
+
+def multiply_into(out: Array, a: Array, b: Array, bias: Array | None = None) -> None:
+    """Has `out` filled with a @ b + bias. Its last dimension is contiguous, and all others count as rows.
+
+    The dimensions of `a` are those rows, then any number that count as its columns.
+    """
+    split, (depth, n), b, unused = out.ndim - 1, b.shape, _by_rows(b), constant(0, torch.float32)
+    m = out.size // n
+    tables = [
+        _offsets(x.shape[part], x.strides[part])
+        for x, part in ((out, slice(split)), (a, slice(split)), (a, slice(split, None)))
+    ]
+    rows, columns = _task_size(m, n, depth)
+    numbers = m, n, depth, b.strides[0], bias is not None, rows, columns, Epilogue.NONE
+    inputs = [a, b, bias.contiguous() if bias else unused, unused, *tables]
+    tasks = math.ceil(m / rows) * math.ceil(n / columns)
+    out.buffer.pending.append(Instruction(Kernel.MATMUL, [out], [*inputs], numbers, tasks))
 
 
 def _has_contiguous_rows(x: Array) -> bool:
@@ -22,35 +62,49 @@ def _by_rows(x: Array) -> Array:
     return x if _has_contiguous_rows(x) else x.clone()
 
 
-# Costs are rough counts of cycles. They depend on shapes alone, so the choice is reproducible.
-def _transpose_cost(rows: int, columns: int) -> float:
-    return 0 if min(rows, columns) == 1 else rows * columns * (0.3 if min(rows, columns) >= 16 else 1.5)
-
-
-def _packing_cost(x: Array) -> float:
-    return 0 if _has_contiguous_rows(x) else _transpose_cost(*x.shape)
-
-
-def _tile_cost(a: Array, b: Array) -> float:
-    (m, depth), n = a.shape, b.shape[1]
-    return math.ceil(m / 6) * (n // 64 * 12 + math.ceil(n % 64 / 16) * 5) * (depth + 6) + _packing_cost(b)
-
-
-def _dot_cost(a: Array, b: Array) -> float:
-    (m, depth), n = a.shape, b.shape[1]
-    return m * n * (1.5 * math.ceil(depth / 16) + 6) + _packing_cost(a) + _packing_cost(b.T)
-
-
 def _tiles(a: Array, b: Array, bias: Array | None) -> Array:
-    (m, depth), n, b, unused = a.shape, b.shape[1], _by_rows(b), constant(0, torch.float32)
-    numbers = m, n, depth, *a.strides, b.strides[0], bias is not None, Epilogue.NONE
-    return produce(Kernel.MATMUL, (m, n), a.dtype, [a, b, bias or unused, unused], *numbers)
+    result = Array.empty((a.shape[0], b.shape[1]), a.dtype)
+    multiply_into(result, a, b, bias)
+    return result
+
+
+def _flipped_tiles(a: Array, b: Array, bias: Array | None) -> Array:
+    result = _tiles(b.T, a.T, None).T.contiguous()
+    return result if bias is None else result + bias
 
 
 def _dots(a: Array, b: Array, bias: Array | None) -> Array:
-    (m, depth), n, a, columns = a.shape, b.shape[1], _by_rows(a), _by_rows(b.T)
-    numbers = m, n, depth, a.strides[0], columns.strides[0], bias is not None
-    return produce(Kernel.DOTS, (m, n), a.dtype, [a, columns, bias or constant(0, torch.float32)], *numbers)
+    result = out = Array.empty((a.shape[0], b.shape[1]), a.dtype)
+    bias = (bias or constant(0, torch.float32)).expand(out.shape)
+    if out.shape[0] > out.shape[1]:
+        out, a, b, bias = out.T, b.T, a.T, bias.T
+    (m, depth), n, a, b = a.shape, b.shape[1], _by_rows(a), _by_rows(b.T)
+    _, columns = _task_size(min(m, _TASK_ROWS), n, 4 * depth)
+    numbers = m, n, depth, a.strides[0], b.strides[0], *out.strides, *bias.strides, columns
+    out.buffer.pending.append(Instruction(Kernel.DOTS, [out], [a, b, bias], numbers, math.ceil(n / columns)))
+    return result
+
+
+@remembered
+def _costs(m: int, n: int, depth: int) -> tuple[float, float, float]:
+    """Rough counts of cycles for tiles, flipped tiles and dots. Shapes decide, so the choice is reproducible."""
+    from paceline.engine.kernels.simd import LANES
+
+    def tiles(m: int, n: int) -> float:
+        whole, spare = divmod(m, TILE_ROWS)
+        strips = whole + (0 if spare == 0 else 0.4 if spare <= 2 and n >= 4 * LANES else 1)
+        return strips * max(math.ceil(n / LANES) * TILE_ROWS / 2, 5) * (depth + 6)
+
+    dots = min(m, n) * math.ceil(max(m, n) / 4) * (5 * math.ceil(depth / LANES) + 16)
+    return tiles(m, n), tiles(n, m) + _transpose_cost(m, n), dots
+
+
+def _transpose_cost(rows: int, columns: int) -> float:
+    return 0 if min(rows, columns) == 1 else rows * columns * (0.6 if min(rows, columns) >= 16 else 1.5)
+
+
+def _packing_cost(x: Array) -> float:
+    return 0 if _has_contiguous_rows(x) else _transpose_cost(*x.shape) / x.buffer.repeats
 
 
 @lowers("mm")
@@ -58,17 +112,19 @@ def product(a: Array, b: Array, bias: Array | None = None) -> Array:
     float32_only(a, b)
     if a.size * b.shape[1] > _LARGEST_PRODUCT:
         raise Unsupported("large enough for PyTorch's threads")
-    tiles, dots = _tile_cost(a, b), _dot_cost(a, b)
-    if _tile_cost(b.T, a.T) + _transpose_cost(a.shape[0], b.shape[1]) < min(tiles, dots):
-        flipped = _tiles(b.T, a.T, None).T
-        return flipped if bias is None else flipped + bias
-    return _tiles(a, b, bias) if tiles <= dots else _dots(a, b, bias)
+    tiles, flipped, dots = _costs(a.shape[0], b.shape[1], a.shape[1])
+    costs = {
+        _tiles: tiles + _packing_cost(b),
+        _flipped_tiles: flipped + _packing_cost(a.T),
+        _dots: dots + _packing_cost(a) + _packing_cost(b.T),
+    }
+    return min(costs, key=costs.__getitem__)(a, b, bias)
 
 
 @lowers("addmm")
 def linear(bias: Array, a: Array, b: Array, beta: float = 1, alpha: float = 1) -> Array:
     if beta == alpha == 1 and bias.shape == b.shape[1:]:
-        return product(a, b, bias.contiguous())
+        return product(a, b, bias)
     return product(a, b) * alpha + (bias * beta if beta else 0)
 
 

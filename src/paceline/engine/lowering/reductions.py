@@ -183,9 +183,7 @@ def mse_loss_backward(grad: Array, x: Array, target: Array, reduction: int) -> A
 
 @lowers("huber_loss")
 def huber_loss(x: Array, target: Array, reduction: int = 1, delta: float = 1.0) -> Array:
-    error = absolute(x - target)
-    near = apply(Op.MIN, error, delta)
-    return _reduced(near * apply(Op.MUL_ADD, near, -0.5, error), reduction)
+    return _reduced(apply(Op.HUBER, x, target, delta), reduction)
 
 
 @lowers("huber_loss_backward")

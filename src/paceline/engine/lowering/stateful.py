@@ -1,6 +1,8 @@
 """Lowering rules for `engine.primitives`."""
 
-from paceline.engine.codes import Kernel
+import math
+
+from paceline.engine.codes import ADAM_TASK, Kernel
 from paceline.engine.lowering.algebra import Array, float32_only
 from paceline.engine.lowering.rules import lowers
 from paceline.engine.program import Instruction, Unsupported
@@ -24,8 +26,8 @@ def adam(
     weights: Array, means: Array, squares: Array, step: Array, grads: Array, settings: Array, decoupled: bool
 ) -> Instruction:
     _flat_floats(weights, means, squares, step)
-    inputs = grads.contiguous(), settings
-    return Instruction(Kernel.ADAM, [weights, means, squares, step], [*inputs], [weights.size, decoupled])
+    inputs, tasks = (grads.contiguous(), settings), math.ceil(weights.size / ADAM_TASK)
+    return Instruction(Kernel.ADAM, [weights, means, squares, step], [*inputs], [weights.size, decoupled], tasks)
 
 
 @lowers("paceline.rmsprop")

@@ -1,0 +1,157 @@
+"""Lowering rules for convolutions, as matrix products over the windows of an image where it lies.
+
+The results come out with their channels last. Any other layout costs a transposition.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from paceline.engine.lowering.algebra import Array, constant, copy, float32_only
+from paceline.engine.lowering.products import multiply_into
+from paceline.engine.lowering.rules import lowers
+from paceline.engine.program import Unsupported, dense_like, memory_order
+
+Ints = Sequence[int]
+
+
+def _channels_last(x: Array) -> Array:
+    return x.permute([0, *range(2, x.ndim), 1])
+
+
+def _channels_first(x: Array) -> Array:
+    return x.permute([0, x.ndim - 1, *range(1, x.ndim - 1)])
+
+
+def per_side(x: Array, values: Ints) -> list[int]:
+    """One number stands for the same along each side of an image."""
+    return [*values] * (x.ndim - 2) if len(values) == 1 else [*values]
+
+
+def padded(x: Array, before: Ints, after: Ints, value: float = 0) -> Array:
+    if not any(before) and not any(after):
+        return x
+    shape = (*x.shape[:2], *map(sum, zip(before, x.shape[2:], after, strict=True)))
+    result = inside = Array.empty(shape, x.dtype, dense_like(shape, x.strides))
+    for dim, (low, high) in enumerate(zip(before, after, strict=True), start=2):
+        for start, length in ((0, low), (low + x.shape[dim], high)):
+            if length:
+                result.buffer.pending += copy(inside.narrow(dim, start, length), constant(value, x.dtype))
+        inside = inside.narrow(dim, low, x.shape[dim])
+    result.buffer.pending += copy(inside, x)
+    return result
+
+
+def _windows(x: Array, kernel: Ints, stride: Ints, padding: Ints, dilation: Ints) -> Array:
+    """A view of `x` as [batch, *positions, channels, *kernel]."""
+    stride, padding, dilation = (per_side(x, values) for values in (stride, padding, dilation))
+    x = padded(x, padding, padding)
+    sides = zip(x.shape[2:], x.strides[2:], kernel, stride, dilation, strict=True)
+    positions, jumps, steps = zip(
+        *(((length - d * (k - 1) - 1) // s + 1, step * s, step * d) for length, step, k, s, d in sides), strict=True
+    )
+    return x.strided([x.shape[0], *positions, x.shape[1], *kernel], [x.strides[0], *jumps, x.strides[1], *steps])
+
+
+def _check(x: Array, weight: Array, transposed: bool, groups: int) -> None:
+    float32_only(x, weight)
+    if transposed or groups != 1:
+        raise Unsupported("a transposed or grouped convolution")
+
+
+@lowers("convolution")
+def convolution(
+    x: Array,
+    weight: Array,
+    bias: Array | None,
+    stride: Ints,
+    padding: Ints,
+    dilation: Ints,
+    transposed: bool,
+    _output_padding: Ints,
+    groups: int,
+) -> Array:
+    _check(x, weight, transposed, groups)
+    windows, filters = _windows(x, weight.shape[2:], stride, padding, dilation), weight.shape[0]
+    result = Array.empty([*windows.shape[: x.ndim - 1], filters], x.dtype)
+    multiply_into(result, windows, weight.reshape([filters, weight.size // filters]).T, bias)
+    return _channels_first(result)
+
+
+@lowers("convolution_backward")
+def convolution_backward(
+    grad: Array,
+    x: Array,
+    weight: Array,
+    _bias_shape: Ints | None,
+    stride: Ints,
+    padding: Ints,
+    dilation: Ints,
+    transposed: bool,
+    _output_padding: Ints,
+    groups: int,
+    wanted: Sequence[bool],
+) -> tuple[Array | None, Array | None, Array | None]:
+    _check(x, weight, transposed, groups)
+    grad, filters = _channels_last(grad).contiguous(), weight.shape[0]
+    rows = grad.viewed_as([grad.size // filters, filters])
+    return (
+        _input_gradient(_channels_first(grad), x, weight, stride, padding, dilation) if wanted[0] else None,
+        _weight_gradient(rows, _windows(x, weight.shape[2:], stride, padding, dilation)) if wanted[1] else None,
+        rows.sum([0]) if wanted[2] else None,
+    )
+
+
+def _weight_gradient(grad: Array, windows: Array) -> Array:
+    half = windows.ndim // 2
+    result = Array.empty([*windows.shape[half:], grad.shape[1]], grad.dtype)
+    order = memory_order(windows.strides[half:])  # so that neighbouring rows read the same cache lines
+    multiply_into(result.permute([*order, half]), windows.permute([*(half + i for i in order), *range(half)]), grad)
+    return result.permute([half, *range(half)])
+
+
+class _Phase(NamedTuple):
+    """Along one side, the pixels `first::stride`. They all meet the weights `first_tap::stride`."""
+
+    first: int
+    pixels: int
+    first_tap: int
+    taps: int
+    position: int
+    """Of the window in which the first pixel meets the first tap. Each further tap lies one window back."""
+
+
+def _phases(length: int, kernel: int, stride: int, padding: int) -> list[_Phase]:
+    phases = []
+    for first in range(min(stride, length)):
+        position, tap = divmod(first + padding, stride)
+        phases.append(_Phase(first, len(range(first, length, stride)), tap, len(range(tap, kernel, stride)), position))
+    return phases
+
+
+def _input_gradient(grad: Array, x: Array, weight: Array, stride: Ints, padding: Ints, dilation: Ints) -> Array:
+    """For each phase of the stride, a convolution of `grad` with some of the weights, in reverse."""
+    stride, kernel = per_side(x, stride), weight.shape[2:]
+    if max(dilation) > 1 or any(k < s for k, s in zip(kernel, stride, strict=True)):
+        raise Unsupported("the gradient of a convolution that skips pixels")
+    sides = [*map(_phases, x.shape[2:], kernel, stride, per_side(x, padding))]
+    before = [max(0, *(each.taps - 1 - each.position for each in side)) for side in sides]
+    after = [
+        max(0, *(each.pixels + each.position - n for each in side))
+        for side, n in zip(sides, grad.shape[2:], strict=True)
+    ]
+    grad, weight = padded(grad, before, after), _channels_last(weight).contiguous()
+    (batch, filters), steps = grad.shape[:2], grad.strides[2:]
+
+    result = Array.empty(_channels_last(x).shape, x.dtype)
+    for phases in itertools.product(*sides):
+        out, taps, skip = result, weight, 0
+        for i, phase in enumerate(phases):
+            out = out.narrow(i + 1, phase.first, phase.pixels, stride[i])
+            taps = taps.narrow(i + 1, phase.first_tap, phase.taps, stride[i])
+            skip += (before[i] + phase.position) * steps[i]
+        shape = [batch, *out.shape[1:-1], filters, *taps.shape[1:-1]]
+        windows = grad.strided(shape, [grad.strides[0], *steps, grad.strides[1], *(-step for step in steps)], skip)
+        multiply_into(out, windows, taps.reshape([math.prod(taps.shape[:-1]), x.shape[1]]))
+    return _channels_first(result)
