@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from paceline.common import paths
 from paceline.version import __version__
 
 if TYPE_CHECKING:
@@ -89,14 +90,16 @@ _PACKAGES = (
 )
 
 
+paths.install()
+_submodule_or_sb3_name = paths.submodule_getter(__name__, paths.TOP_LEVEL)
+
+
 def __getattr__(name: str) -> Any:
     """Imports on first use, so that `paceline --help` doesn't wait for PyTorch."""
-    if name in _PACKAGES:
-        return importlib.import_module(f"paceline.{name}")
-    if name in __all__:
-        modules = (importlib.import_module(f"paceline.{package}") for package in _PACKAGES)
-        return next(vars(module)[name] for module in modules if name in vars(module))
-    raise AttributeError(f"module 'paceline' has no attribute {name!r}")
+    if name not in __all__ or name in _PACKAGES:
+        return _submodule_or_sb3_name(name)
+    modules = (importlib.import_module(f"paceline.{package}") for package in _PACKAGES)
+    return next(vars(module)[name] for module in modules if name in vars(module))
 
 
 def __dir__() -> list[str]:

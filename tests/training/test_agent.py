@@ -351,7 +351,7 @@ def test_observation_spaces_train_save_load_and_predict(cls, kind, tmp_path):
         (lambda: PPO("MlpPolicy", gym.make("CartPole-v1"), n_envs=2), SettingError, "id or a factory"),
         (lambda: PPO("CnnPolicy", "CartPole-v1"), SpaceError, "Use MlpPolicy"),
         (lambda: DQN("MlpPolicy", "Pendulum-v1"), SpaceError, "needs a Discrete. These can: A2C, DDPG"),
-        (lambda: SAC("MlpPolicy", Steady(spaces.Box(0, np.inf))), SpaceError, "bounded .* can: A2C, PPO, TRPO"),
+        (lambda: SAC("MlpPolicy", Steady(spaces.Box(0, np.inf))), SpaceError, "bounded .* can: A2C, .*PPO, TRPO"),
         (lambda: PPO("MlpPolicy", Sampled(spaces.Dict(a=spaces.Text(3)), UNIT)), SpaceError, r"observation\.a space"),
         (lambda: SAC("MlpPolicy", "Pendulum-v1", buffer_size=1e12), TooLargeError, r"needs [\d,]+ bytes .* available"),
         (lambda: setattr(PPO("MlpPolicy", "CartPole-v1"), "seed", 1), SettingError, "can't change"),

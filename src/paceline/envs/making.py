@@ -1,21 +1,26 @@
 """Whatever a user calls an environment, as one batch."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import gymnasium as gym
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 
+from paceline.envs import ids
 from paceline.envs.protocol import Envs
 from paceline.envs.serial import SerialEnvs
+from paceline.envs.vec.adapter import VecEnvs
+from paceline.envs.vec.base import VecEnv, is_vec_env
+from paceline.envs.vec.view import EnvsView
 from paceline.envs.vector import VectorEnvs
 from paceline.errors import EnvError, MissingExtraError, SettingError, suggest
 
-EnvLike = str | gym.Env | VectorEnv | Envs | Callable[[], Any] | Sequence[Any]
+EnvLike = str | gym.Env | VectorEnv | VecEnv | Envs | Callable[[], Any] | Sequence[Any]
 
 
 def make_envs(env: EnvLike, n_envs: int | None = None, **env_kwargs: Any) -> Envs:
-    """A batch from an id, a factory, an env, a list of those, or a Gymnasium vector env.
+    """A batch from an id, a factory, an env, a list of those, a Gymnasium vector env or a VecEnv.
 
     An id or a factory is made `n_envs` times, with `env_kwargs`.
     """
@@ -44,20 +49,36 @@ def _adapt(env: Any) -> Envs:
         return SerialEnvs(env.envs)
     if isinstance(env, VectorEnv):
         return VectorEnvs(env)
+    if is_vec_env(env):
+        return env.batch if isinstance(env, EnvsView) and env.is_plain else VecEnvs(env)
+    if any(cls.__module__ == "gym.core" for cls in type(env).__mro__):
+        raise EnvError("This env is written for the old gym. Port it to Gymnasium, or wrap it with the package shimmy.")
     parts = env if isinstance(env, list | tuple) else [env]
     envs = [make_one(part) if isinstance(part, str) or callable(part) else part for part in parts]
     if not envs or not all(isinstance(each, gym.Env) for each in envs):
         raise EnvError(
             f"{env!r:.100} is not an environment. Pass an id, a gymnasium.Env, a function that makes one, "
-            "or a gymnasium.vector.VectorEnv."
+            "a gymnasium.vector.VectorEnv or a VecEnv."
         )
     return SerialEnvs(envs)
+
+
+def make_drawable(env_id: str, kwargs: dict[str, Any] | None = None) -> Any:
+    """With the render_mode "rgb_array" if the env has it, as SB3 makes an env from its id."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*is not in the possible render_modes")
+        try:
+            return make_one(env_id, {"render_mode": "rgb_array"} | (kwargs or {}))
+        except (EnvError, UserWarning):
+            pass
+    return make_one(env_id, kwargs)
 
 
 def make_one(source: Any, kwargs: dict[str, Any] | None = None) -> Any:
     kwargs = kwargs or {}
     if not isinstance(source, str):
         return source(**kwargs)
+    ids.register(source)
     try:
         return gym.make(source, **kwargs)
     except gym.error.DependencyNotInstalled as error:

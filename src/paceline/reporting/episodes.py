@@ -1,9 +1,17 @@
 """Finished episodes: each one, and their running statistics."""
 
 import statistics
-from collections import deque
+from collections import Counter, deque
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from paceline.envs import Envs
+
+_MONITOR_ROUNDING = 1e-6
+_MAX_LIVES = 100
 
 
 class Episode(NamedTuple):
@@ -24,6 +32,31 @@ class Tally:
     steps: int = 0
     episodes: int = 0
     recent: deque[Episode] = field(default_factory=deque)
+    records: deque[Mapping[str, Any]] = field(default_factory=lambda: deque(maxlen=0))
+    """The recent episodes as a Monitor gives them, with any further keys."""
+    _lives_lost: Counter[int] = field(default_factory=Counter)
+
+    def add(self, counted: Episode, info: dict[str, Any], has_monitor: bool) -> Episode | None:
+        """Notes an ending. A Monitor's record outranks what was `counted` above it, where rewards may be shaped.
+
+        A termination that the Monitor didn't see is only a lost life, and gives None. After more of those than
+        any game has lives, it must be a wrapper above the Monitor that ends the episodes, and they count.
+        """
+        record = info.get("episode")
+        if isinstance(record, Mapping) and "r" in record and "l" in record:
+            self._lives_lost[counted.env_index] = 0
+            total, length = np.asarray(record["r"]).item(), np.asarray(record["l"]).item()
+            if length != counted.length or abs(total - counted.total_reward) > _MONITOR_ROUNDING:
+                counted = counted._replace(total_reward=float(total), length=int(length))
+        elif has_monitor and not counted.truncated and self._lives_lost[counted.env_index] < _MAX_LIVES:
+            self._lives_lost[counted.env_index] += 1
+            return None
+        else:
+            record = {"r": counted.total_reward, "l": counted.length}
+        self.episodes += 1
+        self.recent.append(counted)
+        self.records.append(record)
+        return counted
 
     def means(self) -> dict[str, float]:
         """Of the recent episodes, under SB3's names."""
@@ -34,3 +67,8 @@ class Tally:
             "success_rate": [episode.success for episode in recent if episode.success is not None],
         }
         return {name: statistics.fmean(values) for name, values in columns.items() if values}
+
+
+def is_monitored(envs: Envs) -> bool:
+    """Whether a Monitor, ours or SB3's, is among the envs' wrappers."""
+    return envs.method("get_episode_rewards") is not None

@@ -1,17 +1,26 @@
 """Named numbers, gathered and then written out as one row."""
 
 import contextlib
+import functools
+import glob
 import itertools
 import json
 import math
 import sys
+import tempfile
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, Protocol, Self
+from typing import Any, Protocol
+
+import numpy as np
 
 from paceline.archive import atomic_writer
+from paceline.envs.vec.base import is_a
 from paceline.errors import MissingExtraError
+from paceline.reporting.media import Media
 from paceline.reporting.tables import Table
+
+DEBUG, INFO, WARN, ERROR, DISABLED = 10, 20, 30, 40, 50
 
 
 class Output(Protocol):
@@ -21,21 +30,113 @@ class Output(Protocol):
 
 
 class Logger:
-    def __init__(self, outputs: Iterable[Output] = ()) -> None:
+    """Gathers values until `dump` writes them to every output as one row."""
+
+    def __init__(self, outputs: Iterable[Any] = (), folder: str | None = None) -> None:
+        """An output is an `Output`, or a `KVWriter` of ours or of SB3."""
         self.outputs = list(outputs)
-        self.name_to_value: dict[str, Any] = {}
+        self.name_to_value: dict[str, Any] = _ZeroIfMissing()
+        self.name_to_count: dict[str, int] = _ZeroIfMissing()
+        self.name_to_excluded: dict[str, tuple[str, ...]] = {}
+        self.level = INFO
+        self.last_outputs: list[Any] = []
+        """Those that the last `learn` added for itself. They get what is dumped until the next."""
+        self._folder = folder
+        self._written: set[str] = set()
 
-    def record(self, key: str, value: Any) -> None:
+    @property
+    def output_formats(self) -> list[Any]:
+        return self.outputs
+
+    @output_formats.setter
+    def output_formats(self, outputs: list[Any]) -> None:
+        self.outputs = outputs
+
+    @property
+    def dir(self) -> str:
+        """A logger that writes to no folder gets a temporary one when asked."""
+        self._folder = self._folder or tempfile.mkdtemp(prefix="paceline-")
+        return self._folder
+
+    @dir.setter
+    def dir(self, folder: str | None) -> None:
+        self._folder = folder
+
+    def get_dir(self) -> str:
+        return self.dir
+
+    def record(self, key: str, value: Any, exclude: str | Iterable[str] | None = None) -> None:
+        """`exclude` names formats that are not to get it: stdout, log, csv, json or tensorboard."""
         self.name_to_value[key] = value
+        self.name_to_excluded[key] = (exclude,) if isinstance(exclude, str) else tuple(exclude or ())
+        self._written.discard(key)
 
-    def dump(self, step: int = 0) -> None:
+    def record_mean(self, key: str, value: Any, exclude: str | Iterable[str] | None = None) -> None:
+        """The row gets the mean of all values since the last dump."""
+        if value is not None:
+            count = self.name_to_count[key] = self.name_to_count[key] + 1
+            mean = self.name_to_value[key] if count > 1 else 0.0
+            self.record(key, mean + (float(value) - mean) / count, exclude)
+
+    def dump(self, step: int = 0, keep: str | None = None) -> None:
+        """Keys that start with `keep` can still be read afterwards, but aren't written again."""
+        if (self.outputs or self.last_outputs) and self.level < DISABLED:
+            self._write({key: value for key, value in self.name_to_value.items() if key not in self._written}, step)
+        kept = {key: value for key, value in self.name_to_value.items() if key.startswith(keep)} if keep else {}
+        for each in (self.name_to_value, self.name_to_count, self.name_to_excluded):
+            each.clear()
+        self.name_to_value.update(kept)
+        self._written = set(kept)
+
+    def mark_as_written(self, prefix: str) -> None:
+        self._written.update(key for key in self.name_to_value if key.startswith(prefix))
+
+    def _write(self, values: dict[str, Any], step: int) -> None:
+        excluded = {key: self.name_to_excluded.get(key, ()) for key in values}
+        for output in (*self.outputs, *self.last_outputs) if values else ():
+            if is_a(output, "KVWriter"):
+                output.write(dict(values), excluded, step)
+            elif row := select(values, excluded, *getattr(output, "formats", ())):
+                output.write(row, step)
+
+    def log(self, *words: Any, level: int = INFO) -> None:
+        """A line of text, for the outputs that take one."""
+        for output in (*self.outputs, *self.last_outputs) if level >= self.level else ():
+            if hasattr(output, "write_sequence"):
+                output.write_sequence([str(word) for word in words])
+
+    debug = functools.partialmethod(log, level=DEBUG)
+    info = functools.partialmethod(log, level=INFO)
+    warn = functools.partialmethod(log, level=WARN)
+    error = functools.partialmethod(log, level=ERROR)
+
+    def set_level(self, level: int) -> None:
+        self.level = level
+
+    def close(self) -> None:
         for output in self.outputs:
-            output.write(self.name_to_value, step)
-        self.name_to_value = {}
+            output.close()
+
+
+class _ZeroIfMissing(dict[str, Any]):
+    def __missing__(self, key: str) -> int:
+        return 0
+
+
+def select(values: dict[str, Any], excluded: dict[str, Any], *formats: str) -> dict[str, Any]:
+    """What an output that answers to `formats` is to write. Only TensorBoard takes media."""
+    return {
+        key: value
+        for key, value in values.items()
+        if not any(name in formats for name in excluded.get(key) or ())
+        and ("tensorboard" in formats or not isinstance(value, Media))
+    }
 
 
 class ConsoleOutput:
     """A block of lines on standard output, one for each group of keys."""
+
+    formats = ("stdout", "log")
 
     def write(self, values: dict[str, Any], step: int) -> None:
         lines = [f"step {step:,}"]
@@ -43,6 +144,9 @@ class ConsoleOutput:
             cells = [f"{key.rpartition('/')[2]} {_short(values[key])}" for key in keys]
             lines.append(f"  {group + ':':9}{', '.join(cells)}")
         print("\n".join(lines), file=sys.stdout, flush=True)
+
+    def write_sequence(self, words: list[str]) -> None:
+        print(*words, flush=True)
 
     def close(self) -> None:
         pass
@@ -53,6 +157,8 @@ def _short(value: Any) -> str:
 
 
 class CsvOutput(Table):
+    formats = ("csv",)
+
     def __init__(self, path: str | Path, keep_rows: int | None = None) -> None:
         super().__init__(Path(path), keep_rows)
 
@@ -62,6 +168,8 @@ class CsvOutput(Table):
 
 class JsonLinesOutput:
     """One JSON object a row, with null for NaN. An existing file is continued, without any torn row."""
+
+    formats = ("json",)
 
     def __init__(self, path: str | Path, keep_rows: int | None = None) -> None:
         rows = read_json_lines(path)[:keep_rows] if Path(path).exists() else []
@@ -99,25 +207,39 @@ def read_json_lines(path: str | Path) -> list[dict[str, Any]]:
 
 
 class TensorBoardOutput:
+    formats = ("tensorboard",)
+
     def __init__(self, folder: str | Path, purge_after: int | None = None) -> None:
         """TensorBoard hides earlier events that come after the step `purge_after`."""
         try:
             from torch.utils.tensorboard import SummaryWriter
         except ImportError as error:
             raise MissingExtraError("Logging to TensorBoard", "tensorboard") from error
-        self._writer = SummaryWriter(str(folder), purge_step=None if purge_after is None else purge_after + 1)
-
-    @classmethod
-    def numbered(cls, root: str | Path, name: str, new_run: bool) -> Self:
-        """Writes to `root/name_N`, as SB3 does: a new N, or else the latest."""
-        parts = (folder.name.rpartition("_") for folder in Path(root).glob("*_*"))
-        latest = max((int(number) for stem, _, number in parts if stem == name and number.isdecimal()), default=0)
-        return cls(Path(root, f"{name}_{max(latest + new_run, 1)}"))
+        self.writer = SummaryWriter(str(folder), purge_step=None if purge_after is None else purge_after + 1)
 
     def write(self, values: dict[str, Any], step: int) -> None:
         for key, value in values.items():
-            (self._writer.add_text if isinstance(value, str) else self._writer.add_scalar)(key, value, step)
-        self._writer.flush()
+            if isinstance(value, Media):
+                value.add_to(self.writer, key, step)
+            elif isinstance(value, str):
+                self.writer.add_text(key, value, step)
+            elif (size := math.prod(np.shape(value))) > 1:
+                self.writer.add_histogram(key, np.asarray(value) if isinstance(value, list | tuple) else value, step)
+            elif size and (isinstance(value, int | float) or hasattr(value, "item")):
+                self.writer.add_scalar(key, value.item() if hasattr(value, "item") else value, step)
+        self.writer.flush()
 
     def close(self) -> None:
-        self._writer.close()
+        self.writer.close()
+
+
+def latest_run(root: str | Path, name: str) -> int:
+    """The highest N among the folders `root/name_N`, or 0."""
+    start = Path(root, f"{name}_")
+    numbers = (path.name.removeprefix(start.name) for path in start.parent.glob(f"{glob.escape(start.name)}*"))
+    return max((int(number) for number in numbers if number.isdecimal()), default=0)
+
+
+def run_folder_in(root: str | Path, name: str, is_new_run: bool) -> Path:
+    """`root/name_N`, as in SB3: with a new N, or else the latest."""
+    return Path(root, f"{name}_{max(latest_run(root, name) + is_new_run, 1)}")

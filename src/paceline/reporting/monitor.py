@@ -62,6 +62,10 @@ class Monitor(gym.Wrapper):
                 self._table.append(row)
         return observation, reward, terminated, truncated, info
 
+    def get_episode_rewards(self) -> list[float]:
+        """Of the episodes in the `history`."""
+        return [episode["r"] for episode in self.episodes]
+
     def close(self) -> None:
         if self._table is not None:
             self._table.close()

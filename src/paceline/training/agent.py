@@ -4,28 +4,34 @@ import contextlib
 import math
 import warnings
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 
 from paceline import archive, engine
-from paceline.envs import EnvLike, Envs, make_envs
+from paceline.envs import EnvLike, Envs
+from paceline.envs.image_layout import in_layout
+from paceline.envs.vec.base import normalizer_of
 from paceline.errors import SettingError
 from paceline.reporting.episodes import Tally
-from paceline.reporting.logger import ConsoleOutput, Logger, Output, TensorBoardOutput
+from paceline.reporting.formats import TensorBoardOutputFormat
+from paceline.reporting.logger import ConsoleOutput, Logger, run_folder_in
+from paceline.reporting.system import get_system_info
 from paceline.spaces import Tree, require_same
 from paceline.training import continuation, model_file
 from paceline.training.actors import StatisticsTracker
-from paceline.training.callbacks import Callback, as_callbacks
+from paceline.training.callbacks import as_callbacks
 from paceline.training.evaluator import Evaluator
 from paceline.training.kinds import MAX_ENVS, NONE, Either, Whole
-from paceline.training.learner import Learner, seed_globally
+from paceline.training.learner import seed_globally
 from paceline.training.loop import Budget, Loop, RolloutProgress
 from paceline.training.progress import Progress
 from paceline.training.run_folder import RunFolder
 from paceline.training.sampler import Sampler
+from paceline.training.sb3_callbacks import adapted
+from paceline.training.sb3_surface import Sb3Surface, batch_of, for_inference, in_our_terms, stood_for
 from paceline.training.settings import convert, describe
 
 Hook = Callable[..., bool] | None
@@ -46,12 +52,12 @@ class _ClassMethodOnly(classmethod):
         return method if instance is None else warn_and_load
 
 
-class Agent(Learner):
+class Agent(Sb3Surface):
     """The base of every algorithm. Each setting is a keyword argument here, and an attribute afterwards.
 
     Args:
         policy: "MlpPolicy", "MultiInputPolicy", "CnnPolicy", or a subclass of the algorithm's policy.
-        env: An id, a Gymnasium env, a function that makes one, or a Gymnasium vector env.
+        env: An id, a Gymnasium env, a function that makes one, a Gymnasium vector env or a VecEnv.
         n_envs: How many envs to make from an id or a function.
     """
 
@@ -63,19 +69,22 @@ class Agent(Learner):
         if len(learning_rate) + ("learning_rate" in settings) > 1:
             raise TypeError(f"{type(self).__name__} takes only policy, env and learning_rate by position.")
         settings.update(zip(["learning_rate"], learning_rate, strict=False))
-        checked = self.Settings.create(type(self).__name__, settings)
+        checked = self.Settings.create(type(self).__name__, in_our_terms(settings))
         entropy = seed_globally(checked.seed)
-        envs = make_envs(env, convert("n_envs", n_envs, Either(NONE, Whole(1, MAX_ENVS))))
-        self._assemble(policy, envs.observation_space, envs.action_space, checked, entropy, envs.num_envs)
+        envs = batch_of(env, convert("n_envs", n_envs, Either(NONE, Whole(1, MAX_ENVS))))
+        spaces = envs.observation_space, envs.action_space
+        self._assemble(stood_for(policy), *spaces, checked, entropy, envs.num_envs)
         self.set_env(envs)
+        if checked.seed is not None:
+            self._seed_env(checked.seed)
 
     def _assemble(
         self, policy: Any, observation_space: Any, action_space: Any, settings: Any, entropy: int, n_envs: int
     ) -> None:
         self.n_envs = n_envs
-        self.tally = Tally(recent=deque(maxlen=settings.stats_window_size))
+        self.tally = Tally(0, 0, *(deque(maxlen=settings.stats_window_size) for _ in range(2)))
         self.budget = Budget()
-        self.logger = Logger()
+        self.logger, self._custom_logger = Logger(), False
         self.stop_reason: str | None = None
         self.evaluations: list[dict[str, Any]] = []
         """A row for each variant in each evaluation during training."""
@@ -87,12 +96,13 @@ class Agent(Learner):
         self._under_way: RolloutProgress | None = None
         self._saved_position: dict[str, Any] | None = None
         self._sampler: Sampler | None = None
+        self._vec_env = None
         self._env_recipe: dict[str, Any] | None = None
         self._build(policy, observation_space, action_space, settings, entropy)
         self.sync()
 
     def __repr__(self) -> str:
-        env = self.env.name if self.env else "no env"
+        env = self.envs.name if self.envs else "no env"
         policy = self.policy_name
         settings = describe({"n_envs": self.n_envs} | self.settings.changed())
         weights = sum(each.numel() for each in self.policy.parameters() if each.requires_grad)
@@ -103,6 +113,14 @@ class Agent(Learner):
     @property
     def num_timesteps(self) -> int:
         return self.tally.steps
+
+    @num_timesteps.setter
+    def num_timesteps(self, steps: int) -> None:
+        """The counts go on from there, with a new rollout."""
+        if self.loop is not None:
+            raise SettingError("num_timesteps can't be assigned during learn.")
+        self.tally.steps = convert("num_timesteps", steps, Whole(0))
+        self._under_way = self._saved_position = None
 
     @property
     def seconds(self) -> float:
@@ -127,16 +145,16 @@ class Agent(Learner):
     def envs(self) -> Envs | None:
         return self._sampler.envs if self._sampler else None
 
-    @property
-    def env(self) -> Envs | None:
-        return self.envs
-
-    def get_env(self) -> Envs | None:
-        return self.env
-
-    def set_env(self, env: EnvLike) -> None:
+    def set_env(self, env: EnvLike, force_reset: bool = True) -> None:
         """Trains on other envs from now on. They need the same spaces, and may be more or fewer."""
-        envs = make_envs(env, self.n_envs if isinstance(env, str) else None)
+        if not force_reset and self._sampler:
+            if env is self.get_env():
+                return
+            raise SettingError("Other envs always start with a reset. Leave out force_reset=False.")
+        given = batch_of(env, self.n_envs if isinstance(env, str) else None)
+        envs = in_layout(given, self.observation_space)
+        if self.policy.normalizer.is_active:
+            _refuse_double_normalization(self.policy.normalizer, normalizer_of(getattr(given, "venv", None)))
         require_same("env's observation", envs.observation_space, self.observation_space)
         require_same("env's action", envs.action_space, self.action_space)
         self.meet(envs)
@@ -151,7 +169,7 @@ class Agent(Learner):
                 self.policy.normalizer, self.now.gamma, envs, sampler.live, self.is_eager
             )
         self.n_envs, self._sampler, self._env_recipe, self._under_way = envs.num_envs, sampler, envs.recipe, None
-        self._adopted = None
+        self._adopted, self._vec_env = None, given
         self.sync()
 
     def sync(self) -> None:
@@ -165,7 +183,7 @@ class Agent(Learner):
     def learn(
         self,
         total_timesteps: float | None = None,
-        callback: Callback | Sequence[Callback] | None = None,
+        callback: Any = None,
         log_interval: int | Literal["default"] | None = "default",
         tb_log_name: str | None = None,
         reset_num_timesteps: bool = True,
@@ -184,12 +202,16 @@ class Agent(Learner):
         schedules and open episodes go on from where they are, and the budget is additional; without
         a budget, the last one is finished. `eval_env` adds an `Evaluator`, and `out` a `RunFolder`.
         """
+        model_file.require_schedules(self)
         budget = self._budget_for(total_timesteps, total_episodes, reset_num_timesteps)
         log_interval = self.default_log_interval if log_interval == "default" else log_interval
         interval = convert("log_interval", log_interval, Either(NONE, Whole(1)))
         if (eval_env is None and (eval_freq, n_eval_episodes) != (10_000, 10)) or (out is None and checkpoint_freq):
             raise SettingError("eval_freq and n_eval_episodes need eval_env, and checkpoint_freq needs out.")
-        callbacks = as_callbacks(callback) + ([Progress()] if progress_bar else [])
+        name = tb_log_name or type(self).__name__
+        arguments = {"log_interval": interval, "tb_log_name": name, "reset_num_timesteps": reset_num_timesteps}
+        callbacks = adapted(as_callbacks(callback), arguments | {"progress_bar": progress_bar, "callback": callback})
+        callbacks += [Progress()] if progress_bar else []
         callbacks += [] if eval_env is None else [Evaluator(eval_env, eval_freq, n_eval_episodes)]
         callbacks += [] if out is None else [RunFolder(out, checkpoint_freq)]
         callbacks.sort(key=lambda each: isinstance(each, RunFolder))  # a checkpoint holds what the others did
@@ -202,22 +224,30 @@ class Agent(Learner):
         else:
             self.carry_on()
         self.budget, self.stop_reason = budget, None
-        with contextlib.ExitStack() as stack:
-            outputs: list[Output] = [ConsoleOutput()] if self.settings.verbose else []
-            if (root := self.settings.tensorboard_log) is not None:
-                outputs.append(
-                    TensorBoardOutput.numbered(root, tb_log_name or type(self).__name__, reset_num_timesteps)
-                )
-            for output in outputs:
-                self.logger.outputs.append(output)
-                stack.callback(output.close)
-                stack.callback(self.logger.outputs.remove, output)
+        with self._logging(name, reset_num_timesteps):
             self.loop = Loop(self, callbacks, interval)
             try:
                 self.loop.run()
             finally:
                 self._earlier_seconds, self.loop = self.seconds, None
         return self
+
+    @contextlib.contextmanager
+    def _logging(self, name: str, is_new_run: bool) -> Iterator[None]:
+        """Adds the outputs that `verbose` and `tensorboard_log` ask for."""
+        logger, outputs = self.logger, list[Any]()
+        if self.settings.verbose and not self._custom_logger:
+            outputs.append(ConsoleOutput())
+        if (root := self.settings.tensorboard_log) is not None:
+            outputs.append(TensorBoardOutputFormat(folder := run_folder_in(root, name, is_new_run)))
+            logger.dir = logger.dir if self._custom_logger else str(folder)
+        logger.outputs, logger.last_outputs = logger.outputs + outputs, []
+        try:
+            yield
+        finally:
+            logger.outputs, logger.last_outputs = [each for each in logger.outputs if each not in outputs], outputs
+            for output in outputs:
+                output.close()
 
     def _budget_for(self, steps: Any, episodes: Any, from_zero: bool) -> Budget:
         if steps is None and episodes is None:
@@ -255,8 +285,15 @@ class Agent(Learner):
         acting = [sampler.act, sampler.tracker and sampler.tracker.track] if sampler else []
         return [each for each in (*acting, *self._captured.values()) if isinstance(each, engine.Captured)]
 
-    def save(self, path: archive.File) -> None:
+    def save(
+        self, path: archive.File, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None
+    ) -> None:
         """Writes all but the replay. A path without a suffix gets `.zip`."""
+        if include or set(exclude or ()) & self.settings.kinds().keys() - {"tensorboard_log"}:
+            raise SettingError(
+                "A model file always has the same parts, so save can neither include more nor exclude a setting. "
+                "Use save_replay_buffer for the replay, and the arguments of load to replace settings."
+            )
         archive.write(path, "model", model_file.describe(self))
 
     @_ClassMethodOnly
@@ -266,13 +303,23 @@ class Agent(Learner):
         env: EnvLike | None = None,
         device: str = "auto",
         custom_objects: dict[str, Any] | None = None,
+        print_system_info: bool = False,
+        force_reset: bool | None = None,
         **overrides: Any,
     ) -> Any:
-        """A saved agent. `custom_objects` and `overrides` both replace saved settings."""
+        """A saved agent. `custom_objects` and `overrides` both replace saved settings.
+
+        With `force_reset`, training goes on with new episodes and a new rollout, not from where it was saved.
+        """
+        if print_system_info:
+            get_system_info()
+        overrides = for_inference(in_our_terms({"device": device, **(custom_objects or {}), **overrides}))
         with archive.reading(path, "model", "checkpoint") as content:
-            agent = model_file.build(cls, path, content, {"device": device, **(custom_objects or {}), **overrides})
+            agent = model_file.build(cls, path, content, overrides)
             if "replay" in content:
                 agent.replay_buffer.restore_from(content["replay"])
+        if force_reset:
+            agent._saved_position = None
         if env is not None:
             agent.set_env(env)
         return agent
@@ -283,6 +330,7 @@ class Agent(Learner):
         """Counts from zero again, with new episodes."""
         self.tally.steps = self.tally.episodes = 0
         self.tally.recent.clear()
+        self.tally.records.clear()
         self.evaluations, self._earlier_seconds = [], 0.0
         self._under_way = self._saved_position = self.last_run = self.best_model = None
         self.sampler.reset()
@@ -332,3 +380,8 @@ class Agent(Learner):
     def train_statistics(self) -> dict[str, float]:
         rate = next(iter(self.optimizers.values())).param_groups[0]["lr"]
         return {"n_updates": self.n_updates, "learning_rate": rate, **self.metrics.drain()}
+
+
+def _refuse_double_normalization(own: Any, wrapper: Any) -> None:
+    if wrapper is not None and ((wrapper.norm_obs and len(own.observations)) or (wrapper.norm_reward and own.returns)):
+        raise SettingError("This agent normalises by itself, so VecNormalize would do it twice. Leave out one of them.")

@@ -1,5 +1,6 @@
 """Hooks into the training loop."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
@@ -29,6 +30,9 @@ class Callback:
 
     def on_step(self, agent: Any, step: Transition) -> None: ...
 
+    def _on_uncopied_step(self, agent: Any) -> None:
+        """For one that reads the sampler's own arrays, and only some."""
+
     def on_episode_end(self, agent: Any, episode: Episode) -> None: ...
 
     def on_rollout_end(self, agent: Any) -> None: ...
@@ -51,12 +55,28 @@ class Callback:
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
 
-def as_callbacks(callback: Callback | Sequence[Callback] | None) -> list[Callback]:
+def is_sb3_callback(value: Any) -> bool:
+    return not isinstance(value, type) and hasattr(value, "init_callback") and hasattr(value, "on_step")
+
+
+def as_callbacks(callback: Any) -> list[Any]:
+    """Each is a `Callback`, has the interface of SB3's, or is a function of locals and globals."""
     callbacks = [] if callback is None else list(callback) if isinstance(callback, Sequence) else [callback]
     for each in callbacks:
-        if not isinstance(each, Callback):
-            raise SettingError(f"A callback must be an instance of a subclass of paceline.Callback, not {each!r}.")
+        if not (isinstance(each, Callback) or is_sb3_callback(each) or _takes_two(each)):
+            raise SettingError(
+                "A callback must be an instance of a subclass of paceline.Callback or of BaseCallback, "
+                f"or a function of locals and globals, not {each!r}."
+            )
     return callbacks
+
+
+def _takes_two(function: Any) -> bool:
+    try:
+        inspect.signature(function).bind(None, None)
+    except (TypeError, ValueError):
+        return False
+    return not (isinstance(function, type) or inspect.isbuiltin(function))
 
 
 def hook(name: str, callbacks: list[Callback], agent: Any) -> Callable[..., None] | None:

@@ -7,12 +7,13 @@ import torch
 
 from paceline import archive
 from paceline.envs import generators
+from paceline.envs.vec.adapter import VecEnvs
 from paceline.training.loop import RolloutProgress
 
 
 def describe(agent: Any) -> dict[str, Any] | None:
     """A loaded agent that hasn't trained yet is still where it was saved."""
-    if agent._saved_position is not None or agent.env is None:
+    if agent._saved_position is not None or agent.envs is None:
         return agent._saved_position
     return {
         "n_envs": agent.n_envs,
@@ -32,7 +33,8 @@ def restore(agent: Any, position: dict[str, Any]) -> None:
             agent._under_way = RolloutProgress(**position["rollout"])
             agent.refresh(agent._under_way.progress_remaining)
         agent.take_position(position["family"])
-    if lost := agent.sampler.load_state_dict(position["sampler"]):
+    lost = agent.sampler.load_state_dict(position["sampler"])
+    if lost and not isinstance(agent.envs, VecEnvs):  # there new episodes are what SB3's scripts expect
         warnings.warn(
             f"The open episodes of {len(lost)} of {agent.n_envs} envs couldn't be repeated from seeds and actions, "
             "so they were cut. Training goes on soundly, but not bit for bit as an unbroken run would.",

@@ -16,6 +16,9 @@ from paceline.training.interrupts import deferred_signals
 if TYPE_CHECKING:
     from paceline.training.agent import Agent
 
+_TRAIN = "train/"
+"""These values stay readable after they are written, as in SB3, which logs before its update."""
+
 
 @dataclass(frozen=True)
 class Budget:
@@ -45,13 +48,17 @@ class Loop:
     def __init__(self, agent: "Agent", callbacks: list[Callback], log_interval: int | None) -> None:
         self._agent, self.callbacks, self.log_interval = agent, callbacks, log_interval
         self._on_step = hook("on_step", callbacks, agent)
+        self._on_uncopied_step = hook("_on_uncopied_step", callbacks, agent)
         self._on_episode_end = hook("on_episode_end", callbacks, agent)
-        self._iterations = 0
+        self.iterations = 0
         self._start_time, self._start_step = time.perf_counter(), agent.num_timesteps
         self._logged_step = agent.num_timesteps
         self._due = {each: self._next_multiple(each.interval) for each in callbacks if each.interval}
         self.is_sound = True
         """False while an update is under way, and if an exception cut one short."""
+        self.in_step = self.has_finished = self._skips_update = False
+        self.ending = contextlib.ExitStack()
+        """Closed when training ends, however that is."""
 
     @property
     def seconds(self) -> float:
@@ -59,15 +66,21 @@ class Loop:
 
     def run(self) -> None:
         agent = self._agent
-        with deferred_signals(lambda: agent.stop("a signal")), contextlib.ExitStack() as ending:
+        with deferred_signals(lambda: agent.stop("a signal")), self.ending:
             started: list[Callback] = []
-            ending.callback(self._end, started)
+            self.ending.callback(self._end, started)
             for callback in self.callbacks:
                 callback.on_training_start(agent)
                 started.append(callback)
             agent.sampler.on_episode_start = hook("on_episode_start", self.callbacks, agent)
             with engine.steady():
                 self._iterate()
+            self.has_finished = True
+
+    def stop_at_once(self) -> None:
+        """Like `Agent.stop`, but an update that this step makes due waits for the next `learn`."""
+        self._skips_update = True
+        self._agent.stop()
 
     def _end(self, started: list[Callback]) -> None:
         agent = self._agent
@@ -76,13 +89,16 @@ class Loop:
             for callback in reversed(started):
                 stack.callback(callback.on_training_end, agent)
             if self.log_interval and agent.num_timesteps != self._logged_step:
-                self._log()
+                self.log()
+            if agent.n_updates and self.has_finished:  # for whoever reads the logger afterwards
+                self.record_training()
+                agent.logger.mark_as_written(_TRAIN)
 
     def _iterate(self) -> None:
         agent, tally, budget, sampler = self._agent, self._agent.tally, self._agent.budget, self._agent.sampler
         names = "on_rollout_start", "on_rollout_end", "on_update_end"
         rollout_start, rollout_end, update_end = (hook(name, self.callbacks, agent) for name in names)
-        on_step = self._after_step if self._on_step else None
+        on_step = self._after_step if self._on_step or self._on_uncopied_step else None
         on_episodes = self._after_step if self._on_episode_end or budget.episodes < math.inf else None
         logged = agent.log_count(0) // (self.log_interval or 1)
         sampler.pause_at = next_due = min(self._due.values(), default=math.inf)
@@ -95,18 +111,18 @@ class Loop:
                 if rollout_start:
                     rollout_start()
                 agent.start_rollout()
-            if agent.collect(on_step, on_episodes):
+            if agent.collect(on_step, on_episodes) and not self._skips_update:
                 if rollout_end:
                     rollout_end()
                 self.is_sound = False
                 agent.finish_rollout()
                 self.is_sound = True
-                self._iterations += 1
+                self.iterations += 1
                 if update_end:
                     update_end()
-                if self.log_interval and (count := agent.log_count(self._iterations) // self.log_interval) != logged:
+                if self.log_interval and (count := agent.log_count(self.iterations) // self.log_interval) != logged:
                     logged = count
-                    self._log()
+                    self.log()
             if tally.steps >= next_due:
                 self._fire_intervals()
                 sampler.pause_at = next_due = min(self._due.values())
@@ -115,6 +131,10 @@ class Loop:
         agent = self._agent
         if self._on_step and len(step := agent.sampler.last_step()):
             self._on_step(step)
+        if self._on_uncopied_step:
+            self.in_step = True
+            self._on_uncopied_step()
+            self.in_step = False
         if self._on_episode_end:
             for episode in finished:
                 self._on_episode_end(episode)
@@ -135,12 +155,19 @@ class Loop:
         for callback in self.callbacks:
             callback.on_evaluation(self._agent, results)
         self._agent.logger.record("time/total_timesteps", self._agent.num_timesteps)
-        self._agent.logger.dump(self._agent.num_timesteps)
+        self._agent.logger.dump(self._agent.num_timesteps, keep=_TRAIN)
 
-    def _log(self) -> None:
+    def record_training(self) -> None:
+        """The means over the updates since this was last done."""
+        for key, value in self._agent.train_statistics().items():
+            self._agent.logger.record(_TRAIN + key, value)
+
+    def log(self) -> None:
         agent, logger, sampler = self._agent, self._agent.logger, self._agent.sampler
         self._logged_step = agent.num_timesteps
         if not logger.outputs:
+            if logger.name_to_value:
+                logger.dump(keep=_TRAIN)
             return
         infos = defaultdict(list)
         while sampler.info_records:
@@ -150,16 +177,16 @@ class Loop:
             "time": {
                 "total_timesteps": agent.num_timesteps,
                 "episodes": agent.tally.episodes,
-                "iterations": self._iterations,
+                "iterations": self.iterations,
                 "time_elapsed": round(agent.seconds, 3),
                 "fps": round((agent.num_timesteps - self._start_step) / self.seconds),
                 "sampling_fps": round(sampler.steps_per_second),
             },
             "rollout": agent.tally.means() | agent.rollout_statistics(),
-            "train": agent.train_statistics(),
             "info": {key: statistics.fmean(values) for key, values in infos.items()},
         }
         for group, values in groups.items():
             for key, value in values.items():
                 logger.record(f"{group}/{key}", value)
-        logger.dump(agent.num_timesteps)
+        self.record_training()
+        logger.dump(agent.num_timesteps, keep=_TRAIN)

@@ -1,0 +1,90 @@
+"""VecEnvs from an id or a function."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium as gym
+
+from paceline.common.atari_wrappers import AtariWrapper
+from paceline.envs.making import make_drawable
+from paceline.envs.vec.batches import DummyVecEnv
+from paceline.envs.vec.view import wrappers_of
+from paceline.errors import EnvError, SettingError
+from paceline.reporting.sb3_monitor import Monitor
+
+Arguments = dict[str, Any] | None
+
+
+def unwrap_wrapper(env: gym.Env, wrapper_class: type) -> Any:
+    return next((each for each in wrappers_of(env) if isinstance(each, wrapper_class)), None)
+
+
+def is_wrapped(env: gym.Env, wrapper_class: type) -> bool:
+    return unwrap_wrapper(env, wrapper_class) is not None
+
+
+@dataclasses.dataclass
+class _Maker:
+    source: str | Callable[..., gym.Env]
+    env_kwargs: dict[str, Any]
+    monitor_dir: str | os.PathLike[str] | None
+    monitor_kwargs: dict[str, Any]
+    wrap: Callable[[gym.Env], gym.Env] | None
+
+    def make(self, rank: int, seed: int | None) -> gym.Env:
+        source, folder = self.source, self.monitor_dir
+        env = make_drawable(source, self.env_kwargs) if isinstance(source, str) else source(**self.env_kwargs)
+        env = Monitor(
+            env, None if folder is None else os.path.join(folder, f"{rank}.{Monitor.EXT}"), **self.monitor_kwargs
+        )
+        if seed is not None:
+            env.action_space.seed(seed + (rank << 32))
+        return self.wrap(env) if self.wrap else env
+
+
+def make_vec_env(
+    env_id: str | Callable[..., gym.Env],
+    n_envs: int = 1,
+    seed: int | None = None,
+    start_index: int = 0,
+    monitor_dir: str | os.PathLike[str] | None = None,
+    wrapper_class: Callable[..., gym.Env] | None = None,
+    env_kwargs: Arguments = None,
+    vec_env_cls: Any = None,
+    vec_env_kwargs: Arguments = None,
+    monitor_kwargs: Arguments = None,
+    wrapper_kwargs: Arguments = None,
+) -> Any:
+    """Each env is in a Monitor, then in `wrapper_class`. Monitor files are numbered from `start_index`."""
+    if not (isinstance(env_id, str) or callable(env_id)):
+        raise EnvError(f"make_vec_env needs an id, or a class or function that makes an env, not {env_id!r:.100}.")
+    if n_envs < 1:
+        raise SettingError(f"n_envs must be at least 1, not {n_envs}.")
+    if wrapper_kwargs and wrapper_class is None:
+        raise SettingError("wrapper_kwargs needs a wrapper_class.")
+    wrap = wrapper_class and functools.partial(wrapper_class, **wrapper_kwargs or {})
+    maker = _Maker(env_id, env_kwargs or {}, monitor_dir, monitor_kwargs or {}, wrap)
+    factories = [functools.partial(maker.make, start_index + i, seed) for i in range(n_envs)]
+    vec_env = (vec_env_cls or DummyVecEnv)(factories, **vec_env_kwargs or {})
+    vec_env.seed(seed)
+    return vec_env
+
+
+def make_atari_env(
+    env_id: str | Callable[..., gym.Env],
+    n_envs: int = 1,
+    seed: int | None = None,
+    start_index: int = 0,
+    monitor_dir: str | os.PathLike[str] | None = None,
+    wrapper_kwargs: Arguments = None,
+    env_kwargs: Arguments = None,
+    vec_env_cls: Any = None,
+    vec_env_kwargs: Arguments = None,
+    monitor_kwargs: Arguments = None,
+) -> Any:
+    """`make_vec_env` with an `AtariWrapper`."""
+    others = env_kwargs, vec_env_cls, vec_env_kwargs, monitor_kwargs, wrapper_kwargs
+    return make_vec_env(env_id, n_envs, seed, start_index, monitor_dir, AtariWrapper, *others)

@@ -1,0 +1,145 @@
+"""`evaluate_policy`, over our sampler."""
+
+import contextlib
+import warnings
+from collections import Counter
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from paceline import engine
+from paceline.envs import Envs, make_envs
+from paceline.envs.vec.base import is_a, is_vec_env
+from paceline.envs.vec.view import infos_of, wrappers_of
+from paceline.errors import SettingError
+from paceline.policies import Policy
+from paceline.reporting.episodes import is_monitored
+from paceline.spaces import map_tree
+from paceline.training import Agent, Evaluation, Sampler
+from paceline.training.evaluation import _play as play_episodes
+from paceline.training.kinds import Whole
+from paceline.training.settings import convert
+
+StepCallback = Callable[[dict[str, Any], dict[str, Any]], Any]
+_SHAPING = ("RewardWrapper", "NormalizeReward", "EpisodicLifeEnv")
+
+
+def evaluate_policy(
+    model: Any,
+    env: Any,
+    n_eval_episodes: int = 10,
+    deterministic: bool = True,
+    render: bool = False,
+    callback: StepCallback | None = None,
+    reward_threshold: float | None = None,
+    return_episode_rewards: bool = False,
+    warn: bool = True,
+    use_masking: bool | None = None,
+    *,
+    max_episode_steps: int = 100_000,
+) -> Any:
+    """The mean and standard deviation of the returns, or with `return_episode_rewards` the returns and lengths.
+
+    Args:
+        model: Anything with SB3's `predict`.
+        callback: Gets locals and globals for each env after each step.
+        warn: Whether to warn of a wrapper that changes rewards with no Monitor below it.
+        use_masking: By default, masks apply if the model learned under them.
+    """
+    options = {"render": render, "warn": warn, "use_masking": use_masking, "max_episode_steps": max_episode_steps}
+    result = play(model, env, n_eval_episodes, deterministic, callback, **options)  # type: ignore[arg-type]
+    if reward_threshold is not None and not result.mean_return > reward_threshold:
+        raise AssertionError(f"Mean reward below threshold: {result.mean_return:.2f} <= {reward_threshold:.2f}")
+    if return_episode_rewards:
+        return result.returns.tolist(), [episode.length for episode in result.episodes]
+    return result.returns.mean(), result.returns.std()
+
+
+def play(
+    model: Any,
+    env: Any,
+    episodes: int,
+    deterministic: bool,
+    callback: StepCallback | None = None,
+    *,
+    render: bool | None,
+    warn: bool | None,
+    use_masking: bool | None,
+    max_episode_steps: int = 100_000,
+) -> Evaluation:
+    """Acts through the model's `predict`, so that an override counts and its tape is made only once."""
+    if not hasattr(model, "predict"):
+        raise SettingError(f"evaluate_policy needs a model or a policy, with a method predict, not {model!r:.100}.")
+    episodes = convert("n_eval_episodes", episodes, Whole(1))
+    max_episode_steps = convert("max_episode_steps", max_episode_steps, Whole(1))
+    if use_masking is None:
+        use_masking = bool(getattr(getattr(model, "policy", model), "use_masking", False))
+    envs = make_envs(env)
+    if warn and not is_monitored(envs):
+        _warn_of_shaping(envs)
+    sampler = Sampler(
+        envs, SimpleNamespace(predict=model.predict), deterministic=deterministic, use_masking=use_masking
+    )
+    draw = (env.render if is_vec_env(env) else envs.method("render")) if render else None
+    watcher = callback and _Watcher(sampler, callback, episodes, {"model": model, "env": env})
+
+    def after_step() -> None:
+        for each in filter(None, (watcher, draw)):
+            each()
+
+    with contextlib.ExitStack() as stack:
+        if isinstance(env, str) or callable(env):  # made here
+            stack.callback(envs.close)
+        if isinstance(model, Agent) and model.envs and _objects(model.envs) & _objects(envs):
+            stack.callback(model.sampler.reset)  # its open episodes are gone
+        if callback is None and getattr(model.predict, "__func__", None) in (Agent.predict, Policy.predict):
+            stack.enter_context(engine.steady())
+        result = Evaluation(
+            play_episodes(sampler, episodes, max_episode_steps, after_step if watcher or draw else None)
+        )
+    if result.capped:
+        warnings.warn(
+            f"{result.capped} of the {episodes} episodes were ended at {max_episode_steps:,} steps. Give the env a "
+            "TimeLimit, or pass a higher max_episode_steps to evaluate_policy.",
+            stacklevel=3,
+        )
+    return result
+
+
+class _Watcher:
+    """Shows a callback each env that still owes episodes."""
+
+    def __init__(self, sampler: Sampler, callback: StepCallback, episodes: int, lasting: dict[str, Any]) -> None:
+        self._sampler, self._callback, self._lasting = sampler, callback, lasting
+        self._owed = Counter(i % sampler.envs.num_envs for i in range(episodes))
+
+    def __call__(self) -> None:
+        envs, live, finished = self._sampler.envs, self._sampler.live, self._sampler.episodes
+        arrays = {"observations": live.observation, "new_observations": envs.observation, "actions": live.action}
+        arrays |= {"rewards": live.reward, "dones": envs.terminated | envs.truncated}
+        step = self._lasting | map_tree(np.copy, arrays) | {"infos": infos_of(envs)}
+        for i in sorted(+self._owed):
+            own = {"i": i, "reward": step["rewards"][i], "done": step["dones"][i], "info": step["infos"][i]}
+            self._callback(step | own, {})
+        self._owed.subtract(episode.env_index for episode in finished)
+        finished.clear()
+
+
+def _objects(envs: Envs) -> set[int]:
+    """The identities of what a batch steps in the end."""
+    while inner := getattr(envs, "_inner", None):
+        envs = inner
+    return {id(getattr(env, "unwrapped", env)) for env in getattr(envs, "envs", [envs])}
+
+
+def _warn_of_shaping(envs: Envs) -> None:
+    wrappers = list(wrappers_of(getattr(envs, "envs", [None])[0]))
+    shaping = next((each for each in wrappers if is_a(each, *_SHAPING)), None)
+    if shaping is not None and not any(isinstance(each, gym.wrappers.RecordEpisodeStatistics) for each in wrappers):
+        warnings.warn(
+            f"These returns are as {type(shaping).__name__} changed them. For the env's own, put a Monitor below it.",
+            stacklevel=4,
+        )

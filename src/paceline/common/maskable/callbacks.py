@@ -1,0 +1,13 @@
+"""Evaluation under masks."""
+
+from typing import Any
+
+from paceline.common.callbacks import EvalCallback
+
+
+class MaskableEvalCallback(EvalCallback):
+    """An `EvalCallback` whose masks can be turned off."""
+
+    def __init__(self, *args: Any, use_masking: bool = True, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.use_masking = use_masking

@@ -1,0 +1,151 @@
+"""SB3's import paths that only re-export. They are a table here, not files, and importing one imports little else."""
+
+import importlib
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+_Names = dict[str, str]
+"""Where each name of a module comes from, as "module:name" within Paceline."""
+
+
+def _from(module: str, names: str = "", **renamed: str) -> _Names:
+    return {name: f"{module}:{own}" for name, own in ({name: name for name in names.split()} | renamed).items()}
+
+
+def _missing(names: str) -> _Names:
+    return _from("common.unsupported", names)
+
+
+def _policies(mlp: str, cnn: str, multi_input: str, memory: str = "") -> _Names:
+    kinds = {"Mlp": mlp, "Cnn": cnn, "MultiInput": multi_input}
+    return _from("common.policies", **{f"{kind}{memory}Policy": name for kind, name in kinds.items()})
+
+
+def _off_policy(family: str, **networks: str) -> _Names:
+    names = _policies(f"{family}Policy", f"{family}CnnPolicy", f"{family}MultiInputPolicy")
+    return names | _from("common.policies", f"{family}Policy", **networks)
+
+
+def _algorithm(package: str, algorithm: _Names, policies: _Names) -> dict[str, _Names]:
+    both = algorithm | policies
+    return {package: both, f"{package}.{package}": both, f"{package}.policies": policies}
+
+
+_ACTOR_CRITIC = "ActorCriticPolicy", "ActorCriticCnnPolicy", "MultiInputActorCriticPolicy"
+_MASKABLE = "MaskableActorCriticPolicy", "MaskableActorCriticCnnPolicy", "MaskableMultiInputActorCriticPolicy"
+_RECURRENT = "RecurrentActorCriticPolicy", "RecurrentActorCriticCnnPolicy", "RecurrentMultiInputActorCriticPolicy"
+_ON_POLICY = _policies(*_ACTOR_CRITIC) | _from("common.policies", " ".join(_ACTOR_CRITIC))
+_HER = _from("experience", "HerReplayBuffer") | _from(
+    "common.type_aliases", "GoalSelectionStrategy KEY_TO_GOAL_STRATEGY"
+)
+_VEC_BASE = "VecEnv VecEnvWrapper VecEnvIndices VecEnvObs VecEnvStepReturn tile_images"
+_VEC_MODULES = {
+    "dummy_vec_env": "DummyVecEnv",
+    "subproc_vec_env": "SubprocVecEnv",
+    "stacked_observations": "StackedObservations",
+    "vec_check_nan": "VecCheckNan",
+    "vec_extract_dict_obs": "VecExtractDictObs",
+    "vec_transpose": "VecTransposeImage",
+}
+
+MODULES: dict[str, _Names] = {
+    **_algorithm("a2c", _from("algorithms", "A2C"), _ON_POLICY),
+    **_algorithm("ppo", _from("algorithms", "PPO"), _ON_POLICY),
+    **_algorithm("trpo", _from("algorithms", "TRPO"), _ON_POLICY),
+    **_algorithm("ppo_mask", _from("algorithms", "MaskablePPO"), _policies(*_MASKABLE)),
+    **_algorithm("ppo_recurrent", _from("algorithms", "RecurrentPPO"), _policies(*_RECURRENT, "Lstm")),
+    **_algorithm("dqn", _from("algorithms", "DQN"), _off_policy("DQN", QNetwork="QNetwork")),
+    **_algorithm("qrdqn", _from("algorithms", "QRDQN"), _off_policy("QRDQN", QuantileNetwork="QNetwork")),
+    **_algorithm("ddpg", _from("algorithms", "DDPG"), _off_policy("TD3")),
+    **_algorithm("td3", _from("algorithms", "TD3"), _off_policy("TD3", Actor="DeterministicActor")),
+    **_algorithm("sac", _from("algorithms", "SAC"), _off_policy("SAC", Actor="SoftActor")),
+    **_algorithm("tqc", _from("algorithms", "TQC"), _off_policy("TQC", Actor="SoftActor", Critic="ContinuousCritic")),
+    **_algorithm("ars", _missing("ARS"), _from("common.unsupported", MlpPolicy="ARS", LinearPolicy="ARS")),
+    **_algorithm("crossq", _missing("CrossQ"), _from("common.unsupported", MlpPolicy="CrossQ")),
+    "her": _HER,
+    "her.her_replay_buffer": _HER,
+    "her.goal_selection_strategy": _HER,
+    "common.base_class": _from("training", BaseAlgorithm="Agent"),
+    "common.on_policy_algorithm": _from("training", OnPolicyAlgorithm="OnPolicyAgent"),
+    "common.off_policy_algorithm": _from("training", OffPolicyAlgorithm="OffPolicyAgent"),
+    "common.env_checker": _from("envs", "check_env"),
+    "common.cmd_util": _from("common.env_util", "make_vec_env make_atari_env"),
+    "common.noise": _from(
+        "policies.noise", "ActionNoise NormalActionNoise OrnsteinUhlenbeckActionNoise VectorizedActionNoise"
+    ),
+    "common.distributions": _from("policies.distributions", "Distribution")
+    | _missing(
+        "BernoulliDistribution CategoricalDistribution DiagGaussianDistribution MultiCategoricalDistribution "
+        "SquashedDiagGaussianDistribution StateDependentNoiseDistribution kl_divergence make_proba_distribution"
+    ),
+    "common.save_util": _missing("load_from_pkl load_from_zip_file save_to_pkl save_to_zip_file"),
+    "common.sb2_compat": {},
+    "common.sb2_compat.rmsprop_tf_like": _from("training.rmsprop_tf_like", "RMSpropTFLike"),
+    "common.vec_env.base_vec_env": _from("envs.vec.base", _VEC_BASE) | _missing("CloudpickleWrapper"),
+    **{f"common.vec_env.{module}": _from("common.vec_env", name) for module, name in _VEC_MODULES.items()},
+    "common.maskable.evaluation": _from("common.evaluation", "evaluate_policy"),
+    "common.maskable.policies": _from("common.policies", " ".join(_MASKABLE)),
+    "common.maskable.buffers": _from(
+        "common.buffers", MaskableRolloutBuffer="RolloutBuffer", MaskableDictRolloutBuffer="RolloutBuffer"
+    ),
+    "common.recurrent": {},
+    "common.recurrent.policies": _from("common.policies", " ".join(_RECURRENT)),
+    "common.recurrent.buffers": _from(
+        "common.buffers", RecurrentRolloutBuffer="RolloutBuffer", RecurrentDictRolloutBuffer="RolloutBuffer"
+    ),
+    "common.recurrent.type_aliases": _missing("RNNStates"),
+    "common.wrappers.action_masker": _from("common.wrappers", "ActionMasker"),
+    "common.wrappers.time_feature": _from("common.wrappers", "TimeFeatureWrapper"),
+    "common.envs.bit_flipping_env": _from("common.envs", "BitFlippingEnv"),
+    "common.envs.multi_input_envs": _from("common.envs", "SimpleMultiObsEnv"),
+}
+TOP_LEVEL = _missing("ARS CrossQ HER") | _from("reporting.system", "get_system_info")
+
+
+def resolve(source: str) -> Any:
+    module, _, name = source.partition(":")
+    return getattr(importlib.import_module(f"paceline.{module}"), name)
+
+
+def submodule_getter(package: str, names: _Names | None = None) -> Callable[[str], Any]:
+    """A module's `__getattr__`, which gives `names` and imports submodules, so that dotted access needs no import."""
+
+    def get(name: str) -> Any:
+        if names and name in names:
+            return resolve(names[name])
+        try:
+            if not name.startswith("_"):
+                return importlib.import_module(f"{package}.{name}")
+        except ModuleNotFoundError as error:
+            if error.name != f"{package}.{name}":
+                raise
+        raise AttributeError(f"module {package!r} has no attribute {name!r}")
+
+    return get
+
+
+class _Importer:
+    """Python asks it last, for what no file provides."""
+
+    @classmethod
+    def find_spec(cls, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        is_ours = name.startswith("paceline.") and name.removeprefix("paceline.") in MODULES
+        return ModuleSpec(name, cls, is_package=True) if is_ours else None  # type: ignore[arg-type]
+
+    @staticmethod
+    def create_module(spec: ModuleSpec) -> None:
+        pass
+
+    @staticmethod
+    def exec_module(module: ModuleType) -> None:
+        names = MODULES[module.__name__.removeprefix("paceline.")]
+        getter = submodule_getter(module.__name__, names)
+        vars(module).update(__all__=list(names), __getattr__=getter, __dir__=lambda: list(names))
+
+
+def install() -> None:
+    if _Importer not in sys.meta_path:  # type: ignore[comparison-overlap]
+        sys.meta_path.append(_Importer)

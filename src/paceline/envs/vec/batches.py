@@ -1,0 +1,163 @@
+"""DummyVecEnv and SubprocVecEnv: our serial and worker batches, which an agent steps without the VecEnv in between."""
+
+import contextlib
+import functools
+import pickle
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import cloudpickle
+import gymnasium as gym
+
+from paceline.envs.protocol import Envs
+from paceline.envs.recipe import recipe_of
+from paceline.envs.serial import SerialEnvs
+from paceline.envs.vec.base import VecEnvIndices, is_a
+from paceline.envs.vec.view import EnvsView
+from paceline.envs.workers import WorkerEnvs
+from paceline.errors import EnvError, SettingError
+
+Factory = Callable[[], gym.Env]
+
+
+class _Handle(gym.Wrapper):
+    """Gives a reset its options, and keeps its info. It costs a step nothing."""
+
+    def __init__(self, env: Any) -> None:
+        if not isinstance(env, gym.Env):
+            raise EnvError(f"A VecEnv's functions must each give a gymnasium.Env, not {env!r:.100}.")
+        super().__init__(env)
+        self._options: dict[str, Any] = {}
+        self._reset_info: dict[str, Any] = {}
+        self.hold(env)
+
+    def hold(self, env: gym.Env) -> None:
+        self.env, self.step = env, env.step  # type: ignore[method-assign]
+
+    @property
+    def spec(self) -> Any:  # type: ignore[override]
+        """Without any Monitors on the outside, which aren't part of the task."""
+        env = self.env
+        while isinstance(env, gym.Wrapper) and is_a(env, "Monitor"):
+            env = env.env
+        return env.spec
+
+    def reset(self, **arguments: Any) -> Any:  # type: ignore[override]
+        options, self._options = self._options, {}
+        result = self.env.reset(**arguments | ({"options": options} if options else {}))
+        self._reset_info = result[-1] if isinstance(result, tuple) else {}
+        return result
+
+    def run_pickled(self, function: bytes) -> bytes:
+        """Classes of the main script travel by value, so the reply needs cloudpickle too."""
+        try:
+            return cloudpickle.dumps((pickle.loads(function)(self), None))
+        except AttributeError as error:
+            return cloudpickle.dumps((None, str(error)))
+
+
+class _Owned(Envs):
+    """A batch that asks its VecEnv for a reset's seed and options, whoever resets it."""
+
+    owner: "_OwnBatch"
+
+    def reset(self, seed: int | None = None) -> None:
+        super().reset(self.owner.prepare_reset(seed))
+
+
+class _Serial(_Owned, SerialEnvs):
+    def on_handle(self, function: Callable[[Any], Any], index: int) -> Any:
+        return function(self.envs[index])
+
+
+class _Workers(_Owned, WorkerEnvs):
+    """With one env in each process."""
+
+    def on_handle(self, function: Callable[[Any], Any], index: int) -> Any:
+        self._processes[index].send("call", "run_pickled", cloudpickle.dumps(function))
+        result, missing = pickle.loads(self._processes[index].receive(self._timeout))
+        if missing is not None:
+            raise AttributeError(missing)
+        return result
+
+
+class _OwnBatch(EnvsView):
+    batch: _Serial | _Workers
+
+    def __init__(self, batch: _Serial | _Workers) -> None:
+        batch.owner = self
+        super().__init__(batch)
+        self.metadata = self.get_attr("metadata", 0)[0]
+
+    @property
+    def reset_infos(self) -> list[dict[str, Any]]:  # type: ignore[override]
+        return [self.batch.on_handle(lambda handle: handle._reset_info, i) for i in range(self.num_envs)]
+
+    def _pass_options(self) -> None:
+        for i, options in enumerate(self._options):
+            self.batch.on_handle(lambda handle: setattr(handle, "_options", options), i)  # noqa: B023
+
+    def apply(self, function: Callable[[gym.Env], Any], indices: VecEnvIndices = None) -> list[Any]:
+        return [self.batch.on_handle(lambda handle: function(handle.env), i) for i in self._get_indices(indices)]
+
+
+class DummyVecEnv(_OwnBatch):
+    """Envs in this process, stepped one after another. One that is replaced in `envs` takes over at the next reset."""
+
+    def __init__(self, env_fns: Sequence[Factory]) -> None:
+        self.envs = [make() for make in _checked(env_fns)]
+        self._handles = [_Handle(env) for env in self.envs]
+        super().__init__(_Serial(self._handles))
+
+    def prepare_reset(self, seed: int | None) -> int | None:
+        for handle, env in zip(self._handles, self.envs, strict=True):
+            if env is not handle.env:
+                self.batch.recipe = recipe_of(env)
+            handle.hold(env)
+        return super().prepare_reset(seed)
+
+    def apply(self, function: Callable[[gym.Env], Any], indices: VecEnvIndices = None) -> list[Any]:
+        return [function(self.envs[i]) for i in self._get_indices(indices)]
+
+
+class SubprocVecEnv(_OwnBatch):
+    """Each env in a process of its own, which is started afresh and doesn't import the main script."""
+
+    def __init__(self, env_fns: Sequence[Factory], start_method: str | None = None) -> None:
+        if start_method not in (None, "spawn", "forkserver", "fork"):
+            raise SettingError(f"start_method must be 'spawn' or None, not {start_method!r}.")
+        if start_method == "fork":
+            warnings.warn("Workers are spawned, since forking isn't safe. Leave out start_method.", stacklevel=2)
+        specs = _pickled_registry()
+        factories = [functools.partial(_make_in_worker, make, specs) for make in _checked(env_fns)]
+        super().__init__(_Workers(factories, n_workers=len(factories), timeout=None))
+
+
+def _checked(env_fns: Any) -> list[Factory]:
+    if not (isinstance(env_fns, list | tuple) and env_fns and all(map(callable, env_fns))):
+        raise EnvError(f"A VecEnv needs a list of functions that make envs, like [lambda: env], not {env_fns!r:.100}.")
+    return list(env_fns)
+
+
+def _pickled_registry() -> dict[str, bytes]:
+    specs = {}
+    for name, spec in gym.registry.items():
+        with contextlib.suppress(pickle.PicklingError, TypeError, AttributeError):
+            entry_point = spec.entry_point
+            if isinstance(entry_point, str) and entry_point.startswith("__main__:"):
+                entry_point = gym.envs.registration.load_env_creator(entry_point)
+            specs[name] = cloudpickle.dumps((spec, entry_point))
+    return specs
+
+
+def _make_in_worker(make: Factory, specs: dict[str, bytes]) -> _Handle:
+    """An id that only the main script registered is registered here too."""
+    with contextlib.suppress(gym.error.UnregisteredEnv):
+        return _Handle(make())
+    for name in specs.keys() - gym.registry.keys():
+        spec, spec.entry_point = pickle.loads(specs[name])
+        gym.registry[name] = spec
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*Overriding environment")  # its package may register it again
+        return _Handle(make())
