@@ -39,7 +39,7 @@ def evaluate(
     from paceline.experiments.results import Condition, Results
     from paceline.experiments.values import parse_assignments
 
-    options.import_modules([*(allow or []), *([env.partition(":")[0]] if env and ":" in env else [])])
+    options.import_modules(allow, env)
     env_kwargs, names = parse_assignments(env_args or []), list(dict.fromkeys(variants or ["default"]))
     file, policy = opening.open_policy(source, stats, no_stats)
     env = opening.env_id_for(file, env)

@@ -9,6 +9,7 @@ import gymnasium as gym
 from gymnasium.envs.registration import find_highest_version, get_env_id, parse_env_id
 
 from paceline import archive
+from paceline.envs import atari
 from paceline.errors import FileError, SettingError
 from paceline.experiments import runs
 from paceline.legacy import normalization
@@ -24,8 +25,13 @@ def open_policy(run_or_file: Path, stats: Path | None = None, no_stats: bool = F
     file = _model_path(run_or_file)
     policy = Policy.load(file)
     with archive.reading(file, *_WITH_A_POLICY) as content:
-        if statistics := _statistics(file, content, stats, no_stats)[0]:
+        statistics, source = _statistics(file, content, stats, no_stats)
+        if statistics and statistics["norm_obs"]:
             normalization.move_into(policy, statistics)
+            if source and not stats:
+                warnings.warn(
+                    f"Observations are normalised as in {source}. --no-stats would leave it out.", stacklevel=1
+                )
     return file, policy
 
 
@@ -58,24 +64,24 @@ def _statistics(
 
 
 def env_id_for(file: Path, env: str | None) -> str | None:
-    """`env`, except for an old file, which names none: then its name or its monitor files may, in an old version."""
+    """`env`, except for an old file: then its name or its monitor files may give one, and in a version that is gone."""
     with archive.reading(file, *_WITH_A_POLICY) as content:
         if "origin" not in content:
             return env
-    if env is not None:
-        named: Any = env
-    else:
-        logged = {tables.read_monitor_header(each).get("env_id") for each in file.parent.glob("*monitor.csv")}
-        named = file.stem if _successor(file.stem) else logged.pop() if len(logged) == 1 else None
-    current = _successor(named) if isinstance(named, str) else None
-    if current not in (None, named):
+    named: Any = env or (_successor(file.stem) and file.stem)
+    if not named:
+        logged = {str(tables.read_monitor_header(each).get("env_id")) for each in file.parent.glob("*monitor.csv")}
+        named = logged.pop() if len(logged) == 1 else ""
+    if (current := _successor(named)) not in (None, named):
         warnings.warn(f"Gymnasium no longer has {named}, so this is {current}.", stacklevel=1)
     return current or env
 
 
 def _successor(env_id: str) -> str | None:
     """The id if it is registered, or else a later version of it."""
-    if env_id in gym.registry:
+    if ":" in env_id:  # Gymnasium would import a module
+        return None
+    if env_id in gym.registry or atari.is_atari(env_id):
         return env_id
     try:
         namespace, name, version = parse_env_id(env_id)
@@ -108,7 +114,8 @@ def convert(
             if agent:
                 agent.settings = dataclasses.replace(agent.settings, normalize=options)
     env = env_id_for(old, env)
+    wrappers = [each.describe() for each in runs.plan_for(old, env, {}).wrappers] if env else []
     written = model_file.describe(agent) if agent else {"policy": policy.describe()}
-    archive.write(new, kind, written | {"env": env and {"id": env, "kwargs": {}}})
+    archive.write(new, kind, written | {"env": env and {"id": env, "kwargs": {}, "wrappers": wrappers}})
     description = f"a {type(agent).__name__} agent" if agent else f"the policy of {content['origin']}, for inference"
     return description + (f" for {env}" if env else "") + (f", which normalises as in {source}" if source else "")

@@ -16,6 +16,8 @@ from paceline.policies import NormalActionNoise, OrnsteinUhlenbeckActionNoise, P
 
 Weights = dict[str, np.ndarray]
 
+_ALSO_OF_THE_POLICY = ("use_sde", "dueling", "normalize", "use_masking")
+
 
 @dataclass
 class OldAgent:
@@ -55,8 +57,10 @@ class OldAgent:
                 self.take_action_noise(each)
             case Inert(name="NormalActionNoise", state={"_mu": mean, "_sigma": sigma}):
                 self.settings["action_noise"] = NormalActionNoise(mean, sigma)
-            case Inert(name="OrnsteinUhlenbeckActionNoise", state={"_mu": mean, "_sigma": sigma, **more}):
-                self.settings["action_noise"] = OrnsteinUhlenbeckActionNoise(mean, sigma, more["_theta"], more["_dt"])
+            case Inert(
+                name="OrnsteinUhlenbeckActionNoise", state={"_mu": mean, "_sigma": sigma, "_theta": theta, "_dt": dt}
+            ):
+                self.settings["action_noise"] = OrnsteinUhlenbeckActionNoise(mean, sigma, theta, dt)
             case Inert():
                 self.losses["action_noise"] = f"action_noise was a {noise}, which is code, so training would add none."
 
@@ -68,7 +72,7 @@ class OldAgent:
         self.weights |= {name: each.numpy() for name, each in fresh.items() if name.startswith("critic")}
 
     def _policy_arguments(self) -> dict[str, Any]:
-        options = {name: self.settings[name] for name in ("use_sde", "dueling", "normalize") if self.settings.get(name)}
+        options = {name: self.settings[name] for name in _ALSO_OF_THE_POLICY if self.settings.get(name)}
         return options | {name: value for name, value in self.policy_kwargs.items() if "optimizer_" not in name}
 
     def as_file(self) -> tuple[str, dict[str, Any]]:

@@ -1,5 +1,6 @@
 """Tells old files apart by their content."""
 
+import io
 from typing import IO, Any
 
 from paceline import archive
@@ -14,7 +15,7 @@ _MAX_OPERATIONS = 50_000_000
 def translate(file: archive.File, stream: IO[bytes]) -> tuple[str, dict[str, Any]]:
     """The kind and the content that a file of ours would have in its place."""
     is_zip = stream.read(len(archive.ZIP_START)) == archive.ZIP_START
-    size = stream.seek(0, 2)
+    size = stream.seek(0, io.SEEK_END)
     stream.seek(0)
     if is_zip:
         members = archive.unzip(stream)

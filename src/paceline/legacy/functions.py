@@ -23,8 +23,8 @@ def as_schedule(saved: Any) -> Any:
     match variables if is_theirs else None:
         case {"value_schedule": inner}:
             return as_schedule(inner)
-        case {"val": int(value) | float(value)}:
-            return value
+        case {"val": int() | float() as constant}:
+            return constant
         case {"start": start, "end": end, "end_fraction": share} if share > 1:
             return Schedule.linear(start, start + (end - start) / share)
         case {"start": start, "end": end, "end_fraction": share}:
@@ -44,9 +44,9 @@ def _parts(saved: Inert) -> tuple[str, str, dict[str, Any], tuple[Any, ...]]:
     match saved.args, saved.state:
         case (Inert(name="CodeType", args=tuple(code)), *_), (_, {"__closure__": cells, **slots}):  # cloudpickle 1.3
             values = [cell.args[0] if cell.args else None for cell in cells or ()]
-            return str(slots["__module__"]), slots["__qualname__"], dict(zip(code[-2], values, strict=True)), code
+            return str(slots["__module__"]), str(slots["__qualname__"]), dict(zip(code[-2], values, strict=True)), code
         case (Inert(name="CodeType", args=tuple(code)), *_), {"closure_values": values, **state}:
-            name = state.get("qualname", "function")
+            name = str(state.get("qualname", "function"))
             return str(state.get("module")), name, dict(zip(code[-2], values or (), strict=True)), code
     return saved.module, saved.name, saved.attributes, ()
 

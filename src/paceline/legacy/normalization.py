@@ -18,20 +18,18 @@ from paceline.spaces import Layout
 Statistics = dict[str, Any]
 """The attributes of a `VecNormalize`, with a dict of mean, var and count for each `RunningMeanStd`."""
 
-_DEFAULTS = {"norm_obs": True, "norm_reward": True, "training": True}
-_DEFAULTS |= {"clip_obs": 10.0, "clip_reward": 10.0, "gamma": 0.99, "epsilon": 1e-8}  # type: ignore[arg-type]
+_DEFAULTS: Statistics = {"norm_obs": True, "norm_reward": True, "training": True}
+_DEFAULTS |= {"clip_obs": 10.0, "clip_reward": 10.0, "gamma": 0.99, "epsilon": 1e-8}
 _STATISTICS_FILE = re.compile(r".*vec[-_]?norm.*\.(pkl|zip)|obs_rms\.pkl", re.IGNORECASE)
 
 
 def from_wrapper(attributes: dict[str, Any]) -> Statistics:
     statistics = {name: type(default)(attributes.get(name, default)) for name, default in _DEFAULTS.items()}
-    saved = attributes.get("obs_rms") if statistics["norm_obs"] else None
-    keys = list(saved) if isinstance(saved, dict) else None
-    moments = (
-        {key: _moments(each) for key, each in saved.items()} if isinstance(saved, dict) else saved and _moments(saved)
-    )
-    statistics["origin"] = "Stable-Baselines"
-    return statistics | {"norm_obs_keys": keys, "obs_rms": moments, "ret_rms": _moments(attributes["ret_rms"])}
+    statistics |= {"origin": "Stable-Baselines", "ret_rms": _moments(attributes["ret_rms"])}
+    saved = attributes["obs_rms"] if statistics["norm_obs"] else None
+    if isinstance(saved, dict):
+        return statistics | {"norm_obs_keys": list(saved), "obs_rms": {key: _moments(x) for key, x in saved.items()}}
+    return statistics | {"norm_obs_keys": None, "obs_rms": saved and _moments(saved)}
 
 
 def from_observation_moments(saved: Inert) -> Statistics:
@@ -61,12 +59,9 @@ def find_beside(model: Path) -> Path | None:
         own = model.with_name(f"{step[1]}_vecnormalize_{step[2]}.pkl")
         if own.is_file():
             return own
-    # The Zoos have a folder named after the env beside a model of that name, which serves its best model too.
-    folders = [
-        model.with_suffix(""),
-        model.parent,
-        *(each.with_suffix("") for each in sorted(model.parent.glob("*.zip"))),
-    ]
+    # A Zoo's run has a model and a folder that are named after the env. That folder serves the best model too.
+    namesakes = [model, *sorted(model.parent.glob("*.zip"))] if model.stem == "best_model" else [model]
+    folders = [*(each.with_suffix("") for each in namesakes), model.parent]
     for folder in filter(Path.is_dir, folders):
         found = [each for each in sorted(folder.iterdir()) if _STATISTICS_FILE.fullmatch(each.name) and each != model]
         found = [each for each in found if not each.stem.endswith("_steps")]
@@ -87,13 +82,9 @@ def move_into(policy: Policy, statistics: Statistics) -> dict[str, Any]:
     keys, saved = statistics["norm_obs_keys"], statistics["obs_rms"]
     if keys is not None:
         options["norm_obs_keys"] = list(keys)
-    by_name = (
-        {}
-        if saved is None
-        else {"observation": saved}
-        if keys is None
-        else {f"observation.{k}": saved[k] for k in keys}
-    )
+        by_name = {f"observation.{key}": saved[key] for key in keys}
+    else:
+        by_name = {"observation": saved} if statistics["norm_obs"] else {}
     normalizer = Normalizer(policy.observation_space, **options)
     names = list(Layout(policy.observation_space, "observation").leaves)
     ours = {names[int(i)]: moments for i, moments in normalizer.observations.items()}

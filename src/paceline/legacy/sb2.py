@@ -78,6 +78,10 @@ def _take_settings(agent: OldAgent, name: str, data: Mapping[str, Any]) -> None:
     agent.training["n_envs"] = n_envs = data.get("n_envs") or 1
     if name == "PPO2":
         settings["batch_size"] = data["n_steps"] * n_envs // data["nminibatches"]
+        value_range = data["cliprange"] if data.get("cliprange_vf") is None else data["cliprange_vf"]
+        agent.take_schedules(
+            clip_range_vf=None if isinstance(value_range, int | float) and value_range < 0 else value_range
+        )
     elif name == "TD3":  # the file leaves it out, and by default the two are equal
         settings["gradient_steps"] = -1
     elif name == "DQN":

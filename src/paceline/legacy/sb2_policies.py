@@ -3,7 +3,6 @@
 Variables come in the order in which they were made, so that and their shapes tell the layers apart.
 """
 
-import itertools
 import warnings
 from collections import deque
 from collections.abc import Mapping
@@ -15,7 +14,8 @@ from torch import nn
 from paceline import policies, spaces
 from paceline.errors import FileError
 from paceline.legacy.agents import OldAgent, Weights, clips_off_centre
-from paceline.policies import inherited
+from paceline.legacy.pickles import Inert
+from paceline.policies import Policy, inherited
 
 _ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "selu": nn.SELU, "sigmoid": nn.Sigmoid}
 _ACTIVATIONS |= {"softplus": nn.Softplus, "softsign": nn.Softsign}
@@ -54,24 +54,22 @@ class _Variables:
     def layers(self, count: int) -> list[_Layer]:
         return [self.layer() for _ in range(count)]
 
-    def depths(self, outputs: int) -> list[int]:
-        """Each count of hidden layers after which the next network may end, with so many outputs."""
-        shapes = [each.shape for each in itertools.takewhile(lambda x: x.ndim < 4, self._arrays) if each.ndim == 2]
-        chained = itertools.takewhile(lambda i: i == 0 or shapes[i][0] == shapes[i - 1][1], range(len(shapes)))
-        return [i for i in chained if shapes[i][1] == outputs]
+    def actor_depth(self, kwargs: dict[str, Any]) -> int:
+        """Its hidden layers end at the first with an output for each action, unless `layers` says otherwise."""
+        if kwargs.get("layers") is not None:
+            return len(kwargs["layers"])
+        return [each.shape[1:] for each in self._arrays if each.ndim == 2].index(self._agent.action_space.shape)
 
     def extractor(self) -> Weights:
         """The Nature CNN, if one comes next. TensorFlow has the channels last."""
         if not self.next_has(4):
             return {}
-        space: Any = self._agent.observation_space
-        if not spaces.is_image(space):
-            raise FileError(f"Paceline opens a CnnPolicy of Stable-Baselines 2 only for uint8 images, not {space}.")
-        weights, sides = {}, space.shape[:2]
+        weights: Weights = {}
+        sides = (self._agent.observation_space.shape or ())[:2]
         for i, stride in enumerate(_NATURE_STRIDES):
             kernel, bias = self.array().transpose(3, 2, 0, 1), self.array().ravel()
             weights |= {f"cnn.{2 * i}.weight": kernel, f"cnn.{2 * i}.bias": bias}
-            sides = [(side - kernel.shape[-1]) // stride + 1 for side in sides]
+            sides = tuple((side - kernel.shape[-1]) // stride + 1 for side in sides)
         weight, bias, _ = self.layer()
         weight = weight.reshape(len(weight), *sides, -1).transpose(0, 3, 1, 2).reshape(weight.shape)
         self._agent.policy_kwargs["features_extractor_class"] = policies.NatureCNN
@@ -80,48 +78,52 @@ class _Variables:
 
 
 def take_policy(agent: OldAgent, algorithm: str, data: Mapping[str, Any], arrays: Weights) -> None:
-    saved_class, kwargs = data["policy"], data.get("policy_kwargs") or {}
-    has_convolutions = any(each.ndim == 4 for each in arrays.values())
-    if "Lstm" in saved_class.name or any("lstm" in name for name in arrays):
-        raise FileError("Paceline can't open the LSTM policies of Stable-Baselines 2.")
-    if unknown := kwargs.keys() - _UNDERSTOOD:
-        raise FileError(f"Paceline can't open a policy of Stable-Baselines 2 that was given {unknown.pop()!r}.")
-    if spaces.is_image(agent.observation_space) and not has_convolutions:
-        raise FileError("Paceline can't open an MlpPolicy of Stable-Baselines 2 for images.")
-    if "act_fun" in kwargs:
-        function = kwargs["act_fun"]
-        is_known = function.module.startswith("tensorflow") and function.name in _ACTIVATIONS
-        unsaved = {"@": "unsaved", "repr": repr(function)}
-        agent.policy_kwargs["activation_fn"] = _ACTIVATIONS[function.name] if is_known else unsaved
-    elif not saved_class.module.startswith("stable_baselines."):
-        warnings.warn(
-            f"The policy was {saved_class}, which is code. Its layers follow from the weights, and its activation is "
-            "taken to be the default. If it was another, give activation_fn in policy_kwargs.",
-            stacklevel=1,
-        )
+    kwargs = data.get("policy_kwargs") or {}
+    if lacking := _unsupported(agent, algorithm, data, arrays):
+        raise FileError(f"Paceline can't open a policy of Stable-Baselines 2 with {lacking}.")
+    _take_activation(agent, data["policy"], kwargs.get("act_fun"))
     variables = _Variables(list(arrays.values()), agent)
     match algorithm:
         case "DQN":
-            ours, normed = policies.DQNPolicy, inherited.LayerNormDQNPolicy
             _q_values(agent, variables, arrays)
         case "SAC":
-            ours, normed = policies.SACPolicy, inherited.LayerNormSACPolicy  # type: ignore[assignment]
             _soft(agent, variables, kwargs)
         case "TD3":
-            ours, normed = policies.TD3Policy, inherited.LayerNormTD3Policy  # type: ignore[assignment]
             _twin(agent, variables, kwargs)
         case "DDPG":
-            return _ddpg(agent, variables, data, list(arrays.values()))
+            _ddpg(agent, variables, data, list(arrays.values()))
         case _:
-            return _actor_critic(agent, variables, _depths(agent, algorithm, kwargs, arrays))
-    _choose(agent, ours, normed, variables)
+            _actor_critic(agent, variables, _depths(kwargs, arrays))
 
 
-def _choose(
-    agent: OldAgent, plain: type[policies.Policy], normed: type[policies.Policy], variables: _Variables
-) -> None:
-    name = "CnnPolicy" if "features_extractor_class" in agent.policy_kwargs else "MlpPolicy"
-    agent.use(*((normed, None) if variables.has_norms else (plain, name)))
+def _unsupported(agent: OldAgent, algorithm: str, data: Mapping[str, Any], arrays: Weights) -> str | None:
+    if "Lstm" in data["policy"].name or any("lstm" in name for name in arrays):
+        return "an LSTM"
+    if algorithm == "DQN" and data.get("param_noise"):
+        return "parameter noise"
+    if spaces.is_image(agent.observation_space) != any(each.ndim == 4 for each in arrays.values()):
+        return "images but no CNN, or a CNN for anything but uint8 images"
+    return next((f"the argument {name}" for name in data.get("policy_kwargs") or {} if name not in _UNDERSTOOD), None)
+
+
+def _take_activation(agent: OldAgent, policy_class: Inert, function: Inert | None) -> None:
+    if function is not None:
+        is_known = function.module.startswith("tensorflow") and function.name in _ACTIVATIONS
+        unsaved = {"@": "unsaved", "repr": repr(function)}
+        agent.policy_kwargs["activation_fn"] = _ACTIVATIONS[function.name] if is_known else unsaved
+    elif not policy_class.module.startswith("stable_baselines."):
+        warnings.warn(
+            f"The policy was {policy_class}, which is code. Its layers follow from the weights, and its activation is "
+            "taken to be the default. If it was another, give activation_fn in policy_kwargs.",
+            stacklevel=1,
+        )
+
+
+def _choose(agent: OldAgent, variables: _Variables, plain: type[Policy], normed: type[Policy]) -> None:
+    if variables.has_norms:
+        agent.use(normed)
+    else:
+        agent.use(plain, "CnnPolicy" if "features_extractor_class" in agent.policy_kwargs else "MlpPolicy")
 
 
 def _put(agent: OldAgent, prefix: str, part: Weights | _Layer | list[_Layer]) -> None:
@@ -142,12 +144,7 @@ def _widths(layers: list[_Layer]) -> list[int]:
     return [len(layer.weight) for layer in layers]
 
 
-def _depth(variables: _Variables, kwargs: dict[str, Any], outputs: int) -> int:
-    """Of an actor. Its output layer is the first of that width, unless `layers` says otherwise."""
-    return len(kwargs["layers"]) if kwargs.get("layers") is not None else variables.depths(outputs)[0]
-
-
-def _depths(agent: OldAgent, algorithm: str, kwargs: dict[str, Any], arrays: Weights) -> tuple[int, int, int]:
+def _depths(kwargs: dict[str, Any], arrays: Weights) -> tuple[int, int, int]:
     """How many layers are shared, the actor's own and the critic's own."""
     if any("/" in name for name in arrays):
         weights = [name for name in arrays if name.endswith("/w:0")]
@@ -207,12 +204,13 @@ def _q_values(agent: OldAgent, variables: _Variables, arrays: Weights) -> None:
             agent.losses["value_net"] = "The dueling network's value branch is of another shape here, and starts at 0."
         _put(agent, f"{net}.value_net", value)
     agent.policy_kwargs["net_arch"] = _widths(advantages[:-1])
+    _choose(agent, variables, policies.DQNPolicy, inherited.LayerNormDQNPolicy)
 
 
 def _soft(agent: OldAgent, variables: _Variables, kwargs: dict[str, Any]) -> None:
     """The actor, V, two Q-networks, then log α if it was learned. The target was of V, which our SAC lacks."""
     _put(agent, "actor.features_extractor", variables.extractor())
-    actor = variables.layers(_depth(variables, kwargs, agent.action_space.shape[0]))  # type: ignore[index]
+    actor = variables.layers(variables.actor_depth(kwargs))
     _put(agent, "actor.latent_pi", actor)
     _put(agent, "actor.mu", variables.layer())
     _put(agent, "actor.log_std", variables.layer())
@@ -223,15 +221,17 @@ def _soft(agent: OldAgent, variables: _Variables, kwargs: dict[str, Any]) -> Non
     if variables.next_has(0):
         agent.training["variables"] = {"log_ent_coef": variables.array().astype(np.float32)}
     agent.policy_kwargs["net_arch"] = _widths(actor)
+    _choose(agent, variables, policies.SACPolicy, inherited.LayerNormSACPolicy)
 
 
 def _twin(agent: OldAgent, variables: _Variables, kwargs: dict[str, Any]) -> None:
     for suffix in ("", "_target"):
         _put(agent, f"actor{suffix}.features_extractor", variables.extractor())
-        actor = variables.layers(_depth(variables, kwargs, agent.action_space.shape[0]) + 1)  # type: ignore[index]
+        actor = variables.layers(variables.actor_depth(kwargs) + 1)
         _put(agent, f"actor{suffix}.mu", actor)
         _put_critics(agent, f"critic{suffix}", variables.extractor(), [variables.layers(len(actor)) for _ in range(2)])
     agent.policy_kwargs["net_arch"] = _widths(actor[:-1])
+    _choose(agent, variables, policies.TD3Policy, inherited.LayerNormTD3Policy)
 
 
 def _put_critics(agent: OldAgent, name: str, extractor: Weights, networks: list[list[_Layer]]) -> None:
@@ -243,12 +243,12 @@ def _put_critics(agent: OldAgent, name: str, extractor: Weights, networks: list[
 def _ddpg(agent: OldAgent, variables: _Variables, data: Mapping[str, Any], arrays: list[np.ndarray]) -> None:
     """Its critic took the action at its second layer, so only the actor carries over."""
     extractor = variables.extractor()
-    actor = variables.layers(_depth(variables, data.get("policy_kwargs") or {}, agent.action_space.shape[0]) + 1)  # type: ignore[index]
+    actor = variables.layers(variables.actor_depth(data.get("policy_kwargs") or {}) + 1)
     for name in ("actor", "actor_target"):
         _put(agent, f"{name}.features_extractor", extractor)
         _put(agent, f"{name}.mu", actor)
     agent.policy_kwargs |= {"net_arch": _widths(actor[:-1]), "n_critics": 1}
-    _choose(agent, policies.TD3Policy, inherited.LayerNormTD3Policy, variables)
+    _choose(agent, variables, policies.TD3Policy, inherited.LayerNormTD3Policy)
     if not extractor:
         _ddpg_normalizer(agent, data, arrays)
     agent.start_critics_afresh()

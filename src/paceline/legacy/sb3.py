@@ -110,7 +110,7 @@ def _member(value: Any) -> Any:
 
 
 def _take_progress(agent: OldAgent, data: Document, members: dict[str, bytes]) -> None:
-    saved = {name: tensors.loads(content) for name, content in members.items() if name.endswith(".pth")}
+    saved = {name: tensors.loads(members[name]) for name in members.keys() - {"policy.pth"} if name.endswith(".pth")}
     variables = saved.get("pytorch_variables.pth") or saved.get("tensors.pth") or {}
     log_alpha = variables.get("log_ent_coef")
     variables = {} if log_alpha is None else {"log_ent_coef": log_alpha.reshape(()).copy()}

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from gymnasium.spaces import MultiBinary
 
 from paceline import policies
 from paceline.errors import FileError
@@ -35,11 +36,16 @@ def take_policy(
     if kwargs.pop("sde_net_arch", None) is not None:
         raise FileError("The policy has an sde_net_arch, which SB3 dropped in version 1.3. Paceline lacks it too.")
     family = next((name for name in _EXTRACTORS if name in saved_class.name), "Mlp")
-    agent.use(_CLASSES.get(algorithm, policies.ActorCriticPolicy), f"{family}Policy")
+    memory = "Lstm" if algorithm == "RecurrentPPO" else ""
+    kwargs |= {"memory": "lstm"} if memory else {}
+    agent.use(_CLASSES.get(algorithm, policies.ActorCriticPolicy), f"{family}{memory}Policy")
     agent.policy_kwargs, agent.weights = dict(kwargs), weights
     _find_optimizer(agent)
     given = dict(agent.policy_kwargs)
-    agent.policy_kwargs.setdefault("features_extractor_class", getattr(policies, _EXTRACTORS[family]))
+    extractor = agent.policy_kwargs.setdefault("features_extractor_class", getattr(policies, _EXTRACTORS[family]))
+    if extractor is policies.CombinedExtractor:
+        options = kwargs.get("features_extractor_kwargs") or {}
+        agent.policy_kwargs["features_extractor_kwargs"] = options | {"embed": False, "only_images": True}
     match algorithm:
         case "DQN" | "QRDQN":
             _q_values(agent, data)
@@ -51,6 +57,8 @@ def take_policy(
             _ars(agent, is_linear="Linear" in saved_class.name)
         case _:
             _actor_critic(agent)
+    if algorithm == "MaskablePPO":
+        _masked(agent)
     if not saved_class.module.startswith(_THEIRS):  # a user's class sets its own widths, and may take other arguments
         agent.policy_class, agent.policy_name = f"{saved_class.module}:{saved_class.name}", None
         agent.policy_kwargs = given | (clips_off_centre(agent.action_space) if "gae_lambda" in data else {})
@@ -83,13 +91,9 @@ def _find_optimizer(agent: OldAgent) -> None:
         kwargs["optimizer_class"] = recipes.decode(kwargs["optimizer_class"], "optimizer_class")
     except FileError:
         name = kwargs["optimizer_class"].get("name", "code")
-        if name.endswith(":RMSpropTFLike"):
-            kwargs["optimizer_class"] = torch.optim.RMSprop
-        else:
-            kwargs["optimizer_class"], kwargs["optimizer_kwargs"] = torch.optim.Adam, {}
+        kwargs["optimizer_class"], kwargs["optimizer_kwargs"] = torch.optim.Adam, {}
         agent.losses["optimizer_class"] = (
-            f"optimizer_class was {name}, which hasn't been imported, so training would use "
-            f"{kwargs['optimizer_class'].__name__}."
+            f"optimizer_class was {name}, which isn't imported, so training would use Adam."
         )
 
 
@@ -111,6 +115,14 @@ def _actor_critic(agent: OldAgent) -> None:
             "mlp_extractor.shared": "features_extractor.shared",
         }
     agent.weights = renamed(weights, prefixes)
+
+
+def _masked(agent: OldAgent) -> None:
+    """sb3-contrib has a logit for each value of a bit, and we have their difference."""
+    agent.settings["use_masking"] = True
+    if isinstance(agent.action_space, MultiBinary):
+        for name in ("action_net.weight", "action_net.bias"):
+            agent.weights[name] = agent.weights[name][1::2] - agent.weights[name][::2]
 
 
 def _q_values(agent: OldAgent, data: Mapping[str, Any]) -> None:

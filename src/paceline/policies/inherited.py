@@ -36,8 +36,8 @@ class SharedLayersPolicy(ActorCriticPolicy):
         self.shared_arch = shared_arch
         super().__init__(observation_space, action_space, **common)
 
-    def make_features_extractor(self) -> Any:
-        inner = super().make_features_extractor()
+    def make_features_extractor(self, for_critic: bool = False) -> Any:
+        inner = super().make_features_extractor(for_critic)
         return _WithSharedLayers(self.observation_space, inner, self.shared_arch, self.activation_fn)
 
 
@@ -68,6 +68,8 @@ class LayerNormTD3Policy(_LayerNormed, TD3Policy):
 
 class ARSPolicy(NetworkPolicy):
     """A perceptron whose output is the action, or a score for each discrete one. It never explores."""
+
+    takes_masks = False
 
     def __init__(
         self, observation_space: Space, action_space: Space, *, net_arch: list[int], squash_output: bool, **common: Any
