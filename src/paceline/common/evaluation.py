@@ -19,7 +19,7 @@ from paceline.policies import Policy
 from paceline.reporting.episodes import is_monitored
 from paceline.spaces import map_tree
 from paceline.training import Agent, Evaluation, Sampler
-from paceline.training.evaluation import _play as play_episodes
+from paceline.training.evaluation import play_episodes
 from paceline.training.kinds import Whole
 from paceline.training.settings import convert
 

@@ -35,12 +35,12 @@ class Batch:
     def map(self, function: Callable[[Any], Any]) -> "Batch":
         return Batch(*(map_tree(function, getattr(self, name)) for name in self.__slots__))
 
-    def copy(self) -> "Batch":
+    def copy(self, cls: Any = None) -> Any:
         """Of a batch of arrays. It is `map`, spelt out for the usual spaces because a draw is only microseconds."""
         if self.extras or type(self.observation) is not np.ndarray or type(self.action) is not np.ndarray:
-            return self.map(np.ndarray.copy)
+            return (cls or Batch)(*(map_tree(np.ndarray.copy, getattr(self, name)) for name in self.__slots__))
         step = self.observation.copy(), self.action.copy(), self.reward.copy(), self.next_observation.copy()
-        return Batch(*step, self.discount.copy(), self.weight.copy(), self.index.copy())
+        return (cls or Batch)(*step, self.discount.copy(), self.weight.copy(), self.index.copy())
 
 
 class Reader:
@@ -86,6 +86,10 @@ class Reader:
         self._kernels.gather(self.arrays.index, self._table)
         for frames, numbers, stacks in self._stacks:
             frames.expand(numbers, stacks)
+
+    def surroundings(self) -> list[Tree]:
+        """Any observations that were read besides the batch's own."""
+        return []
 
     def look_ahead(self, n_steps: int, gamma: float) -> None:
         """The rewards, the discounts and `last`."""

@@ -10,8 +10,9 @@ from gymnasium import Space
 from paceline import archive, spaces
 from paceline.envs import Envs
 from paceline.errors import SettingError, SpaceError
-from paceline.experience.batch import Batch, Reader
+from paceline.experience.batch import Reader
 from paceline.experience.draws import Prioritized, Seed, Uniform, new_stream
+from paceline.experience.sb3_names import ReplayNames, Sample
 from paceline.experience.sequences import SequenceReader
 from paceline.experience.situation import MASK, NEXT_MASK, mask_columns
 from paceline.experience.store import Store
@@ -23,7 +24,7 @@ _PLAIN_FORM = {"frame_stack": 1, "use_masking": False}
 _EMPTY = "The replay is empty, so nothing can be drawn."
 
 
-class Replay:
+class Replay(ReplayNames):
     """The last `capacity` transitions, shared evenly among `n_envs` envs.
 
     Args:
@@ -133,8 +134,10 @@ class Replay:
             raise SpaceError(f"This replay needs extras with the shapes {needed}, not {shapes}.")
         return given
 
-    def add(self, transition: Transition) -> None:
-        """Adds one step of the envs, as a `Sampler` does."""
+    def add(self, transition: Any = None, *more: Any, **named: Any) -> None:
+        """Adds one step of the envs: a `Transition`, as a `Sampler` does, or the six arguments of SB3's `add`."""
+        if more or named:
+            transition = self._from_sb3(*[] if transition is None else [transition, *more], **named)
         self.store.add(transition)
 
     def extend(
@@ -197,9 +200,11 @@ class Replay:
             **{name: map_tree(lambda array: array[0], part) for name, part in parts.items() if name != "infos"}
         )
 
-    def sample(self, batch_size: int) -> Batch:
-        """A batch of NumPy arrays that are the caller's to keep."""
-        return self.draw(batch_size).arrays.copy()
+    def sample(self, batch_size: int, env: Any = None) -> Sample:
+        """A batch of NumPy arrays that are the caller's to keep. A VecNormalize as `env` applies to SB3's names."""
+        sample = self.draw(batch_size).arrays.copy(Sample)
+        sample.source = self, env
+        return sample
 
     def draw(self, batch_size: int) -> Reader:
         """The same without copies: the reader's `arrays` and `tensors` are refilled by the next draw of this size."""

@@ -6,6 +6,7 @@ import torch
 from paceline.experience.batch import Reader
 from paceline.experience.situation import History, Situation
 from paceline.experience.store import Store
+from paceline.spaces import Tree
 
 _SHARE_OF_LARGEST_ERROR = 0.9
 
@@ -66,6 +67,9 @@ class SequenceReader(Reader):
         self.read_successors()
         steps_ahead = (self.last - batch.index) // store.n_envs % store.rows
         self._follows[:] = self._own_rows + steps_ahead * len(self.firsts)
+
+    def surroundings(self) -> list[Tree]:
+        return [self._around.arrays.observation] if self._around else []
 
     def priorities(self, errors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """A sequence's priority is mostly its largest error, and partly its mean (Kapturowski et al. 2019)."""

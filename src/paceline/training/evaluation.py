@@ -112,7 +112,9 @@ def evaluate(
             envs, policy, seed=seed, deterministic=deterministic, history=0, use_masking=use_masking, eager=eager
         )
         stack.enter_context(engine.steady())
-        return Evaluation(_play(sampler, episodes, max_episode_steps, envs.method("render") if render else None))
+        return Evaluation(
+            play_episodes(sampler, episodes, max_episode_steps, envs.method("render") if render else None)
+        )
 
 
 @contextlib.contextmanager
@@ -127,7 +129,7 @@ def global_generators_set_aside(seed: int) -> Iterator[None]:
             generators.set_states(generators.GLOBALS, states)
 
 
-def _play(sampler: Sampler, episodes: int, max_episode_steps: int, render: Any) -> list[Episode]:
+def play_episodes(sampler: Sampler, episodes: int, max_episode_steps: int, render: Any) -> list[Episode]:
     n_envs = sampler.envs.num_envs
     wanted = np.array([math.ceil((episodes - i) / n_envs) for i in range(n_envs)])
     stuck = np.zeros(n_envs, bool)

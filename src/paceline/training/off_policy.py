@@ -1,23 +1,27 @@
 """Algorithms that learn from replay."""
 
 import math
+import os
 import warnings
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Annotated, Any
 
 from torch import Tensor
 
 from paceline import archive
 from paceline.envs import Envs
-from paceline.errors import UnknownSettingError, suggest
+from paceline.errors import SettingError, UnknownSettingError, suggest
 from paceline.experience import Batch, Replay
 from paceline.experience.batch import Reader
 from paceline.policies import ActionNoise, NoisyPolicy, Policy, RandomPolicy, recipes
 from paceline.schedules import Schedule
+from paceline.spaces import require_same
 from paceline.training import kinds
 from paceline.training.agent import Agent, Hook
 from paceline.training.kinds import FIXED, NONE, Custom, Either, Instance, Number, Whole
 from paceline.training.settings import Settings
+from paceline.training.unnormalized import Unnormalized
 
 _RISING_BETA = Schedule.linear(0.4, 1.0)
 _SET_BY_THE_AGENT = ("gamma", "beta", "capacity", "observation_space", "action_space", "n_envs", "use_masking")
@@ -29,6 +33,11 @@ def _replay_class(value: Any) -> type[Replay]:
         if value is cls or value == cls.__name__:
             return cls
     raise kinds.Unacceptable
+
+
+def _with_pkl(file: archive.File) -> archive.File:
+    is_bare = isinstance(file, str | os.PathLike) and not Path(file).suffix
+    return Path(f"{file}.pkl") if is_bare else file
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -108,6 +117,20 @@ class OffPolicyAgent(Agent):
             self._replay = self._make_replay()
         return self._replay
 
+    @replay_buffer.setter
+    def replay_buffer(self, replay: Replay) -> None:
+        if not isinstance(replay, Replay):
+            raise SettingError(
+                f"replay_buffer must be a paceline.Replay, not {replay!r}. load_replay_buffer opens SB3's."
+            )
+        require_same("replay's observation", replay.observation_space, self.observation_space)
+        require_same("replay's action", replay.action_space, self.action_space)
+        replay.store.cut()
+        self._replay, self._is_warm = replay, False
+        if self._sampler:
+            self._sampler.buffer = None
+            self.configure()
+
     def _make_replay(self) -> Replay:
         settings = self.settings
         cls, options = settings.replay_buffer_class or Replay, settings.replay_buffer_kwargs or {}
@@ -119,14 +142,20 @@ class OffPolicyAgent(Agent):
             raise UnknownSettingError(
                 f"replay_buffer_kwargs can't hold {name!r} for {cls.__name__}. {suggest(name, known)}"
             )
-        return cls(settings.buffer_size, self.observation_space, self.action_space, self.n_envs, **ours, **options)
+        return cls(
+            settings.buffer_size, self.observation_space, self.action_space, n_envs=self.n_envs, **ours, **options
+        )
 
     def save_replay_buffer(self, path: archive.File) -> None:
-        self.replay_buffer.save(path)
+        """A path without a suffix gets `.pkl`, as in SB3, though the file is no pickle."""
+        self.replay_buffer.save(_with_pkl(path))
 
-    def load_replay_buffer(self, path: archive.File) -> None:
-        self.replay_buffer.restore(path)
-        if self._sampler and self._sampler.open_episodes[1].any():
+    def load_replay_buffer(self, path: archive.File, truncate_last_traj: bool | None = None) -> None:
+        """The file's open episodes are cut if the envs are in the middle of others, or as `truncate_last_traj` says."""
+        named = _with_pkl(path)
+        self.replay_buffer.restore(named if isinstance(named, Path) and named.is_file() else path)
+        in_others = self._sampler and self._sampler.open_episodes[1].any()
+        if in_others if truncate_last_traj is None else truncate_last_traj:
             self.replay_buffer.store.cut()
 
     def configure(self) -> None:
@@ -145,6 +174,7 @@ class OffPolicyAgent(Agent):
                 self._replay.take_over(old)
             self.replay_buffer.connect(self._sampler.envs)
             self._sampler.buffer = self.replay_buffer
+            self._sampler.processor = self._sampler.processor or Unnormalized.for_sampler(self._sampler)
 
     def is_warming_up(self) -> bool:
         """Whether it is too early to learn: also after loading without the replay, until that has filled again."""
@@ -204,8 +234,11 @@ class OffPolicyAgent(Agent):
         if settings.prioritized_replay:
             beta = numbers.get("prioritized_replay_beta")
             replay.beta = _RISING_BETA(self.progress_remaining) if beta is None else beta
+        processor = self._sampler and self._sampler.processor
         for _ in range(settings.gradient_steps if settings.gradient_steps >= 0 else self.num_timesteps - first_step):
             batch = self._draw_sequences() if self.policy.memory_plan else replay.draw(settings.batch_size)
+            if isinstance(processor, Unnormalized):
+                processor.normalize(batch)
             errors = self.update(batch.tensors)
             self.n_updates += 1
             if settings.prioritized_replay:

@@ -44,6 +44,9 @@ class OnPolicyAgent(Agent):
 
     policy: ActorCriticPolicy
     rollout: Rollout
+    starts_episodes: Any = False
+    """For each env, whether the rollout's first step is also an episode's."""
+    _appraised_with: Any = None
 
     def update(self) -> None:
         raise NotImplementedError
@@ -80,13 +83,14 @@ class OnPolicyAgent(Agent):
         spaces = self.observation_space, self.action_space
         extras = self.policy.extras() | (mask_columns(self.action_space, MASK) if self.policy.use_masking else {})
         self.rollout = Rollout(length, *spaces, self.n_envs, extras, self._stream)
-        self.sampler.buffer = self.rollout.store
+        self.sampler.buffer, self._appraised_with = self.rollout.store, None
 
     def start_rollout(self) -> None:
         super().start_rollout()
         if self.rollout.store.length != self.settings.n_steps:
             self._new_rollout(self.settings.n_steps)
         self.rollout.store.clear()
+        self.starts_episodes, self._appraised_with = self.sampler.open_episodes[1] == 0, None
 
     def collect(self, on_step: Hook, on_episodes: Hook) -> bool:
         store = self.rollout.store
@@ -107,12 +111,16 @@ class OnPolicyAgent(Agent):
 
     def train(self, first_step: int) -> None:
         if len(self.rollout.store):
-            numbers = self.numbers
-            self.rollout.sequence_length = self.settings.sequence_length if self.policy.memory_plan else None
-            self.rollout.estimate_advantages(
-                self._appraise, self._appraise_next, numbers["gamma"], numbers["gae_lambda"]
-            )
+            self.appraise()
             self.update()
+
+    def appraise(self, anew: bool = False) -> None:
+        """Estimates the advantages, unless that was done for a callback, which may have changed them since."""
+        store, discounts = self.rollout.store, (self.numbers["gamma"], self.numbers["gae_lambda"])
+        self.rollout.sequence_length = self.settings.sequence_length if self.policy.memory_plan else None
+        if len(store) and (anew or self._appraised_with != (store.written, discounts)):
+            self._appraised_with = store.written, discounts
+            self.rollout.estimate_advantages(self._appraise, self._appraise_next, *discounts)
 
     @captured_in_eval_mode
     @torch.no_grad()

@@ -19,7 +19,7 @@ from paceline.experience import Replay, Transition
 from paceline.experience.situation import MASK, NEXT_MASK
 from paceline.experience.store import Store, table
 from paceline.policies import Policy
-from paceline.reporting.episodes import Episode, Tally
+from paceline.reporting.episodes import Episode, Tally, is_monitored
 from paceline.spaces import map_tree, require_same
 from paceline.training.actors import StatisticsTracker, make_actor
 from paceline.training.inspection import find_non_finite, numbers_in
@@ -87,7 +87,7 @@ class Sampler:
         self._deterministic, self._eager = deterministic, eager
         # Hashed, so that the envs of neighbouring seeds share no stream.
         self._env_seed = None if seed is None else int(np.random.SeedSequence([seed, 1]).generate_state(1)[0] >> 2)
-        self._needs_reset = True
+        self._needs_reset, self._has_monitor = True, is_monitored(envs)
         self._buffer, self._processor = buffer, processor
         self._count_step = count_step
 
@@ -258,7 +258,7 @@ class Sampler:
                 taken += 1
                 if self.info_interval and tally.steps % self.info_interval < count:
                     self._record_infos()
-                finished = [self._finish_episode(env) for env in ended] if ended else ended
+                finished = [*filter(None, map(self._finish_episode, ended))] if ended else ended
                 self._needs_reset = False
                 if hook := on_step or (on_episodes if ended else None):
                     paused = clock()
@@ -275,15 +275,15 @@ class Sampler:
         for env in np.flatnonzero((self._lengths == 0) & ~self.envs.only_resetting).tolist():
             listener(env, map_tree(lambda part: part[env].copy(), self.live.observation))  # noqa: B023
 
-    def _finish_episode(self, env: int) -> Episode:
-        success = self.envs.info(env).get("is_success")
+    def _finish_episode(self, env: int) -> Episode | None:
+        """None if only a life was lost."""
+        info = self.envs.info(env)
+        success = info.get("is_success")
         success = None if success is None else bool(success)
         ends = self.envs.terminated.item(env), self.envs.truncated.item(env)
         episode = Episode(self._returns.item(env), self._lengths.item(env), env, *ends, success)
         self._returns[env] = self._lengths[env] = 0
-        self.tally.episodes += 1
-        self.tally.recent.append(episode)
-        return episode
+        return self.tally.add(episode, info, self._has_monitor)
 
     def _record_infos(self) -> None:
         for env in np.flatnonzero(self.envs.stepped).tolist():
