@@ -21,10 +21,14 @@ def _is_input(value: Any) -> bool:
 
 def signature(args: tuple[Any, ...], kwargs: dict[str, Any], inputs: list[Any]) -> Any:
     """Equal for calls that one tape can serve. Appends the call's inputs to `inputs`."""
-    mode = torch.is_grad_enabled(), torch.is_autocast_enabled("cpu")
+    mode = torch.is_grad_enabled(), torch._C._is_any_autocast_enabled() and _autocast_dtype()
     if not args and not kwargs:
         return mode
     return mode, _describe(args, inputs), kwargs and _describe(kwargs, inputs)
+
+
+def _autocast_dtype() -> torch.dtype | bool:
+    return torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
 
 
 def _describe(value: Any, inputs: list[Any]) -> Any:

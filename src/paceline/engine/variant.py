@@ -66,6 +66,8 @@ class Variant:
 
     def overwrites(self, inputs: list[Tensor | np.ndarray]) -> bool:
         """Whether an input is also reached some other way and changed, which the tape's copy of it would miss."""
+        if not self._written_memory:
+            return False
         memory = [value.untyped_storage()._cdata for value in inputs if type(value) is Tensor]
         return not self._written_memory.isdisjoint(memory)
 

@@ -1,6 +1,8 @@
 """Snapshots of Python values, made so that `snapshot == value` is quick and true only if nothing changed."""
 
 import enum
+import functools
+import operator
 import random
 from collections import deque
 from collections.abc import Callable
@@ -19,12 +21,21 @@ CONTAINERS = (dict, list, tuple, set, frozenset, deque)
 GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 
 
+class _Identical:
+    """Equal to one object only. Its comparison is in a slot, so that no Python code runs for it."""
+
+    __slots__ = ("__eq__",)
+
+    def __init__(self, value: Any) -> None:
+        self.__eq__ = functools.partial(operator.is_, value)  # type: ignore[method-assign]
+
+
 class _Same:
     """Equal to one object only, and only while its `measure` stays the same."""
 
     __slots__ = ("_measure", "_measured", "_value")
 
-    def __init__(self, value: Any, measure: Callable[[Any], Any] = type) -> None:
+    def __init__(self, value: Any, measure: Callable[[Any], Any]) -> None:
         self._value, self._measure, self._measured = value, measure, measure(value)
 
     def __eq__(self, other: object) -> bool:
@@ -48,10 +59,10 @@ def snapshot(value: Any, leaves: list[Any], depth: int = 0) -> Any:
         kind = next(kind for kind in (list, tuple, deque) if isinstance(value, kind))
         return kind(snapshot(item, leaves, depth + 1) for item in value)
     if isinstance(value, np.ndarray):
-        return _Same(value, np.ndarray.tobytes if value.nbytes <= MAX_ARRAY_BYTES else type)
+        return _Same(value, np.ndarray.tobytes) if value.nbytes <= MAX_ARRAY_BYTES else _Identical(value)
     leaves.append(value)
     by_identity = value.numel() > 1 if isinstance(value, torch.Tensor) else type(value).__eq__ is object.__eq__
-    return value if by_identity else _Same(value)
+    return value if by_identity else _Identical(value)
 
 
 def _outline(container: Any) -> tuple[int, int]:

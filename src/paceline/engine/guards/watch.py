@@ -27,6 +27,7 @@ _GLOBAL_HOOKS = [
 ]
 _NEVER_IMPLICIT = {"__init__", "__post_init__", "__repr__", "__str__", "__eq__", "__hash__", "__del__"}
 _NEVER_IMPLICIT |= {"__getstate__", "__setstate__", "__reduce__", "__copy__", "__deepcopy__"}
+_IMMUTABLE = (*PLAIN, np.dtype)
 _FOLLOWED_WHEN_USED = (nn.Module, torch.optim.Optimizer, Iterator)
 _describe_tensor = operator.attrgetter("shape", "requires_grad")
 _describe_parameter = operator.attrgetter("shape", "requires_grad", "_backward_hooks", "_post_accumulate_grad_hooks")
@@ -83,7 +84,7 @@ class Watch:
 
     def follow(self, value: Any) -> None:
         """Watches `value`, which the code may use in any way."""
-        if value is _MISSING or isinstance(value, PLAIN) or not self._is_new("follow", value):
+        if value is _MISSING or isinstance(value, _IMMUTABLE) or not self._is_new("follow", value):
             return
         if isinstance(value, torch.Tensor):
             self.guard_tensor(value)
@@ -121,7 +122,8 @@ class Watch:
         if isinstance(value, nn.Module):
             self.follow_all(value.children())
             self.guard_module(value)
-        elif isinstance(value, type):
+        elif isinstance(value, type) and (origins.is_users(value.__module__) or not issubclass(value, nn.Module)):
+            # Paceline's own networks are built beforehand, and their constructors reach half of the library.
             self._link(value, "__init__")
         for name in origins.users_methods(value):
             if name.startswith("__") and name not in _NEVER_IMPLICIT:  # operators, `len`, `with` and so on
@@ -213,7 +215,7 @@ class Watch:
 
     def _link(self, owner: Any, name: str) -> Any:
         """Guards `owner.name`, and gives its value unless that is code or out of sight."""
-        if isinstance(owner, (*PLAIN, *CONTAINERS, *GENERATORS, torch.Tensor, np.ndarray)):
+        if isinstance(owner, (*_IMMUTABLE, *CONTAINERS, *GENERATORS, torch.Tensor, np.ndarray)):
             self.follow(owner)
             if not origins.is_users(type(owner).__module__) and name not in getattr(owner, "__dict__", ()):
                 return _MISSING

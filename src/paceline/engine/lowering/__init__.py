@@ -58,6 +58,10 @@ def _rule_for(op: Any) -> tuple[Callable[..., Any] | str, bool]:
     return "no kernel" if rule is None or schema.has_out else rule, single != name
 
 
+def has_rule(node: Node) -> bool:
+    return not node.is_python and not isinstance(_rule_for(node.op)[0], str)
+
+
 def _lower_node(node: Node) -> list[Instruction]:
     rule, for_each = ("marked as uncaptured", False) if node.is_python else _rule_for(node.op)
     if isinstance(rule, str):

@@ -174,7 +174,7 @@ def convert(x: Array, dtype: torch.dtype) -> Array:
 
 def promote(*operands: Operand) -> torch.dtype:
     """PyTorch's type promotion: dimensions outrank 0-dimensional tensors, which outrank numbers."""
-    kinds = [(x.dtype, bool(x.shape)) if isinstance(x, Array) else type(x) for x in operands]
+    kinds: list[Any] = [(x.dtype, bool(x.shape)) if isinstance(x, Array) else type(x) for x in operands]
     return _promote(torch.get_default_dtype(), *kinds)
 
 
