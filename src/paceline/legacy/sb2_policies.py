@@ -58,7 +58,7 @@ class _Variables:
         """Its hidden layers end at the first with an output for each action, unless `layers` says otherwise."""
         if kwargs.get("layers") is not None:
             return len(kwargs["layers"])
-        return [each.shape[1:] for each in self._arrays if each.ndim == 2].index(self._agent.action_space.shape)
+        return [each.shape[1:] for each in self._arrays if each.ndim == 2].index(self._agent.action_space.shape or ())
 
     def extractor(self) -> Weights:
         """The Nature CNN, if one comes next. TensorFlow has the channels last."""

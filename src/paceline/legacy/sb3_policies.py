@@ -75,6 +75,8 @@ def _argument(value: Any) -> Any:
             return {"@": "tuple", "items": _argument(list(value))}
         case Inert(args=None) if value.module.startswith(_THEIRS) and value.name in _EXTRACTORS.values():
             return getattr(policies, value.name)
+        case Inert(name="RMSpropTFLike", args=None):
+            return {"@": "class", "name": "paceline.training.rmsprop_tf_like:RMSpropTFLike"}
         case Inert(args=None):
             return {"@": "class", "name": f"{value.module}:{value.name}"}
         case Inert():

@@ -65,7 +65,7 @@ def _wrapper_statistics(agent: Any) -> dict[str, Any] | None:
     """Of the `VecNormalize` around the env, for `evaluate` and `export`. Without an env, those that were loaded."""
     if agent.envs is None:
         return getattr(agent, "_loaded_statistics", None)
-    return agent.wrapper_statistics() if hasattr(agent, "wrapper_statistics") else None
+    return agent.wrapper_statistics()
 
 
 def build(cls: Any, file: archive.File, content: dict[str, Any], overrides: dict[str, Any]) -> Any:
