@@ -1,93 +1,160 @@
-"""Times training beside Stable-Baselines3, with equal settings and Gymnasium's own envs.
+"""Times training beside Stable-Baselines3, SBX and RLtools, with equal settings and equal numbers of updates.
 
-    python benchmarks/speed.py [--repeats 3]
+    python benchmarks/speed.py [--only TEXT...] [--turns 3] [--longer 1] [--out FILE] [--plot FILE]
 
-Each measurement is a process of its own, and the libraries take turns. The rate is that of the
-second `learn` call, after a warm-up. SB3 is timed with one thread and with two, and its better
-median counts. Run it when nothing else does.
+Each library has a process of its own, and they take turns: a warm-up, a trial with one thread and
+with two, and then the timed turns with the better. SBX and RLtools are installed into an
+environment of their own the first time, and RLtools needs a C++ compiler. Run it when nothing else does.
 """
 
 import argparse
 import json
-import platform
+import os
 import statistics
 import subprocess
 import sys
 import time
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any
+
+from speed_cases import CASES
+
+NAMES = {"paceline": "Paceline", "sb3": "SB3", "sbx": "SBX", "rltools": "RLtools"}
+PEERS = ["torch==2.13.0", "sbx-rl", "rltools[mkl]", "gymnasium[mujoco]"]
+CONTENDER = str(Path(__file__).with_name("speed_contender.py"))
+ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.endswith("_NUM_THREADS")}
 
 
-class Case(NamedTuple):
-    algorithm: str
-    env: str
-    settings: dict[str, Any]
-    warm_up: int
-    steps: int
+class Process:
+    def __init__(self, python: Path | str, case: str, library: str) -> None:
+        start, pipe = time.perf_counter(), subprocess.PIPE
+        self._popen = subprocess.Popen(
+            [python, CONTENDER, case, library], stdin=pipe, stdout=pipe, text=True, env=ENVIRONMENT
+        )
+        self.greeting = self._reply()
+        self.seconds = time.perf_counter() - start
+
+    def _reply(self) -> Any:
+        if not (line := self._popen.stdout.readline()):
+            sys.exit(f"{self._popen.args[2:]} failed.")
+        return json.loads(line)
+
+    def learn(self, steps: int, threads: int) -> float:
+        """Gives the seconds a step."""
+        time.sleep(0.2)  # for the idle threads of the one before to fall asleep
+        print(json.dumps([steps, threads]), file=self._popen.stdin, flush=True)
+        self.seconds += (taken := self._reply())
+        return taken / steps
+
+    def finish(self) -> dict[str, Any]:
+        result = json.loads(self._popen.communicate("null\n")[0])
+        return result | {"process": self.seconds}
 
 
-CASES = {
-    "PPO, CartPole, defaults": Case("PPO", "CartPole-v1", {}, 4096, 20_480),
-    "SAC, Pendulum, 64x64, batch 100": Case(
-        "SAC", "Pendulum-v1", {"batch_size": 100, "policy_kwargs": {"net_arch": [64, 64]}}, 600, 2400
-    ),
-}
-CONTENDERS = [("paceline", 1), ("stable_baselines3", 1), ("stable_baselines3", 2)]
-
-
-def measure(name: str, library: str, threads: int) -> dict[str, float]:
-    import importlib
-
-    import torch
-
-    torch.set_num_threads(threads)
+def measure(name: str, turns: int, longer: int, peers_python: Path) -> dict[str, Any]:
     case = CASES[name]
-    cls = getattr(importlib.import_module(library), case.algorithm)
-    model = cls("MlpPolicy", case.env, seed=0, device="cpu", **case.settings).learn(case.warm_up)
-    start = time.perf_counter()
-    model.learn(case.steps, reset_num_timesteps=False)
-    seconds = time.perf_counter() - start
-    updates = model.n_updates if library == "paceline" else model._n_updates
-    return {"rate": case.steps / seconds, "steps": model.num_timesteps, "updates": updates}
+    steps, libraries = case.window * longer, ["paceline", *case.peers]
+    processes = {x: Process(peers_python if x in ("sbx", "rltools") else sys.executable, name, x) for x in libraries}
+    trials = [{x: each.learn(steps, threads) for x, each in processes.items()} for threads in (1, 1, 2)]
+    threads = {x: 1 if trials[1][x] <= trials[2][x] else 2 for x in libraries}
+    timed = [{x: each.learn(steps, threads[x]) for x, each in processes.items()} for _ in range(turns)]
+    results = {
+        x: each.finish() | {"times": [turn[x] for turn in timed], "threads": threads[x]}
+        for x, each in processes.items()
+    }
+    if len({(each["steps"], each["updates"]) for each in results.values() if "steps" in each}) != 1:
+        sys.exit(f"The libraries did unequal work: {results}")
+    return results | {"limits": Process(sys.executable, name, "limits").greeting}
 
 
-def in_new_process(name: str, library: str, threads: int) -> dict[str, float]:
-    start = time.perf_counter()
-    command = [sys.executable, __file__, "--measure", name, library, str(threads)]
-    result = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
-    return result | {"process": time.perf_counter() - start}
+def median(result: dict[str, Any]) -> float:
+    return statistics.median(result["times"])
 
 
-def median(runs: list[dict[str, float]], key: str) -> float:
-    return statistics.median(run[key] for run in runs)
+def print_tables(cases: dict[str, Any]) -> None:
+    def microseconds(seconds: float) -> str:
+        return f"{seconds * 1e6:,.{2 if seconds < 1e-5 else 0}f}"
+
+    def cell(results: dict[str, Any], library: str) -> str:
+        if not (result := results.get(library)):
+            return ""
+        text = f"{microseconds(median(result))} ({microseconds(min(result['times']))}-{microseconds(max(result['times']))})"
+        return text if library == "paceline" else f"{text}, **{median(result) / median(results['paceline']):.1f}x**"
+
+    print(f"| Case | {' | '.join(NAMES.values())} | Env alone | Products alone | Limit reached |\n|---|{'--:|' * 7}")
+    for name, results in cases.items():
+        ours, limits = results["paceline"], results["limits"]
+        products = limits["arithmetic"] / ours["threads"]
+        ends = microseconds(limits["env"]), microseconds(products), f"{(limits['env'] + products) / median(ours):.0%}"
+        print(f"| {name} | {' | '.join([*(cell(results, x) for x in NAMES), *ends])} |")
+    print(f"\n| Case | Steps | Threads | Whole process, s | Peak memory, MB | Final return |\n|---|{'--:|' * 5}")
+    for name, results in cases.items():
+        rows = [results[x] for x in NAMES if x in results]
+        columns = [("threads", 1), ("process", 1), ("memory", 1e6), ("return", 1)]
+        cells = [" / ".join(f"{row[key] / unit:,.0f}" for row in rows if row[key] is not None) for key, unit in columns]
+        print(f"| {name} | {rows[0]['steps']:,} | {' | '.join(cells)} |")
 
 
-def spread(runs: list[dict[str, float]]) -> str:
-    rates = [run["rate"] for run in runs]
-    return f"{median(runs, 'rate'):,.0f} ({min(rates):,.0f}-{max(rates):,.0f})"
+def plot(cases: dict[str, Any], file: Path) -> None:
+    from matplotlib.figure import Figure
+
+    cases = {name: results for name, results in cases.items() if "sb3" in results}
+    figure = Figure(figsize=(9, 1 + 0.36 * len(cases)), layout="constrained")
+    axes = figure.add_subplot(xlabel="steps per second, as a multiple of SB3's")
+    colours = {"paceline": "#1f6fb2", "sbx": "#e69f00", "rltools": "#888888"}
+    for row, results in enumerate(cases.values()):
+        libraries = [x for x in colours if x in results]
+        for i, library in enumerate(libraries):
+            ratio, height = median(results["sb3"]) / median(results[library]), 0.84 / max(len(libraries), 2)
+            bar = axes.barh(
+                row + (i - (len(libraries) - 1) / 2) * height,
+                ratio,
+                height,
+                color=colours[library],
+                label=NAMES[library],
+            )
+            axes.bar_label(bar, [f"{ratio:.1f}"], padding=2, fontsize=7)
+    axes.axvline(1, color="black", linewidth=0.6)
+    axes.set_yticks(range(len(cases)), list(cases), fontsize=8)
+    axes.invert_yaxis()
+    legend = dict(zip(*reversed(axes.get_legend_handles_labels()), strict=True))
+    axes.legend(legend.values(), legend, loc="lower right")
+    figure.savefig(file, dpi=100)
+
+
+def peers_environment(folder: Path) -> Path:
+    python = folder / "bin" / "python"
+    if not (folder / ".ready").exists():
+        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+        subprocess.run([python, "-m", "pip", "install", "--quiet", *PEERS], check=True)
+        (folder / ".ready").touch()
+    return python
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--measure", nargs=3, help=argparse.SUPPRESS)
+    parser.add_argument(
+        "--only", nargs="*", metavar="TEXT", help="cases whose name holds one of these; none only reports"
+    )
+    parser.add_argument("--turns", type=int, default=3)
+    parser.add_argument("--longer", type=int, default=1, help="multiplies the steps in a turn")
+    parser.add_argument("--peers", type=Path, default=Path("runs/peers"), metavar="FOLDER")
+    parser.add_argument("--out", type=Path, default=Path("runs/speed.json"), help="keeps each case's latest results")
+    parser.add_argument("--plot", type=Path, metavar="FILE")
     args = parser.parse_args()
-    if args.measure:
-        print(json.dumps(measure(*args.measure[:2], int(args.measure[2]))))
-        return
 
-    in_new_process(next(iter(CASES)), "paceline", 1)  # builds the kernels, if this installation hasn't yet
-    print(f"{platform.platform()}, Python {platform.python_version()}; median (range) of {args.repeats}\n")
-    print("| Case | Paceline, steps/s | SB3, steps/s | Ratio | Whole process, Paceline | Whole process, SB3 |")
-    print("|---|--:|--:|--:|--:|--:|")
-    for name in CASES:
-        rounds = [[in_new_process(name, *contender) for contender in CONTENDERS] for _ in range(args.repeats)]
-        if len({(run["steps"], run["updates"]) for runs in rounds for run in runs}) != 1:
-            sys.exit(f"The libraries did unequal work: {rounds}")
-        ours, *theirs = map(list, zip(*rounds, strict=True))
-        best = max(theirs, key=lambda runs: median(runs, "rate"))
-        ratio = median(ours, "rate") / median(best, "rate")
-        times = f"{median(ours, 'process'):.1f} s | {median(best, 'process'):.1f} s"
-        print(f"| {name} | {spread(ours)} | {spread(best)} | {ratio:.0f}x | {times} |", flush=True)
+    names = [name for name in CASES if args.only is None or any(text in name for text in args.only)]
+    python = peers_environment(args.peers) if any("sbx" in CASES[name].peers for name in names) else None
+    results = json.loads(args.out.read_text()) if args.out.exists() else {}
+    args.out.parent.mkdir(parents=True, exist_ok=True)
+    for name in names:
+        print(name, file=sys.stderr)
+        results[name] = measure(name, args.turns, args.longer, python)
+        args.out.write_text(json.dumps(results, indent=1))
+    results = {name: results[name] for name in CASES if name in results}
+    print_tables(results)
+    if args.plot:
+        plot(results, args.plot)
 
 
 if __name__ == "__main__":
