@@ -50,6 +50,11 @@ class DQN(OffPolicyAgent):
     def exploration_rate(self) -> float:
         return self.policy.exploration_rate.item()
 
+    @exploration_rate.setter
+    def exploration_rate(self, rate: float) -> None:
+        """For `predict`. In `learn`, the settings decide."""
+        self.policy.exploration_rate.fill_(rate)
+
     def before_rollout(self) -> None:
         """ε falls linearly over the first `exploration_fraction` of training."""
         numbers, done = self.numbers, 1 - self.progress_remaining

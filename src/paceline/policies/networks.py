@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from gymnasium import Space, spaces
 from torch import Tensor, nn
@@ -101,6 +102,17 @@ class NetworkPolicy(Policy):
 
     def set_training_mode(self, mode: bool) -> None:
         self.train(mode)
+
+    def parameters_to_vector(self) -> np.ndarray:
+        return nn.utils.parameters_to_vector(self.parameters()).detach().numpy()
+
+    @torch.no_grad()
+    def load_from_vector(self, vector: np.ndarray) -> None:
+        sizes = [weights.numel() for weights in self.parameters()]
+        if np.shape(vector) != (sum(sizes),):
+            raise SettingError(f"This policy needs a vector of {sum(sizes)} weights, not of shape {np.shape(vector)}.")
+        for weights, values in zip(self.parameters(), torch.tensor(np.asarray(vector)).split(sizes), strict=True):
+            weights.copy_(values.view_as(weights))
 
     def obs_to_tensor(self, observation: Tree) -> tuple[Tree, bool]:
         """A batch of tensors, and whether `observation` was a batch."""
