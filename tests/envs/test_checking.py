@@ -88,7 +88,7 @@ MISTAKES = {
     "has the keys ['goal', 'more']": showing({"goal": (5, np.int8([1])), "more": 1}, GOAL),
     "observation.goal.0 after reset holds 0, but its space allows 5 to 6": showing({"goal": (0, np.int8([1]))}, GOAL),
     "Tuple of 2": showing({"goal": (5,)}, GOAL),
-    "Return an int": showing(1.0, spaces.Discrete(2)),
+    "Return an int": showing([1, [0]], spaces.Discrete(2)),
     "reward after step 1 is of type ndarray and shape (1,)": walk(reward=lambda self: np.ones(1)),
     "reward after step 1 is None": walk(reward=lambda self: None),
     "reward after step 7 is -inf": walk(reward=lambda self: -np.inf if self.time == 7 else 0),
@@ -202,6 +202,7 @@ def test_only_legal_actions_are_played():
     space = spaces.Dict(force=spaces.Box(-1, 1), move=Walk.action_space, pair=pair)
     mask = np.array([0, 0, 1, 0, 1, 1, 0], bool)
     assert findings(walk(action_space=space, step=step, action_masks=lambda self: mask)) == ([], [])
+    assert findings(walk(action_space=space, step=step, action_masks=mask)) == ([], [])
     assert findings(walk(action_space=space, step=step, info=lambda self: {"action_mask": mask})) == ([], [])
 
 

@@ -26,8 +26,8 @@ def test_a_tick_follows_conways_rules(board):
 
 def test_an_action_brings_its_cell_to_life_before_the_tick():
     env = gym.make(LIFE, size=8, density=0.4, render_mode="ansi")
-    board = env.reset(seed=0)[0][0]
-    assert np.array_equal(env.unwrapped.action_masks(), board.ravel() == 0)
+    (board,), info = env.reset(seed=0)
+    assert np.array_equal(info["action_mask"], board.ravel() == 0)
     assert [[cell == "#" for cell in row] for row in env.render().split()] == board.tolist()
     row, column = np.argwhere(board == 0)[11]
     board[row, column] = 1
@@ -48,10 +48,9 @@ def test_the_vector_env_plays_the_games_of_single_envs():
     assert np.array_equal(native.reset(seed=3)[0], singles.reset(seed=3)[0])
     endings = np.zeros(2)
     for actions in np.random.default_rng(0).integers(25, size=(60, 4)):
-        result = native.step(actions)[:4]
-        np.testing.assert_equal(result, singles.step(actions)[:4])
-        np.testing.assert_equal(native.action_masks(), np.stack(singles.call("action_masks")))
-        endings += np.sum(result[2:], axis=1)
+        result = native.step(actions)
+        np.testing.assert_equal(result, singles.step(actions))
+        endings += np.sum(result[2:4], axis=1)
     assert endings.all()
 
 

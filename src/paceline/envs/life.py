@@ -1,6 +1,5 @@
 """Conway's Game of Life as a task: bring one cell to life on each tick, and keep the population high (Earle 2019)."""
 
-import numbers
 from typing import Any
 
 import gymnasium as gym
@@ -33,9 +32,10 @@ class _Boards:
     """The rules for a batch of games, which both envs share."""
 
     def __init__(self, count: int, size: int, density: float, render_mode: str | None) -> None:
-        if not (isinstance(size, numbers.Integral) and 3 <= int(size) <= _MAX_SIZE):
+        if not (isinstance(size, int | np.integer) and 3 <= size <= _MAX_SIZE):
             raise SettingError(f"size must be a whole number from 3 to {_MAX_SIZE}, not {size!r}.")
-        if not (isinstance(density, numbers.Real) and 0 < float(density) < 1):
+        size = int(size)
+        if not (isinstance(density, float | np.floating) and 0 < density < 1):
             raise SettingError(f"density is the share of cells that start alive: above 0 and below 1, not {density!r}.")
         if render_mode not in (None, "rgb_array", "ansi"):
             raise SettingError(f"render_mode must be rgb_array or ansi, not {render_mode!r}.")
@@ -88,14 +88,14 @@ class GameOfLife(gym.Env):
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
         self._boards.deal(0, self.np_random)
-        return self._boards.cells[0].copy(), {}
+        return self._boards.cells[0].copy(), self._info()
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         alive = self._boards.play(action).item()
-        return self._boards.cells[0].copy(), alive, alive == 0, False, {}
+        return self._boards.cells[0].copy(), alive, alive == 0, False, self._info()
 
-    def action_masks(self) -> np.ndarray:
-        return self._boards.masks()[0]
+    def _info(self) -> dict[str, Any]:
+        return {"action_mask": self._boards.masks()[0]}
 
     def render(self) -> Any:
         return self._boards.draw(0)
@@ -129,7 +129,7 @@ class GameOfLifeVector(VectorEnv):
             self._generators = [seeding.np_random(each)[0] for each in seeds]
         self._ended[:] = False
         self._restart(~self._ended)
-        return self._boards.cells.copy(), {}
+        return self._boards.cells.copy(), self._info()
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         playing = ~self._ended
@@ -138,15 +138,15 @@ class GameOfLifeVector(VectorEnv):
         self._restart(self._ended)
         terminated, truncated = (alive == 0) & playing, self._times >= self._limit
         self._ended = terminated | truncated
-        return self._boards.cells.copy(), alive, terminated, truncated, {}
+        return self._boards.cells.copy(), alive, terminated, truncated, self._info()
 
     def _restart(self, which: np.ndarray) -> None:
         self._times[which] = 0
         for game in np.flatnonzero(which).tolist():
             self._boards.deal(game, self._generators[game])
 
-    def action_masks(self) -> np.ndarray:
-        return self._boards.masks()
+    def _info(self) -> dict[str, Any]:
+        return {"action_mask": self._boards.masks(), "_action_mask": np.ones(self.num_envs, bool)}
 
     def render(self) -> Any:
         return tuple(map(self._boards.draw, range(self.num_envs))) if self.render_mode else None

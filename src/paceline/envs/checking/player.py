@@ -37,14 +37,14 @@ class Step(NamedTuple):
 
 class Player:
     def __init__(self, env: Any, findings: Findings) -> None:
-        self.env, self.inner, self.findings = env, getattr(env, "unwrapped", env), findings
-        self.actions = copy.deepcopy(env.action_space)  # drawing from it leaves the env's own alone
+        self.inner, self.findings = getattr(env, "unwrapped", env), findings
         self.takes_seed = self._check_signature()
+        self.env = env = env if self.takes_seed else self.inner  # a wrapper would fail at once, and hide the rest
+        self.actions = copy.deepcopy(env.action_space)  # drawing from it leaves the env's own alone
         try:
             self.layout: Layout | None = Layout(getattr(env, "observation_space", None), "observation")  # type: ignore[arg-type]
         except SpaceError:
             self.layout = None
-        self._action_masks = self._method("action_masks")
         self._goal_functions = self._find_goal_functions()
         self._info: dict[str, Any] = {}
         self._lent: list[tuple[str, Any, np.ndarray]] = []
@@ -133,9 +133,10 @@ class Player:
         return *result[:2], False, bool(np.any(result[2])), result[3]
 
     def _choose(self) -> Any:
-        if self._action_masks is not None:
-            cure = "It must be a method that takes no arguments"
-            source, mask = "action_masks()", self.call("action_masks()", self._action_masks, cure)
+        if (mask := self._method("action_masks")) is not None:
+            source = "action_masks()"
+            if callable(mask):
+                mask = self.call(source, mask, "It takes no arguments, and must work after every reset and step")
         elif "action_mask" in self._info:
             source, mask = 'info["action_mask"]', self._info["action_mask"]
             self._has_shown_mask = True

@@ -51,7 +51,7 @@ def _generator_states(env: Any) -> dict[str, str]:
 
 
 def _are_alike(first: Step, second: Step) -> bool:
-    pairs = [*zip(first.parts, second.parts, strict=False), (first[1:], second[1:])]
+    pairs: list[tuple[Any, Any]] = [*zip(first.parts, second.parts, strict=False), (first[1:], second[1:])]
     return all(np.allclose(*pair, atol=1e-5, equal_nan=True) for pair in pairs)
 
 
@@ -69,10 +69,12 @@ def check_repeats(player: Player, fresh: Trial) -> None:
         problem = f"Two episodes with the same seed and actions differ {where}"
         if unseeded := _differing(fresh.generators, again.generators):
             advice = f"{problem}: reset ignores its seed, which doesn't reach {unseeded}. {_SEEDING}"
-        elif kept := _differing(fresh.attributes, again.attributes):
-            advice = f"{problem}: state leaks from one episode to the next, perhaps in {kept}. Set it anew in reset."
         else:
-            advice = f"{problem}. Either state leaks across resets, or a generator isn't seeded. {_SEEDING}"
+            kept = _differing(fresh.attributes, again.attributes)
+            advice = (
+                f"{problem}. Either state leaks across resets{kept and f', perhaps in {kept}'}: set it anew in reset. "
+                f"Or a generator ignores the seed. {_SEEDING}"
+            )
     elif fresh.uses_globals and Trial(player, global_seed=1).parts_from(fresh):
         advice = f"The env ignores its seed and draws from np.random or random, so runs can't be repeated. {_SEEDING}"
     elif _has_fixed_seed(player):

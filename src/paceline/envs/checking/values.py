@@ -30,7 +30,7 @@ def check_observation(value: Any, space: Any, name: str, when: str, findings: Fi
         fits = [check_observation(value[i], part, f"{name}.{i}", when, findings) for i, part in enumerate(space)]
         return all(fits)
     if isinstance(space, spaces.Discrete):
-        if np.shape(value) or np.asarray(value).dtype.kind not in "biu":
+        if not _is_one(value, numbers.Integral):
             return wrong("type", f"is {kind_of(value)}, but its space is {space}. Return an int.")
     elif not isinstance(space, spaces.Box | spaces.MultiDiscrete | spaces.MultiBinary):
         return False  # the space itself has been reported
@@ -52,6 +52,10 @@ def check_observation(value: Any, space: Any, name: str, when: str, findings: Fi
     return True
 
 
+def _is_one(value: Any, kind: type) -> bool:
+    return isinstance(value[()] if isinstance(value, np.ndarray) else value, kind | np.bool_)
+
+
 def _bounds(space: Any) -> tuple[Any, Any]:
     if isinstance(space, spaces.Box):
         return space.low, space.high
@@ -71,7 +75,7 @@ def _first(array: np.ndarray, where: np.ndarray) -> str:
 
 def check_reward(reward: Any, when: str, findings: Findings) -> float:
     """Gives it as a float, or NaN."""
-    if not isinstance(reward[()] if isinstance(reward, np.ndarray) else reward, numbers.Real | np.bool_):
+    if not _is_one(reward, numbers.Real):
         findings.mistake("reward type", f"The reward {when} is {kind_of(reward)}. Return one float.")
         return math.nan
     if not math.isfinite(reward):
