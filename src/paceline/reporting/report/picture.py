@@ -16,7 +16,7 @@ from paceline.reporting.report.charts import Bar, BarChart, Chart, LineChart, Se
 from paceline.reporting.report.estimates import Estimate
 from paceline.reporting.report.text import SIGNATURE, counted, printable, shorten
 
-_COLUMNS, _DPI, _MAX_PIXELS_HIGH = 3, 120, 30_000
+_COLUMNS, _DPI, _MAX_PIXELS_HIGH, _MAX_LAYER_NAME = 3, 120, 30_000, 30
 # In inches.
 _WIDTH, _MARGIN, _CHART_HEIGHT, _LINE_HEIGHT = 14.4, 0.35, 2.7, 0.2
 _FOR_TITLE, _FOR_X_AXIS, _FOR_Y_AXIS, _GAP = 0.4, 0.55, 0.55, 0.3
@@ -65,7 +65,7 @@ def _network_charts(section: Section) -> list[Chart]:
     for layers, groups in section.networks().items():
         shade = section.colours[groups[0]]
         bars = [
-            Bar(f"{layer.name} · {layer.type} {layer.shape}", shade, Estimate(*[layer.parameters] * 3))
+            Bar(f"{_tail(layer.name)} · {layer.type} {layer.shape}", shade, Estimate(*[layer.parameters] * 3))
             for layer in layers
             if layer.parameters
         ]
@@ -73,6 +73,11 @@ def _network_charts(section: Section) -> list[Chart]:
             users = "" if len(groups) == len(section.groups) else f": {'; '.join(group.label for group in groups)}"
             charts.append(BarChart(f"Layers{users}", bars, "Parameters"))
     return charts
+
+
+def _tail(name: str) -> str:
+    """The end of a dotted name is what tells layers apart."""
+    return name if len(name) <= _MAX_LAYER_NAME else "…" + name[1 - _MAX_LAYER_NAME :]
 
 
 def _draw_heading(section: Section, figure: Figure, top: float) -> None:
