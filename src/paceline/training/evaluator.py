@@ -10,7 +10,7 @@ from paceline import archive
 from paceline.envs import EnvLike, Envs, make_envs
 from paceline.errors import SettingError
 from paceline.policies import Policy
-from paceline.spaces import require_same
+from paceline.spaces import in_image_layout, require_same
 from paceline.training.callbacks import Callback
 from paceline.training.evaluation import evaluate, global_generators_set_aside
 from paceline.training.kinds import NONE, Either, Whole
@@ -110,7 +110,8 @@ class Evaluator(Callback):
                 raise SettingError("Evaluation needs envs of its own, or it would disturb training's episodes.")
             if not callable(self._variants[name].policy):
                 policy = agent.policy.fitted_to(envs.observation_space, envs.action_space)
-                require_same("evaluation env's observation", envs.observation_space, policy.observation_space)
+                observed = in_image_layout(envs.observation_space, policy.observation_space)
+                require_same("evaluation env's observation", observed, policy.observation_space)
                 require_same("evaluation env's action", envs.action_space, policy.action_space)
         for variant in self._variants.values():
             if isinstance(variant.policy, str):
