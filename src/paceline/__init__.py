@@ -26,7 +26,7 @@ if TYPE_CHECKING:
         SymbolEncoder,
     )
     from paceline.schedules import Schedule
-    from paceline.training import Agent, Callback, Evaluator, RunFolder, Sampler, StepProcessor, Variant, evaluate
+    from paceline.training import Agent, Callback, Evaluator, RunFolder, Sampler, StepProcessor, Variant, evaluate, grow
 
 __all__ = [
     "A2C",
@@ -71,6 +71,7 @@ __all__ = [
     "engine",
     "evaluate",
     "from_config",
+    "grow",
     "make_atari",
     "make_wrapped",
     "resume",
