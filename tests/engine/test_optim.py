@@ -233,3 +233,16 @@ def test_averages(eager):
     assert averages.drain() == {}
     add(torch.zeros(4))
     assert averages.drain()["mean"] == 0
+
+
+def test_gradients_are_adjusted_before_they_are_clipped():
+    weights = nn.Parameter(torch.zeros(2))
+    optimizer = engine.Adam([weights])
+
+    def shift(grads):
+        engine.uncaptured(lambda grad: grad.add_(torch.tensor([2.0, 3.0])), *grads)
+
+    step = engine.capture(lambda: engine.minimize(weights.sum(), optimizer, 1.0, adjust=shift))
+    for _ in range(3):
+        step()
+        assert_close(weights.grad, torch.tensor([0.6, 0.8]))

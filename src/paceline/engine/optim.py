@@ -1,7 +1,7 @@
 """Optimisers that can be captured, with the arguments, results and saved state of `torch.optim`'s."""
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -179,9 +179,15 @@ def make_optimizer(optimizer_class: type[Optimizer], params: Iterable[Any], **se
     return optimizer_class(params, **settings)
 
 
-def minimize(loss: Tensor, optimizer: Optimizer, max_grad_norm: float | Tensor | None = None) -> None:
+def minimize(
+    loss: Tensor,
+    optimizer: Optimizer,
+    max_grad_norm: float | Tensor | None = None,
+    adjust: Callable[[Sequence[Tensor]], None] | None = None,
+) -> None:
     """One step of `optimizer` on `loss`, which must be finite. Only its parameters get gradients.
 
+    `adjust` is given the gradients before they are clipped, and may change them in place.
     An optimiser that can't be captured steps eagerly, after a captured backward pass.
     """
     primitives.check(loss.detach().abs() < float("inf"), "the loss is NaN or infinite, so this step was not taken")
@@ -193,6 +199,8 @@ def minimize(loss: Tensor, optimizer: Optimizer, max_grad_norm: float | Tensor |
         return
     loss.backward(inputs=trainable)
     grads = [weights.grad for weights in trainable if weights.grad is not None]
+    if adjust is not None:
+        adjust(grads)
     if max_grad_norm is not None and grads:
         norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(grads)))
         torch._foreach_mul_(grads, (max_grad_norm / (norm + 1e-6)).clamp(max=1.0))
