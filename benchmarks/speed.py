@@ -78,7 +78,7 @@ def print_tables(cases: dict[str, Any]) -> None:
     def cell(results: dict[str, Any], library: str) -> str:
         if not (result := results.get(library)):
             return ""
-        text = f"{microseconds(median(result))} ({microseconds(min(result['times']))}-{microseconds(max(result['times']))})"
+        text = "{} ({}-{})".format(*map(microseconds, (median(result), min(result["times"]), max(result["times"]))))
         return text if library == "paceline" else f"{text}, **{median(result) / median(results['paceline']):.1f}x**"
 
     print(f"| Case | {' | '.join(NAMES.values())} | Env alone | Products alone | Limit reached |\n|---|{'--:|' * 7}")

@@ -35,12 +35,11 @@ class Contender:
 
     def _envs(self) -> Any:
         case = self._case
-        if self._is_ours:
+        if self._is_ours and case.env in (ATARI, "NativeCartPole"):
             return our_envs(case)
-        from stable_baselines3.common import env_util, vec_env
-
+        env_util, vec_env = (importlib.import_module(f"{self._base}.common.{x}") for x in ("env_util", "vec_env"))
         if case.env != ATARI:
-            return vec_env.DummyVecEnv([lambda: make_env(case.env)] * case.n_envs)
+            return env_util.make_vec_env(lambda: make_env(case.env), case.n_envs)
         importlib.import_module("ale_py")
         return vec_env.VecFrameStack(env_util.make_atari_env(ATARI, case.n_envs), 4)
 

@@ -1,7 +1,6 @@
 """Versioned, atomic files: a zip of one JSON document and its arrays. Reading one never runs code."""
 
 import contextlib
-import importlib
 import io
 import json
 import math
@@ -95,7 +94,9 @@ def blaming(file: File) -> Iterator[None]:
 def _read(file: File, stream: IO[bytes]) -> tuple[str, dict[str, Any]]:
     if not _is_ours(stream):
         # The one import that points up, so that everything that opens our files opens the old ones too.
-        return importlib.import_module("paceline.legacy.files").translate(file, stream)
+        from paceline.legacy.files import translate
+
+        return translate(file, stream)
     with _open_zip(stream, file) as archive:
         if archive.getinfo(_DOCUMENT).file_size > MAX_DOCUMENT_BYTES:
             raise TooLargeError(f"{file} has a description of more than {MAX_DOCUMENT_BYTES:,} bytes.")

@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from paceline import engine
 from paceline.experience import Batch
 from paceline.training import captured, kinds
-from paceline.training.on_policy import OnPolicyAgent, OnPolicySettings
+from paceline.training.data_parallel import DataParallelAgent, DataParallelSettings
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class A2CSettings(OnPolicySettings):
+class A2CSettings(DataParallelSettings):
     learning_rate: kinds.Weight = 7e-4
     n_steps: kinds.Count = 5
     gae_lambda: kinds.Fraction = 1.0
@@ -25,7 +25,7 @@ class A2CSettings(OnPolicySettings):
     rms_prop_eps: Annotated[float, kinds.Number(0, 1, above=True, varies=False), kinds.FIXED] = 1e-5
 
 
-class A2C(OnPolicyAgent):
+class A2C(DataParallelAgent):
     Settings = A2CSettings
     default_log_interval = 100
 
@@ -46,5 +46,5 @@ class A2C(OnPolicyAgent):
         value_loss = F.mse_loss(values, batch.extras["target"])
         entropy_loss = -entropy.mean()
         loss = policy_loss + now.vf_coef * value_loss + now.ent_coef * entropy_loss
-        engine.minimize(loss, self.policy.optimizer, now.max_grad_norm)
+        engine.minimize(loss, self.policy.optimizer, now.max_grad_norm, self.team.average)
         self.metrics.add(policy_loss=policy_loss, value_loss=value_loss, entropy_loss=entropy_loss)

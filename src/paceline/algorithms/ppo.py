@@ -9,11 +9,11 @@ from torch import Tensor
 from paceline import engine
 from paceline.experience import Batch
 from paceline.training import captured, captured_in_eval_mode, kinds
-from paceline.training.on_policy import OnPolicyAgent, OnPolicySettings
+from paceline.training.data_parallel import DataParallelAgent, DataParallelSettings
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class PPOSettings(OnPolicySettings):
+class PPOSettings(DataParallelSettings):
     batch_size: kinds.Count = 64
     n_epochs: kinds.Count = 10
     clip_range: kinds.Positive = 0.2
@@ -34,7 +34,7 @@ def approximate_kl(log_ratio: Tensor) -> Tensor:
     return (log_ratio.exp() - 1 - log_ratio).mean()
 
 
-class PPO(OnPolicyAgent):
+class PPO(DataParallelAgent):
     Settings = PPOSettings
 
     def update(self) -> None:
@@ -57,7 +57,7 @@ class PPO(OnPolicyAgent):
         value_loss = self.value_loss(values, batch)
         entropy_loss = -entropy.mean()
         loss = policy_loss + now.vf_coef * value_loss + now.ent_coef * entropy_loss  # equation 9
-        engine.minimize(loss, self.policy.optimizer, now.max_grad_norm)
+        engine.minimize(loss, self.policy.optimizer, now.max_grad_norm, self.team.average)
 
         self.metrics.add(
             loss=loss,
@@ -79,4 +79,5 @@ class PPO(OnPolicyAgent):
     @torch.no_grad()
     def divergence(self, batch: Batch) -> Tensor:
         log_prob = self.policy.distribution_in(batch).log_prob(batch.extras["sample"])
-        return approximate_kl(log_prob - batch.extras["log_prob"])
+        self.team.average([kl := approximate_kl(log_prob - batch.extras["log_prob"])])
+        return kl

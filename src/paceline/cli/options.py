@@ -59,6 +59,8 @@ def resumable(run: Path) -> Iterator[None]:
 
 
 def report_ending(agent: Any, run: Path) -> None:
+    if agent.team.rank:
+        return
     if not agent.n_updates:
         print("warning: the budget ended before the first update, so the agent is untrained.", file=sys.stderr)
     early = f", because {agent.stop_reason}" if agent.stop_reason else ""

@@ -61,6 +61,7 @@ def train(
     from paceline.experiments.configs import Config, read_config
     from paceline.experiments.values import parse_assignments
     from paceline.training import Callback, Evaluator, RunFolder
+    from paceline.training.team import launched_ranks
 
     options.import_modules(allow, env)
     if config:
@@ -84,15 +85,18 @@ def train(
         raise SettingError("--record-format needs --record-every, and --restart-workers needs --workers.")
     if workers and "n_envs" not in run.settings:
         run.settings["n_envs"] = workers
+    rank, ranks = launched_ranks()
     agent = run.make_agent(
-        folder.path,
+        None if rank else folder.path,
         workers=workers,
         worker_timeout=worker_timeout,
         restart_workers=restart_workers,
         record_every=record_every,
         record_format=record_format,
     )
-    if not quiet:
+    if ranks > 1 and getattr(agent, "distributed", False) is False:
+        raise SettingError("Several ranks can only train PPO or A2C together. For separate runs, use paceline sweep.")
+    if not (quiet or rank):
         source = (
             " and ".join(filter(None, ["its preset" if run.preset else "", str(config or "")])) or "default settings"
         )

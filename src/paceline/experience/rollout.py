@@ -39,6 +39,8 @@ class Rollout:
         self.annotations = {name: np.zeros(slots, np.float32) for name in ("value", "advantage", "target")}
         self._rewards, self._next_values = np.zeros((2, slots), np.float32)
         self.sequence_length: int | None = None
+        self.fills_up = False
+        """Whether an epoch repeats some transitions to make up for empty slots, so that its length never varies."""
         self._readers: dict[tuple[int, int], Any] = {}
         self._slots, self._loose_ends = np.zeros(0, np.int64), np.zeros(slots, np.int64)
 
@@ -90,6 +92,7 @@ class Rollout:
         store, slots = self.store, np.empty_like(self._slots)
         order = np.arange(store.used_slots, dtype=np.int32)
         self._kernels.pick_distinct(slots, self._stream, store.links, order, len(order))
+        slots = np.resize(slots, self.capacity) if self.fills_up else slots
         for chunk in self._chunks(slots, min(batch_size, self.capacity), short_last=len(slots) == self.capacity):
             reader = self._reader(len(chunk))
             reader.arrays.index[:] = chunk

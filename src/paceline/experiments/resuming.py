@@ -16,6 +16,7 @@ from paceline.training.callbacks import as_callbacks
 from paceline.training.checkpoints import warn_of_other_numerics
 from paceline.training.kinds import Whole
 from paceline.training.settings import convert
+from paceline.training.team import launched_ranks
 
 
 def resume(
@@ -41,7 +42,8 @@ def resume(
     if not Path(path, "checkpoints").is_dir():
         raise FileError(f"{path} has no checkpoint to resume from. Give the folder of a run.")
     finder = RunFolder(path)
-    finder.acquire()
+    if not launched_ranks()[0]:  # the other ranks only read
+        finder.acquire()
     try:
         file, content = finder.checkpoints.read_newest()
         with archive.blaming(file):
@@ -52,7 +54,7 @@ def resume(
                 _extend(agent, convert("steps", total_timesteps, Whole(1)))
             callbacks = _callbacks(as_callbacks(callback), run, eval_env)
             plan = None if env is not None else _plan(content["env"], "env", agent.n_envs, run["notes"].get("env", {}))
-        agent.set_env(plan.make(Path(path)) if plan else env)
+        agent.set_env(plan.make(None if launched_ranks()[0] else Path(path)) if plan else env)
         with archive.blaming(file):
             if "replay" in content:
                 agent.replay_buffer.restore_from(content.pop("replay"))

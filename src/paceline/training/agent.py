@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -215,6 +216,9 @@ class Agent(Sb3Surface):
         callbacks += [] if eval_env is None else [Evaluator(eval_env, eval_freq, n_eval_episodes)]
         callbacks += [] if out is None else [RunFolder(out, checkpoint_freq)]
         callbacks.sort(key=lambda each: isinstance(each, RunFolder))  # a checkpoint holds what the others did
+        self.join_team()
+        if self.team.rank:
+            callbacks = [each for each in callbacks if not isinstance(each, Evaluator | RunFolder | Progress)]
 
         self.sampler.reset_rate()
         if reset_num_timesteps:
@@ -236,9 +240,9 @@ class Agent(Sb3Surface):
     def _logging(self, name: str, is_new_run: bool) -> Iterator[None]:
         """Adds the outputs that `verbose` and `tensorboard_log` ask for."""
         logger, outputs = self.logger, list[Any]()
-        if self.settings.verbose and not self._custom_logger:
+        if self.settings.verbose and not self._custom_logger and not self.team.rank:
             outputs.append(ConsoleOutput())
-        if (root := self.settings.tensorboard_log) is not None:
+        if (root := self.settings.tensorboard_log) is not None and not self.team.rank:
             outputs.append(TensorBoardOutputFormat(folder := run_folder_in(root, name, is_new_run)))
             logger.dir = logger.dir if self._custom_logger else str(folder)
         logger.outputs, logger.last_outputs = logger.outputs + outputs, []
@@ -288,13 +292,14 @@ class Agent(Sb3Surface):
     def save(
         self, path: archive.File, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None
     ) -> None:
-        """Writes all but the replay. A path without a suffix gets `.zip`."""
+        """Writes all but the replay. A path without a suffix gets `.zip`. Of several ranks, only 0 writes."""
         if include or set(exclude or ()) & self.settings.kinds().keys() - {"tensorboard_log"}:
             raise SettingError(
                 "A model file always has the same parts, so save can neither include more nor exclude a setting. "
                 "Use save_replay_buffer for the replay, and the arguments of load to replace settings."
             )
-        archive.write(path, "model", model_file.describe(self))
+        if not (self.team.rank and isinstance(path, str | os.PathLike)):
+            archive.write(path, "model", model_file.describe(self))
 
     @_ClassMethodOnly
     def load(

@@ -21,6 +21,7 @@ from paceline.policies import names, recipes
 from paceline.policies.networks import NetworkPolicy
 from paceline.schedules import Schedule
 from paceline.training.settings import CurrentValues, Settings
+from paceline.training.team import Alone
 
 _STREAMS = ("weights", "updates", "predict", "sampler", "draws", "evaluation")
 
@@ -88,6 +89,8 @@ class Learner:
 
     settings: Any
     policy: Any
+    team: Alone = Alone()
+    """The processes that train this agent. Only rank 0 evaluates, logs and saves."""
 
     def __init_subclass__(cls) -> None:
         fields = dataclasses.fields(cls.Settings)
@@ -202,6 +205,9 @@ class Learner:
                 f"{envs.name} has action_masks(), which apply only with use_masking=True. Pass that, or False.",
                 stacklevel=4,
             )
+
+    def join_team(self) -> None:
+        """At the start of `learn`, an algorithm that can be data-parallel looks for other ranks."""
 
     def default_optimizer(self) -> tuple[type[Optimizer], dict[str, Any]]:
         return torch.optim.Adam, {}

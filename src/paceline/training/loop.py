@@ -79,7 +79,7 @@ class Loop:
 
     def stop_at_once(self) -> None:
         """Like `Agent.stop`, but an update that this step makes due waits for the next `learn`."""
-        self._skips_update = True
+        self._skips_update = self._agent.team.size == 1  # the other ranks would wait for it
         self._agent.stop()
 
     def _end(self, started: list[Callback]) -> None:
@@ -135,10 +135,14 @@ class Loop:
             self.in_step = True
             self._on_uncopied_step()
             self.in_step = False
+        if finished:
+            self.report_episodes(finished)
+        return agent.tally.episodes >= agent.budget.episodes
+
+    def report_episodes(self, finished: list[Episode]) -> None:
         if self._on_episode_end:
             for episode in finished:
                 self._on_episode_end(episode)
-        return agent.tally.episodes >= agent.budget.episodes
 
     def _next_multiple(self, interval: int) -> int:
         return (self._agent.num_timesteps // interval + 1) * interval

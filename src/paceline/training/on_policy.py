@@ -53,8 +53,9 @@ class OnPolicyAgent(Agent):
 
     def advantages(self, batch: Batch) -> Tensor:
         advantages = batch.extras["advantage"]
-        if self.now.normalize_advantage and len(advantages) > 1:
-            return (advantages - advantages.mean()) / (advantages.std() + 1e-8)
+        if self.now.normalize_advantage and len(advantages) * self.team.size > 1:
+            mean, std = self.team.mean_and_std(advantages)
+            return (advantages - mean) / (std + 1e-8)
         return advantages
 
     def default_optimizer(self) -> tuple[type[torch.optim.Optimizer], dict[str, Any]]:
