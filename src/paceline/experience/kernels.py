@@ -105,7 +105,7 @@ def number_frames(
             before = numbers[env, i - 1] if i else np.int32(0)
             for number in (earlier[env, i], earlier[env, min(i + 1, depth - 1)], np.int32(before), np.int32(0)):
                 if found < 0 and _same_frame(frame, first + number * size, size):
-                    found = number
+                    found = int(number)
             if found < 0:
                 left -= 1
                 found = free[left]

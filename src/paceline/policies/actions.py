@@ -76,7 +76,7 @@ class BoxActions(Actions):
         self.shape, self.size = space.shape, math.prod(space.shape)
         self.continuous, self.sample_kind = self.size, ((self.size,), np.float32)
         self._rounds = np.dtype(space.dtype).kind != "f"
-        dtype = np.float64 if self._rounds or space.dtype == np.float64 else np.float32
+        dtype: Any = np.float64 if self._rounds or space.dtype == np.float64 else np.float32
         low, high = space.low.reshape(-1).astype(dtype), space.high.reshape(-1).astype(dtype)
         mapped = (space.bounded_below & space.bounded_above).reshape(-1) & (low < high)
         mapped &= np.where(low == -high, stretch_symmetric, stretch_off_centre)
@@ -133,7 +133,8 @@ class JointActions(Actions):
         self._layout = Layout(space, "action")
         leaves = list(self._layout.leaves.values())
         self._is_box = [isinstance(leaf, spaces.Box) for leaf in leaves]
-        self.boxes: Any = nn.ModuleList(BoxActions(x, **stretching) for x in leaves if isinstance(x, spaces.Box))
+        boxes = [BoxActions(leaf, **stretching) for leaf in leaves if isinstance(leaf, spaces.Box)]
+        self.boxes: Any = nn.ModuleList(boxes)
         others = [leaf for leaf in leaves if not isinstance(leaf, spaces.Box)]
         self._shapes = [leaf.shape for leaf in others]
         starts = [np.broadcast_to(getattr(leaf, "start", 0), leaf.shape).ravel().astype(np.int64) for leaf in others]
@@ -141,7 +142,7 @@ class JointActions(Actions):
         kinds = [(n, isinstance(leaf, spaces.MultiBinary)) for leaf in others for n in choice_counts(leaf)]
         self._runs = [(len(list(run)), n, is_bit) for (n, is_bit), run in itertools.groupby(kinds)]
         """Neighbouring components of one kind share their tensor operations."""
-        self.continuous = sum(box.size for box in self.boxes)
+        self.continuous = sum(box.size for box in boxes)
         self._widths = [self.continuous, *(count * (1 if is_bit else n) for count, n, is_bit in self._runs)]
         self.size = sum(self._widths)
         self.sample_kind = (self.continuous + len(kinds),), np.float32 if self.continuous else np.int64

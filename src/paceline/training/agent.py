@@ -83,7 +83,7 @@ class Agent(Sb3Surface):
         self, policy: Any, observation_space: Any, action_space: Any, settings: Any, entropy: int, n_envs: int
     ) -> None:
         self.n_envs = n_envs
-        self.tally = Tally(0, 0, *(deque(maxlen=settings.stats_window_size) for _ in range(2)))
+        self.tally = Tally(0, 0, deque(maxlen=settings.stats_window_size), deque(maxlen=settings.stats_window_size))
         self.budget = Budget()
         self.logger, self._custom_logger = Logger(), False
         self.stop_reason: str | None = None
