@@ -27,6 +27,7 @@ TOLERANCE, STEPS = 1e-4, 6
 VECTOR, CHOICE = Box(-3, 3, (5,)), Discrete(5, start=-2)
 OFF_CENTRE = Box(np.float32([2, -10]), np.float32([4, 0]))
 PIXELS, GLYPHS = Box(0, 255, (40, 44, 3), np.uint8), Box(0, 99, (12, 13), np.int16)
+BOARD = Box(0, 1, (1, 6, 6), np.uint8)
 NESTED = Dict(
     position=Box(-3, 3, (2, 2), np.float64),
     counts=Box(0, 9, (3,), np.int32),
@@ -79,6 +80,8 @@ CASES = {
     "recurrentppo gSDE": case("recurrentppo", "MlpLstmPolicy", VECTOR, OFF_CENTRE, use_sde=True, **SMALL),
     "dqn GRU": case("dqn", "MlpGruPolicy", VECTOR, CHOICE, n_lstm_layers=2, **SMALL),
     "sac LSTM": case("sac", "MlpLstmPolicy", VECTOR, OFF_CENTRE, **SMALL),
+    "fractal": case("ppo", "FractalPolicy", BOARD, Discrete(36), channels=4),
+    "fractal column, masks": case("ppo", "FractalPolicy", BOARD, Discrete(36), column=2, repeats=2, use_masking=True),
     "everything": case(
         "ppo", "MultiInputLstmPolicy", NESTED, MIXED, normalize=True, use_masking=True, **SMALL, **SECRET
     ),
@@ -99,9 +102,15 @@ def random_policy(name: str) -> paceline.Policy:
     return policy
 
 
+def session_for(file: Path) -> onnxruntime.InferenceSession:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    return onnxruntime.InferenceSession(file, options)
+
+
 def largest_difference(policy: paceline.Policy, file: Path) -> float:
     """Each side carries its own state."""
-    session = onnxruntime.InferenceSession(file)
+    session = session_for(file)
     observations, actions = Layout(policy.observation_space, "observation"), Layout(policy.action_space, "action")
     counts = [count for leaf in actions.leaves.values() for count in choice_counts(leaf)]
     inputs, outputs = session.get_inputs(), [each.name for each in session.get_outputs()]
@@ -130,7 +139,7 @@ def largest_difference(policy: paceline.Policy, file: Path) -> float:
 def sampling_difference(policy: paceline.Policy, file: Path, rows: int = 20_000) -> float:
     """Between the mean of sampled actions and `predict`'s, or their spreads, in units of the spread."""
     export(policy, file, deterministic=False)
-    session, observation = onnxruntime.InferenceSession(file), np.full((rows, 5), 0.3, np.float32)
+    session, observation = session_for(file), np.full((rows, 5), 0.3, np.float32)
     feed = {x.name: np.zeros((rows, *x.shape[1:]), np.float32) for x in session.get_inputs()}
     feed |= {"observation": observation} | ({"episode_start": np.ones(rows, bool)} if "episode_start" in feed else {})
     found, expected = session.run(["action"], feed)[0].astype(float), policy.predict(observation)[0].astype(float)

@@ -103,6 +103,11 @@ def test_a_stack_of_images_is_an_image_of_the_last_frames(channels, channels_las
     assert stack in env.observation_space
 
 
+def test_sb3_contribs_time_feature_is_known_by_its_full_name():
+    envs = make_wrapped("CartPole-v1", env_wrapper="sb3_contrib.common.wrappers.TimeFeatureWrapper")
+    assert observations(envs)[-1][0, -1] == np.float32(1 - 5 / 500)
+
+
 def test_skipped_frames_pay_and_stop_at_the_end():
     env = wrappers.FrameSkip(Pictures((1, 2, 2)), 3)
     env.reset()

@@ -6,10 +6,11 @@ from typing import Any, SupportsFloat
 
 import gymnasium as gym
 import numpy as np
+from gymnasium import spaces
 from gymnasium.utils import RecordConstructorArgs
 from gymnasium.wrappers import FrameStackObservation, ReshapeObservation, TransformObservation
 
-from paceline.errors import EnvError, SettingError
+from paceline.errors import EnvError, SettingError, SpaceError
 from paceline.spaces import is_image
 
 _VELOCITIES = {
@@ -66,6 +67,40 @@ class FrameSkip(gym.Wrapper):
         return observation, total, terminated, truncated, info
 
 
+class TimeFeatureWrapper(gym.Wrapper):
+    """Appends the share of the episode that remains to a vector, or to a Dict's "observation" (Pardo et al. 2018).
+
+    `max_steps` is for an env without a time limit of its own. In `test_mode` the share stays 1.
+    """
+
+    def __init__(self, env: gym.Env, max_steps: int = 1000, test_mode: bool = False) -> None:
+        super().__init__(env)
+        whole: Any = env.observation_space
+        space = whole.get("observation") if isinstance(whole, spaces.Dict) else whole
+        if not (isinstance(space, spaces.Box) and len(space.shape) == 1):
+            raise SpaceError(f'TimeFeatureWrapper needs a 1-D Box, or a Dict with one as "observation", not {whole}.')
+        self._dtype = dtype = space.dtype if np.issubdtype(space.dtype, np.floating) else np.float32
+        longer = spaces.Box(np.append(space.low, 0).astype(dtype), np.append(space.high, 1).astype(dtype), dtype=dtype)
+        self.observation_space = longer if space is whole else spaces.Dict([*{**whole, "observation": longer}.items()])
+        self._max_steps = (env.spec and env.spec.max_episode_steps) or max_steps
+        self._test_mode, self._steps = test_mode, 0
+
+    def reset(self, **arguments: Any) -> Any:
+        self._steps = 0
+        observation, info = self.env.reset(**arguments)
+        return self._with_time(observation), info
+
+    def step(self, action: Any) -> Any:
+        self._steps += 1
+        observation, *rest = self.env.step(action)
+        return self._with_time(observation), *rest
+
+    def _with_time(self, observation: Any) -> Any:
+        if isinstance(observation, dict):
+            return observation | {"observation": self._with_time(observation["observation"])}
+        return np.append(observation, 1 if self._test_mode else 1 - self._steps / self._max_steps).astype(self._dtype)
+
+
 class SeedNetHack(gym.Wrapper):
     """Lets the seed of `reset` fix NetHack's games, which have generators of their own."""
 
@@ -88,6 +123,6 @@ def stack_frames(env: gym.Env, depth: int) -> gym.Env:
     channels, sides = space.shape[axis], space.shape[:axis] + space.shape[axis + 1 :]
     if channels == 1:
         return FrameStackObservation(ReshapeObservation(env, sides), depth, padding_type="zero")
-    merged = gym.spaces.Box(0, 255, (depth * channels, *sides), np.uint8)
+    merged = spaces.Box(0, 255, (depth * channels, *sides), np.uint8)
     stacked = FrameStackObservation(env, depth, padding_type="zero")
     return TransformObservation(stacked, lambda x: np.moveaxis(x, axis + 1, 1).reshape(merged.shape), merged)

@@ -24,6 +24,7 @@ _KNOWN: dict[str, Callable[..., gym.Env]] = {
     **{name: cls for name, cls in vars(gym.wrappers).items() if isinstance(cls, type) and name not in _REFUSED},
     "MaskVelocity": wrappers.MaskVelocity,
     "FrameSkip": wrappers.FrameSkip,
+    "TimeFeatureWrapper": wrappers.TimeFeatureWrapper,
     "SeedNetHack": wrappers.SeedNetHack,
     "FrameStack": wrappers.stack_frames,
 }

@@ -72,7 +72,7 @@ class _Loader(yaml.SafeLoader):
         super().fetch_flow_collection_start(*arguments)
 
     def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
-        tag = super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
+        tag = super().resolve(kind, value, implicit)
         if kind is not yaml.ScalarNode or not implicit[0]:
             return tag
         if re.fullmatch(r"[-+]?\d[\d_]*", value):

@@ -13,6 +13,7 @@ from paceline import archive
 from paceline.errors import FileError, MissingExtraError
 from paceline.policies.onnx_tracing import EPISODE_START, MASK, NEXT, STATE, FlatPolicy, trace
 from paceline.policies.policy import Policy
+from paceline.spaces import category_counts
 from paceline.version import __version__
 
 FORMAT_VERSION = 1
@@ -116,12 +117,10 @@ def _describe(graph: Any, flat: FlatPolicy) -> dict[str, Any]:
 
 
 def _range_of(leaf: Any) -> dict[str, Any]:
-    if isinstance(leaf, spaces.Box):
-        low, high = leaf.low, leaf.high
-    elif isinstance(leaf, spaces.MultiBinary):
-        low, high = 0, 1
+    if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):
+        low, high = leaf.start, leaf.start + category_counts(leaf) - 1
     else:
-        low, high = leaf.start, leaf.start + (leaf.n if isinstance(leaf, spaces.Discrete) else leaf.nvec) - 1
+        low, high = getattr(leaf, "low", 0), getattr(leaf, "high", 1)  # a MultiBinary states none
     return {"space": type(leaf).__name__, "low": _plain(low), "high": _plain(high)}
 
 

@@ -4,6 +4,8 @@ import builtins
 import contextlib
 import io
 import logging
+import re
+import sys
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
@@ -24,6 +26,7 @@ from paceline.spaces import Layout
 
 EPISODE_START, STATE, NEXT = "episode_start", "state.", "next_"
 OPSET = 18
+_NOT_THE_POLICYS = {"torch", "onnxscript", "onnx_ir", "sympy", *sys.stdlib_module_names}
 _EXAMPLE_ROWS = 2  # PyTorch takes a size of 1 for a constant
 
 
@@ -101,9 +104,15 @@ def trace(flat: FlatPolicy) -> Any:
 def _cause_of(error: BaseException) -> str:
     while error.__cause__:
         error = error.__cause__
-    frames = [each for each in traceback.extract_tb(error.__traceback__) if "site-packages" not in each.filename]
-    place = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames and frames[-1].filename != __file__ else ""
-    return " ".join(str(error).split())[:200].rstrip(".") + place
+    frames = [
+        f" at {frame.f_code.co_filename}:{line}"
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in _NOT_THE_POLICYS
+        and frame.f_globals is not globals()
+    ]
+    if "Constraints violated" in str(error):
+        return "it works for only one batch size"
+    return re.split(r"\.\s|\n", str(error).strip())[0][:200].rstrip(".") + "".join(frames[-1:])
 
 
 @contextlib.contextmanager
