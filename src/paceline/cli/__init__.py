@@ -12,7 +12,9 @@ from paceline.cli.export import export
 from paceline.cli.play import play
 from paceline.cli.report import report
 from paceline.cli.resume import resume
+from paceline.cli.sweep import sweep
 from paceline.cli.train import train
+from paceline.cli.tune import tune
 from paceline.errors import PacelineError
 from paceline.version import __version__
 
@@ -21,6 +23,8 @@ app.command()(train)
 app.command()(resume)
 app.command()(evaluate)
 app.command()(play)
+app.command()(sweep)
+app.command()(tune)
 app.command()(report)
 app.command()(convert)
 app.command()(export)

@@ -31,12 +31,17 @@ class LineChart(NamedTuple):
     """Whether each point is a measurement worth a dot."""
     reach: tuple[float, ...] = ()
     """Values that the vertical axis must include."""
+    across: str = "Environment steps"
+    span: tuple[float, float] | None = None
+    """Of the horizontal axis, which otherwise starts at 0."""
 
 
 class BarChart(NamedTuple):
     title: str
     bars: list[Bar]
     unit: str = "Mean return"
+    is_probability: bool = False
+    """Then the axis goes from 0 to 1, and bars start at one half."""
 
 
 Chart = LineChart | BarChart
@@ -70,6 +75,8 @@ class Section:
     window: int
     """The number of episodes in a training mean."""
     topics: list[Topic] = field(default_factory=list)
+    across_envs: bool = False
+    """Whether it compares methods over several envs instead. Its groups then have no runs."""
 
     def networks(self) -> dict[tuple[Layer, ...], list[Group]]:
         """Each distinct network, and the groups that use it."""

@@ -93,8 +93,8 @@ def _draw_lines(axes: Axes, chart: LineChart) -> None:
     axes.update_datalim([(0, value) for value in chart.reach])
     _set_ticks(axes.yaxis, 7)
     axes.grid(axis="y")
-    axes.set_xlim(0, 1.03 * max(1, *(line.curve.steps[-1] for line in chart.lines)))
-    axes.set_xlabel("Environment steps")
+    axes.set_xlim(chart.span or (0, 1.03 * max(1, *(line.curve.steps[-1] for line in chart.lines))))
+    axes.set_xlabel(chart.across)
 
 
 def _draw_line(axes: Axes, line: Line, marked: bool) -> None:
@@ -113,15 +113,17 @@ def _draw_line(axes: Axes, line: Line, marked: bool) -> None:
 
 def _draw_bars(axes: Axes, chart: BarChart) -> None:
     """Each label has a line of its own above its bar, where even a long one fits."""
-    across = axes.get_yaxis_transform()
+    across, start = axes.get_yaxis_transform(), 0.5 if chart.is_probability else 0
     for row, bar in enumerate(chart.bars):
         mean, low, high = bar.estimate
-        axes.barh(row, mean, height=0.36, color=bar.colour, alpha=0.85)
+        axes.barh(row, mean - start, left=start, height=0.36, color=bar.colour, alpha=0.85)
         if high > low:
             axes.plot([low, high], [row, row], color=INK, linewidth=1, marker="|", markersize=5)
         label = shorten(printable(bar.label), 56)
         axes.text(0.005, row - 0.29, label, transform=across, fontsize=8.5, in_layout=False)
         axes.text(1, row - 0.29, figure(mean), transform=across, fontsize=8.5, ha="right", weight="bold")
+    if chart.is_probability:
+        axes.set(xlim=(0, 1), xticks=[0, 0.25, 0.5, 0.75, 1])
     axes.set_ylim(len(chart.bars) - 0.6, -0.7)
     axes.set_yticks([])
     axes.grid(axis="x")

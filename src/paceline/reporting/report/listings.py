@@ -68,7 +68,7 @@ def bar_numbers(chart: BarChart) -> Html:
         ]
         for bar in chart.bars
     ]
-    header = ["", "Mean return", "Whiskers", "Seeds", "Episodes", "Mean length", "Success", "Ended by the step cap"]
+    header = ["", chart.unit, "Whiskers", "Seeds", "Episodes", "Mean length", "Success", "Ended by the step cap"]
     return folded("The numbers behind the bars", table(header, rows, numbers_from=1))
 
 

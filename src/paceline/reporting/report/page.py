@@ -21,7 +21,7 @@ _HEAD = Html(
 def render_page(sections: list[Section], problems: list[str]) -> bytes:
     runs = [run for section in sections for group in section.groups for run in group.runs]
     videos = recordings.choose_videos(runs)
-    envs = [section.env for section in sections]
+    envs = [section.env for section in sections if not section.across_envs]
     title = ", ".join(envs) if len(envs) <= 3 else f"{len(envs)} environments"
     written = datetime.datetime.now().astimezone().strftime("%Y-%m-%d %H:%M %Z")
     byline = f"{counted(len(runs), 'run')} · written {written} by Paceline {__version__}"
@@ -41,6 +41,8 @@ def render_page(sections: list[Section], problems: list[str]) -> bytes:
 
 def _section(section: Section, videos: dict[Path, bytes], unique: str) -> Html:
     topics = [_topic(topic, f"{unique}-{index}") for index, topic in enumerate(section.topics)]
+    if section.across_envs:
+        return join(topics)
     return join(
         [
             listings.summary(section),

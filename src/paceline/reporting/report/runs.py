@@ -22,7 +22,17 @@ Columns = dict[str, np.ndarray]
 
 STEPS = "time/total_timesteps"
 _RUN_FILES = ("params.json", "progress.csv", "monitor.csv", "evaluations.csv", "results.csv", "evaluations.npz")
-_EVALUATION_NUMBERS = ("step", "episodes", "mean_return", "ci_low", "ci_high", "mean_length", "success_rate", "capped")
+_EVALUATION_NUMBERS = (
+    "step",
+    "seconds",
+    "episodes",
+    "mean_return",
+    "ci_low",
+    "ci_high",
+    "mean_length",
+    "success_rate",
+    "capped",
+)
 
 
 class Condition(NamedTuple):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from paceline.archive import atomic_writer
 from paceline.errors import FileError, MissingExtraError, SettingError
+from paceline.reporting.report.comparing import with_comparisons
 from paceline.reporting.report.groups import group_runs
 from paceline.reporting.report.runs import find_runs, read_run
 from paceline.reporting.report.sections import plan_sections
@@ -35,7 +36,7 @@ def write_report(runs: AnyPath | Iterable[AnyPath], out: AnyPath = "report.html"
     for problem in problems:
         warnings.warn(problem, stacklevel=2)
     render = render_picture if out.suffix.lower() == ".png" else render_page
-    content = render(plan_sections(groups), problems)
+    content = render(with_comparisons(plan_sections(groups)), problems)
     with atomic_writer(out) as stream:
         stream.write(content)
     return out

@@ -1,0 +1,46 @@
+"""Tunes PPO on Pendulum from its plain defaults, and trains the settings that come out on seeds of their own.
+
+    python benchmarks/tuning.py [--out FOLDER] [--processes N]
+
+Each of those agents plays 100 episodes at 100,000 steps. It exits with 1 unless their mean return reaches -200.
+"""
+
+import argparse
+import resource
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from paceline.reporting.tables import read_rows
+
+TARGET = -200
+TUNE = "tune ppo Pendulum-v1 --no-preset --steps 1e5 --trials 30"
+CHECK = "sweep --seeds 5 --first-seed 1000 --eval-every 1e5 --eval-episodes 100"
+
+
+def paceline(command: str, *more: object) -> None:
+    subprocess.run([sys.executable, "-m", "paceline", *command.split(), *map(str, more)], check=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, help="Keeps the study, which a second call then goes on with.")
+    parser.add_argument("--processes", type=int, default=1, help="With more than 2, the trials depend on timing.")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        out, processes = arguments.out or Path(scratch), ("--processes", arguments.processes)
+        paceline(TUNE, "--out", out / "tuning", *processes)
+        paceline(CHECK, "--config", out / "tuning" / "best.yml", "--out", out / "check", *processes)
+        states = [row["state"] for row in read_rows(out / "tuning" / "trials.csv")]
+        scores = [float(row["score"]) for row in read_rows(out / "check" / "scores.csv")]
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    print(", ".join(f"{states.count(state)} {state}" for state in ("complete", "pruned", "fail")))
+    print(f"Mean return {statistics.fmean(scores):.0f}, from {', '.join(f'{score:.0f}' for score in scores)}")
+    print(f"{usage.ru_utime + usage.ru_stime:.0f} CPU seconds")
+    sys.exit(statistics.fmean(scores) < TARGET)
+
+
+if __name__ == "__main__":
+    main()

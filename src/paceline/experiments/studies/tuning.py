@@ -1,0 +1,165 @@
+"""Searches for good settings with Optuna, writes the best as a file, and tries that on fresh seeds."""
+
+import importlib.util
+import statistics
+import tempfile
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import yaml
+
+from paceline import archive
+from paceline.errors import MissingExtraError, PacelineError, SettingError
+from paceline.experiments import values
+from paceline.experiments.configs import read_config
+from paceline.experiments.runs import algorithm_named
+from paceline.experiments.studies import grids, spelling
+from paceline.experiments.studies.dispatch import Dispatcher
+from paceline.experiments.studies.folders import StudyFolder
+from paceline.experiments.studies.search_spaces import DEFAULT_SPACES, Space, read_space
+from paceline.experiments.studies.setups import Setup, differences
+from paceline.experiments.studies.sweeping import AnyPath, Result, run_cells
+from paceline.training.kinds import Whole
+from paceline.training.settings import convert
+
+_EVALUATIONS = 4
+
+
+class Tuned(NamedTuple):
+    settings: dict[str, Any]
+    """What the best trial chose, by the keys of the search space."""
+    file: Path
+    """All of its settings, for `--config` and `from_config`."""
+    trial: int
+    trial_score: float
+    """Too good, as a rule, since it is the best of many."""
+    confirmation: list[Result]
+
+    @property
+    def score(self) -> float | None:
+        """The mean over the fresh seeds. None if there are none, or one failed."""
+        scores = [each.score for each in self.confirmation if each.score is not None]
+        return statistics.fmean(scores) if scores and len(scores) == len(self.confirmation) else None
+
+
+def tune(
+    algorithm: str | None = None,
+    env: str | None = None,
+    *,
+    out: AnyPath,
+    trials: int | str = 30,
+    seeds: int | str | Iterable[int] = 2,
+    confirm: int | str = 5,
+    steps: float | str | None = None,
+    space: Mapping[str, Any] | AnyPath | None = None,
+    search: Mapping[str, Any] | None = None,
+    settings: Mapping[str, Any] | None = None,
+    config: AnyPath | None = None,
+    preset: bool | None = None,
+    prune: bool = True,
+    eval_every: float | str | None = None,
+    eval_episodes: int | str = 20,
+    checkpoint_every: float | str | None = None,
+    processes: int | None = None,
+    threads: int = 1,
+    scheduler: str | None = None,
+    allow: Iterable[str] = (),
+    progress_bar: bool = False,
+) -> Tuned:
+    """Called again, it goes on with the same study. Arguments that `sweep` has too mean the same.
+
+    Args:
+        trials: The total, with those of earlier calls.
+        seeds: Of each trial, whose score is the mean over them.
+        confirm: How many fresh seeds the best settings are tried on.
+        space: In place of the algorithm's search space: a dict of ranges and choices, or a file of one.
+        search: Laid over the search space.
+        settings: For every trial. They leave the search space.
+        eval_every: By default a quarter of the steps. A trial can be pruned at each evaluation.
+    """
+    if importlib.util.find_spec("optuna") is None:
+        raise MissingExtraError("Tuning", "tune")
+    from paceline.experiments.studies import trials as optuna_trials
+
+    n_trials = convert("trials", trials, Whole(1, grids.MAX_RUNS))
+    n_fresh = convert("confirm", confirm, Whole(0, grids.MAX_RUNS))
+    chosen_seeds = grids.seeds_from(seeds)
+    fresh = grids.seeds_from(n_fresh, max(chosen_seeds) + 1) if n_fresh else []
+    base = grids.base_config(config, algorithm, env)
+    fixed = spelling.nested(spelling.by_full_key(settings or {}))
+    dimensions = _space(algorithm_named(base.algorithm), space, search or {}, fixed)
+
+    def setup_for(chosen: dict[str, Any]) -> Setup:
+        run = base.run(values.merge(fixed, spelling.nested(chosen)), preset, steps=steps)
+        return Setup.of(run, eval_every, eval_episodes, _EVALUATIONS)
+
+    start = setup_for({})
+    spec = start.env_spec()
+    _require_writable([start, *(setup_for({key: x}) for key, each in dimensions.items() for x in each.extremes())])
+    purpose = start.identity | {"seeds": chosen_seeds, "space": {key: str(each) for key, each in dimensions.items()}}
+    folder = StudyFolder(Path(out), "tuning", purpose)
+    dispatcher = Dispatcher(
+        folder,
+        processes=processes,
+        threads=threads,
+        scheduler=scheduler,
+        checkpoint_every=checkpoint_every,
+        allow=allow,
+        progress_bar=progress_bar,
+    )
+    with dispatcher, optuna_trials.opened(folder.path / "optuna.db", prune) as (study, storage):
+        searching = optuna_trials.Search(study, storage, dispatcher, dimensions, setup_for, spec, chosen_seeds)
+        try:
+            searching.run(n_trials)
+        finally:
+            folder.write_table("trials.csv", searching.rows())
+        best = searching.best()
+        chosen = searching.chosen(best)
+        cell, file = grids.Cell(f"trial {best.number}", setup_for(chosen)), folder.path / "best.yml"
+        _write_config(file, cell.setup, f"Trial {best.number}, with a mean return of {best.value:.1f} while tuning.")
+        cells = {folder.path / "confirmation" / f"trial-{best.number}": cell}
+        confirmation = run_cells(dispatcher, cells, {cell.setup.env: spec}, fresh)
+    return Tuned(chosen, file, best.number, best.values[0], confirmation)
+
+
+def _space(algorithm: str, space: Any, search: Mapping[str, Any], fixed: dict[str, Any]) -> Space:
+    own = (read_space(space) if space is not None else {}) | read_space(search)
+    for key in own:
+        if spelling.holds(fixed, key):
+            raise SettingError(f"{key} is both set and searched. Do one of the two.")
+        if key in ("seed", "steps"):
+            raise SettingError(f"Trials must have the same {key} to be compared, so it can't be searched.")
+    usual = read_space(DEFAULT_SPACES.get(algorithm, {})) if space is None else {}
+    if not (dimensions := {key: each for key, each in usual.items() if key not in fixed} | own):
+        raise SettingError("There is nothing to search. Give a setting a range, such as learning_rate=log(1e-5,1e-2).")
+    return dict(sorted(dimensions.items()))
+
+
+class _Dumper(yaml.SafeDumper):
+    def represent_tuple(self, items: tuple[Any, ...]) -> yaml.Node:
+        return self.represent_sequence("tag:yaml.org,2002:python/tuple", items)
+
+
+_Dumper.add_representer(tuple, _Dumper.represent_tuple)
+
+
+def _write_config(file: Path, setup: Setup, comment: str) -> None:
+    content = {key: setup.identity[key] for key in ("algorithm", "env", "steps")} | spelling.plain(setup.settings)
+    with archive.atomic_writer(file) as stream:
+        stream.write(f"# {comment}\n{yaml.dump(content, Dumper=_Dumper, sort_keys=False)}".encode())
+
+
+def _require_writable(setups: list[Setup]) -> None:
+    """The file must give what was tuned, and hours of trials shouldn't come before learning that it can't."""
+    with tempfile.TemporaryDirectory() as scratch:
+        file = Path(scratch, "best.yml")
+        for setup in setups:
+            try:
+                _write_config(file, setup, "")
+                again = Setup.of(read_config(file).run({}), setup.eval_every, setup.eval_episodes, _EVALUATIONS)
+                problem = differences(setup.identity, again.identity)
+            except (PacelineError, yaml.YAMLError) as error:
+                problem = str(error).removeprefix(f"{file}: ")
+            if problem:
+                raise SettingError(f"Tuning ends in a settings file, which can't hold these settings: {problem}")

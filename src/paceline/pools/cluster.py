@@ -1,0 +1,52 @@
+"""A pool on a Dask cluster that is already running. Dask gives a lost worker's calls to another."""
+
+import contextlib
+import re
+from collections.abc import Callable
+from typing import Any
+
+from paceline.errors import MissingExtraError, SettingError, WorkerError
+from paceline.pools import workers
+from paceline.pools.local import ExecutorPool
+
+
+class ClusterPool(ExecutorPool):
+    def __init__(self, address: str, threads: int) -> None:
+        # Given no address, Dask would start a cluster of its own, with a dashboard.
+        if not isinstance(address, str) or not re.fullmatch(r"((tcp|tls)://)?([\w.-]+|\[[\w:]+\]):\d{1,5}", address):
+            raise SettingError(f"A scheduler's address has the form tcp://HOST:PORT, unlike {address!r}.")
+        try:
+            import distributed
+        except ImportError:
+            raise MissingExtraError("Running on a cluster", "dask") from None
+        self._address = address
+        try:
+            self._client = distributed.Client(address, set_as_default=False)
+        except (OSError, RuntimeError, TypeError, ValueError, OverflowError) as error:
+            raise WorkerError(f"No Dask scheduler answers at {address}: {error}") from None
+        super().__init__(self._client.get_executor(pure=False), threads)
+
+    @property
+    def size(self) -> int:
+        """Workers may come and go."""
+        self._require_scheduler()
+        return max(1, sum(self._client.nthreads().values()))
+
+    def submit(self, key: int, function: Callable[[], Any]) -> None:
+        self._require_scheduler()
+        super().submit(key, function)
+
+    def collect(self, timeout: float) -> dict[int, Any]:
+        results = super().collect(timeout)
+        self._require_scheduler()
+        return results
+
+    def _require_scheduler(self) -> None:
+        if self._client.status != "running":
+            raise WorkerError(f"The scheduler at {self._address} is gone. Once one is up, run the same study again.")
+
+    def close(self) -> None:
+        if self._client.status == "running":
+            with contextlib.suppress(OSError):
+                self._client.run(workers.dismiss, self._crew, on_error="ignore")
+        self._client.close()

@@ -1,0 +1,88 @@
+"""Pools on this machine."""
+
+import concurrent.futures
+import os
+import pickle
+from collections.abc import Callable
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from typing import Any, Protocol
+
+import cloudpickle
+
+from paceline.errors import SettingError, WorkerError
+from paceline.pools import workers
+
+
+class Pool(Protocol):
+    @property
+    def size(self) -> int:
+        """How many calls it can make at once."""
+
+    def submit(self, key: int, function: Callable[[], Any]) -> None: ...
+
+    def collect(self, timeout: float) -> dict[int, Any]:
+        """The results that have come, after waiting for one. A `WorkerError` stands for one that was lost."""
+
+    def close(self) -> None:
+        """Abandons the calls that are left."""
+
+
+class InlinePool:
+    """Makes its calls in this process, where a debugger can follow them."""
+
+    size = 1
+
+    def __init__(self) -> None:
+        self._waiting: dict[int, Callable[[], Any]] = {}
+
+    def submit(self, key: int, function: Callable[[], Any]) -> None:
+        self._waiting[key] = function
+
+    def collect(self, timeout: float) -> dict[int, Any]:
+        key = next(iter(self._waiting))
+        return {key: self._waiting.pop(key)()}
+
+    def close(self) -> None:
+        self._waiting.clear()
+
+
+class ExecutorPool:
+    """Each of the executor's threads hands its calls to a worker process."""
+
+    def __init__(self, executor: Executor, threads: int) -> None:
+        self._executor, self._crew = executor, workers.Crew(threads)
+        self._keys: dict[Future[bytes], int] = {}
+
+    def submit(self, key: int, function: Callable[[], Any]) -> None:
+        self._keys[self._executor.submit(workers.call, self._crew, cloudpickle.dumps(function))] = key
+
+    def collect(self, timeout: float) -> dict[int, Any]:
+        done, _ = concurrent.futures.wait(self._keys, timeout, concurrent.futures.FIRST_COMPLETED)
+        return {self._keys.pop(future): _result(future) for future in done}
+
+
+def _result(future: Future[bytes]) -> Any:
+    try:
+        return pickle.loads(future.result())
+    except WorkerError as error:
+        return error
+    except Exception as error:
+        return WorkerError(f"Its worker was lost: {error!r}")
+
+
+class LocalPool(ExecutorPool):
+    """By default it has as many processes as give each `threads` cores."""
+
+    def __init__(self, processes: int | None, threads: int) -> None:
+        if os.name != "posix":
+            raise SettingError("Worker processes need Linux or macOS. Ask for 0 processes here.")
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        self.size = processes or max(1, cores // threads)
+        super().__init__(ThreadPoolExecutor(self.size), threads)
+
+    def close(self) -> None:
+        self._executor.shutdown(wait=False, cancel_futures=True)
+        workers.dismiss(self._crew)
+        while not all(future.done() for future in self._keys):  # a thread may have been about to start its worker
+            concurrent.futures.wait([future for future in self._keys if not future.done()], 0.1)
+            workers.dismiss(self._crew)
