@@ -122,20 +122,25 @@ class _Contest:
         lines = []
         for label in self._labels:
             envs = list(zip(horizons, self._tracks[label], strict=True))
-            shares = _grid(max(track.steps[0] / horizon for horizon, env in envs for track in env), 1)
+            shares = max((track.steps / horizon for horizon, env in envs for track in env), key=min)
+            shares = shares if len(shares) <= _POINTS else _grid(shares[0], 1)
             scores = [[np.interp(shares * horizon, t.steps, t.scores) for t in env] for horizon, env in envs]
             lines.append(self._mean_line(label, shares * (max(horizons) if alike else 100), scores))
         chart = LineChart(f"IQM {self._unit} by steps", lines)
         return chart if alike else chart._replace(across="Percent of each env's steps")
 
     def _by_time(self) -> LineChart | None:
-        lines = []
+        lines, floors = [], [env.extremes()[0] for env in self._envs]
         for label, envs in self._tracks.items():
             firsts, lasts = np.transpose([track.seconds[[0, -1]] for env in envs for track in env])
             if not np.isfinite(lasts).all():
                 return None
-            seconds = _grid(firsts.max(), lasts.max())
-            scores = [[np.interp(seconds, track.seconds, track.scores) for track in env] for env in envs]
+            # From when the runs that have no score yet fit in the lowest quarter. One may have had kernels to compile.
+            seconds = _grid(np.sort(firsts)[-1 - len(firsts) // 4], lasts.max())
+            scores = [
+                [np.interp(seconds, track.seconds, track.scores, left=floor) for track in env]
+                for floor, env in zip(floors, envs, strict=True)
+            ]
             lines.append(self._mean_line(label, seconds, scores))
         span = 0, 1.03 * max(line.curve.steps[-1] for line in lines) or 1
         return LineChart(f"IQM {self._unit} by time", lines, across="Wall-clock seconds", span=span)

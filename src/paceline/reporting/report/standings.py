@@ -38,9 +38,12 @@ class Standings(NamedTuple):
     behind: dict[str, int]
     """How many runs are left out for ending before the horizon."""
 
-    def normalised(self) -> "Standings":
+    def extremes(self) -> tuple[float, float]:
         every = np.concatenate([track.scores for tracks in self.tracks.values() for track in tracks])
-        low, high = every.min(), every.max()
+        return every.min(), every.max()
+
+    def normalised(self) -> "Standings":
+        low, high = self.extremes()
         return self._replace(
             tracks={
                 label: [each._replace(scores=comparison.normalised(each.scores, low, high)) for each in tracks]
