@@ -23,7 +23,7 @@ class StickyActionEnv(gym.Wrapper):
         _require_action(env, _NOOP, "NOOP")
         self.action_repeat_probability, self._held = action_repeat_probability, _NOOP
 
-    def reset(self, **arguments: Any) -> Any:  # type: ignore[override]
+    def reset(self, **arguments: Any) -> Any:
         self._held = _NOOP
         return self.env.reset(**arguments)
 
@@ -38,7 +38,7 @@ class _Opening(gym.Wrapper):
     def _opening(self) -> list[int]:
         raise NotImplementedError
 
-    def reset(self, **arguments: Any) -> Any:  # type: ignore[override]
+    def reset(self, **arguments: Any) -> Any:
         observation, info = self.env.reset(**arguments)
         for action in self._opening():
             observation, _, terminated, truncated, info = self.env.step(action)
@@ -85,7 +85,7 @@ class EpisodicLifeEnv(gym.Wrapper):
         self._game_goes_on = lost_one and not self.was_real_done
         return observation, reward, terminated or lost_one, truncated, info
 
-    def reset(self, **arguments: Any) -> Any:  # type: ignore[override]
+    def reset(self, **arguments: Any) -> Any:
         goes_on, self._game_goes_on = self._game_goes_on and arguments.get("seed") is None, False
         if goes_on:
             observation, _, terminated, truncated, info = self.env.step(_NOOP)

@@ -308,7 +308,7 @@ class EvalCallback(EventCallback):
 
     def _evaluate(self) -> None:
         sync_envs_normalization(self.training_env, self.eval_env)
-        options = {"render": self.render, "warn": self.warn, "use_masking": self.use_masking}
+        options: dict[str, Any] = {"render": self.render, "warn": self.warn, "use_masking": self.use_masking}
         result = play(self.model, self.eval_env, self.n_eval_episodes, self.deterministic, **options)
         self.last_mean_reward = result.mean_return
         self._is_success_buffer = [each.success for each in result.episodes if each.success is not None]

@@ -3,7 +3,7 @@
 import contextlib
 import warnings
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -49,8 +49,8 @@ def evaluate_policy(
         warn: Whether to warn of a wrapper that changes rewards with no Monitor below it.
         use_masking: By default, masks apply if the model learned under them.
     """
-    options = {"render": render, "warn": warn, "use_masking": use_masking, "max_episode_steps": max_episode_steps}
-    result = play(model, env, n_eval_episodes, deterministic, callback, **options)  # type: ignore[arg-type]
+    options: dict[str, Any] = {"render": render, "warn": warn, "use_masking": use_masking}
+    result = play(model, env, n_eval_episodes, deterministic, callback, **options, max_episode_steps=max_episode_steps)
     if reward_threshold is not None and not result.mean_return > reward_threshold:
         raise AssertionError(f"Mean reward below threshold: {result.mean_return:.2f} <= {reward_threshold:.2f}")
     if return_episode_rewards:
@@ -65,12 +65,11 @@ def play(
     deterministic: bool,
     callback: StepCallback | None = None,
     *,
-    render: bool | None,
-    warn: bool | None,
+    render: bool,
+    warn: bool,
     use_masking: bool | None,
     max_episode_steps: int = 100_000,
 ) -> Evaluation:
-    """Acts through the model's `predict`, so that an override counts and its tape is made only once."""
     if not hasattr(model, "predict"):
         raise SettingError(f"evaluate_policy needs a model or a policy, with a method predict, not {model!r:.100}.")
     episodes = convert("n_eval_episodes", episodes, Whole(1))
@@ -80,22 +79,20 @@ def play(
     envs = make_envs(env)
     if warn and not is_monitored(envs):
         _warn_of_shaping(envs)
-    sampler = Sampler(
-        envs, SimpleNamespace(predict=model.predict), deterministic=deterministic, use_masking=use_masking
-    )
     draw = (env.render if is_vec_env(env) else envs.method("render")) if render else None
-    watcher = callback and _Watcher(sampler, callback, episodes, {"model": model, "env": env})
-
-    def after_step() -> None:
-        for each in filter(None, (watcher, draw)):
-            each()
-
     with contextlib.ExitStack() as stack:
+        sampler = stack.enter_context(_sampler_for(model, envs, deterministic=deterministic, use_masking=use_masking))
+        watcher = callback and _Watcher(sampler, callback, episodes, {"model": model, "env": env})
+
+        def after_step() -> None:
+            for each in filter(None, (watcher, draw)):
+                each()
+
         if isinstance(env, str) or callable(env):  # made here
             stack.callback(envs.close)
         if isinstance(model, Agent) and model.envs and _objects(model.envs) & _objects(envs):
             stack.callback(model.sampler.reset)  # its open episodes are gone
-        if callback is None and getattr(model.predict, "__func__", None) in (Agent.predict, Policy.predict):
+        if callback is None and isinstance(sampler.policy, Policy):
             stack.enter_context(engine.steady())
         result = Evaluation(
             play_episodes(sampler, episodes, max_episode_steps, after_step if watcher or draw else None)
@@ -107,6 +104,21 @@ def play(
             stacklevel=3,
         )
     return result
+
+
+@contextlib.contextmanager
+def _sampler_for(model: Any, envs: Envs, **options: Any) -> Iterator[Sampler]:
+    """It runs the policy itself, with `predict`'s random numbers, wherever calling `predict` would come to the same."""
+    policy = model.policy if isinstance(model, Agent) else model
+    is_ours = all(getattr(x.predict, "__func__", None) in (Agent.predict, Policy.predict) for x in (model, policy))
+    if not is_ours or (policy.observation_space, policy.action_space) != (envs.observation_space, envs.action_space):
+        yield Sampler(envs, SimpleNamespace(predict=model.predict), **options)
+        return
+    sampler = Sampler(envs, policy, eager=getattr(model, "is_eager", False), **options)
+    sampler.generator.load_state_dict(policy.generator.state_dict())
+    with policy.in_mode(training=False):
+        yield sampler
+    policy.generator.load_state_dict(sampler.generator.state_dict())
 
 
 class _Watcher:

@@ -88,6 +88,9 @@ MODULES: dict[str, _Names] = {
     **{f"common.vec_env.{module}": _from("common.vec_env", name) for module, name in _VEC_MODULES.items()},
     "common.maskable.evaluation": _from("common.evaluation", "evaluate_policy"),
     "common.maskable.policies": _from("common.policies", " ".join(_MASKABLE)),
+    "common.maskable.distributions": _missing(
+        "MaskableDistribution MaskableCategoricalDistribution MaskableMultiCategoricalDistribution"
+    ),
     "common.maskable.buffers": _from(
         "common.buffers", MaskableRolloutBuffer="RolloutBuffer", MaskableDictRolloutBuffer="RolloutBuffer"
     ),
@@ -147,5 +150,5 @@ class _Importer:
 
 
 def install() -> None:
-    if _Importer not in sys.meta_path:  # type: ignore[comparison-overlap]
+    if _Importer not in sys.meta_path:
         sys.meta_path.append(_Importer)

@@ -1,8 +1,8 @@
 """SB3's small helpers."""
 
 import math
-import os
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,12 +11,16 @@ from gymnasium import Space
 from torch import Tensor, nn
 
 from paceline.common.logger import Logger, configure
+from paceline.common.unsupported import stand_in
 from paceline.reporting.logger import latest_run, run_folder_in
 from paceline.reporting.system import get_system_info  # noqa: F401
 from paceline.schedules import Schedule, ScheduleFunction
 from paceline.spaces import Layout, Tree, map_tree, require_same
 from paceline.training.learner import seed_globally
 from paceline.training.settings import Settings
+
+conjugate_gradient_solver, flat_grad = stand_in("conjugate_gradient_solver"), stand_in("flat_grad")
+quantile_huber_loss, should_collect_more_steps = stand_in("quantile_huber_loss"), stand_in("should_collect_more_steps")
 
 
 def set_random_seed(seed: int, using_cuda: bool = False) -> None:
@@ -66,7 +70,7 @@ def FloatSchedule(value_schedule: float | ScheduleFunction) -> ScheduleFunction:
 get_schedule_fn, get_linear_fn, constant_fn = FloatSchedule, LinearSchedule, ConstantSchedule
 
 
-def get_latest_run_id(log_path: str | os.PathLike[str] = "", log_name: str = "") -> int:
+def get_latest_run_id(log_path: str | Path = "", log_name: str = "") -> int:
     return latest_run(log_path, log_name)
 
 

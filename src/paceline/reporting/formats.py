@@ -63,9 +63,8 @@ class HumanOutputFormat(KVWriter, SeqWriter):
 
     def __init__(self, filename_or_file: FilePath | IO[str], max_length: int = 36) -> None:
         self.max_length, self.own_file = max_length, isinstance(filename_or_file, str | os.PathLike)
-        self.file: Any = filename_or_file
-        if self.own_file:
-            self.file = Path(self.file).open("a", encoding="utf-8")  # noqa: SIM115
+        target: Any = filename_or_file
+        self.file = Path(target).open("a", encoding="utf-8") if self.own_file else target  # noqa: SIM115
 
     def write(self, key_values: dict[str, Any], key_excluded: dict[str, tuple[str, ...]], step: int = 0) -> None:
         values, rows = select(key_values, key_excluded, "stdout", "log"), []

@@ -85,7 +85,7 @@ class Monitor(gym.Wrapper):
         self._reset_arguments: dict[str, Any] = {}
         self._returns, self._lengths, self._times = array("d"), array("q"), array("d")
 
-    def reset(self, **arguments: Any) -> Any:  # type: ignore[override]
+    def reset(self, **arguments: Any) -> Any:
         if not (self.needs_reset or self.allow_early_resets):
             raise RuntimeError("The env was reset in mid-episode, and its Monitor has allow_early_resets=False.")
         if missing := [key for key in self.reset_keywords if arguments.get(key) is None]:

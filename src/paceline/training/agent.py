@@ -1,6 +1,7 @@
 """What users hold: learn, predict, save and load."""
 
 import contextlib
+import io
 import math
 import os
 import warnings
@@ -82,8 +83,8 @@ class Agent(Sb3Surface):
     def _assemble(
         self, policy: Any, observation_space: Any, action_space: Any, settings: Any, entropy: int, n_envs: int
     ) -> None:
-        self.n_envs = n_envs
-        self.tally = Tally(0, 0, deque(maxlen=settings.stats_window_size), deque(maxlen=settings.stats_window_size))
+        self.n_envs, window = n_envs, settings.stats_window_size
+        self.tally = Tally(recent=deque(maxlen=window), records=deque(maxlen=window))
         self.budget = Budget()
         self.logger, self._custom_logger = Logger(), False
         self.stop_reason: str | None = None
@@ -300,6 +301,11 @@ class Agent(Sb3Surface):
             )
         if not (self.team.rank and isinstance(path, str | os.PathLike)):
             archive.write(path, "model", model_file.describe(self))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """What saving and loading would give: an agent without an env or a replay."""
+        self.save(file := io.BytesIO())
+        return type(self).load(file, **{name: getattr(self.settings, name) for name in self.settings.functions()})
 
     @_ClassMethodOnly
     def load(

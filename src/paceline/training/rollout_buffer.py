@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from gymnasium.spaces import Box
 
 from paceline.errors import SettingError
 from paceline.experience.sb3_names import StoreNames, flat_rows
@@ -22,6 +23,9 @@ class RolloutBufferSamples(NamedTuple):
 
 def unclipped(policy: Any, samples: np.ndarray) -> Any:
     """The policy's samples as actions in the env's terms, as `evaluate_actions` takes them."""
+    space = policy.action_space
+    if isinstance(space, Box) and not policy.squash_output and space.low.tobytes() == (-space.high).tobytes():
+        return samples.reshape(len(samples), *space.shape).copy()  # the usual case, without PyTorch's overhead
     sample = torch.tensor(samples)
     return map_tree(torch.Tensor.numpy, policy.actions.unclipped(sample.tanh() if policy.squash_output else sample))
 

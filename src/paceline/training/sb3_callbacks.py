@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from gymnasium.spaces import Box
 
-from paceline.envs.vec.view import infos_of
+from paceline.envs.vec.view import copied, infos_of
 from paceline.experience.sb3_names import to_unit
 from paceline.spaces import map_tree
 from paceline.training.callbacks import Callback, is_sb3_callback
@@ -28,10 +28,11 @@ def goes_on(answer: Any, callback: Any) -> bool:
     return answer is None or bool(answer)
 
 
-def _actions(agent: Any) -> np.ndarray:
+def _actions(agent: Any) -> Any:
     live = agent.sampler.live
-    is_gaussian = "sample" in live.extras and isinstance(agent.action_space, Box)
-    return unclipped(agent.policy, live.extras["sample"]) if is_gaussian else map_tree(np.copy, live.action)
+    if type(agent.action_space) is Box and "sample" in live.extras:
+        return unclipped(agent.policy, live.extras["sample"])
+    return copied(live.action)
 
 
 def _observation(agent: Any) -> Any:
@@ -40,19 +41,20 @@ def _observation(agent: Any) -> Any:
 
 @torch.no_grad()
 def _values(agent: Any) -> torch.Tensor:
-    return agent.policy.predict_values(_observation(agent))
+    """At a rollout's end, of the observations that it bootstraps from."""
+    return agent.policy.predict_values(map_tree(torch.tensor, agent._last_obs))
 
 
 _Makers = dict[str, Callable[[Any], Any]]
 _ALWAYS: _Makers = {
-    "infos": lambda agent: infos_of(agent.envs),
-    "dones": lambda agent: agent.envs.terminated | agent.envs.truncated,
-    "rewards": lambda agent: agent.sampler.live.reward.copy(),
-    "new_obs": lambda agent: map_tree(np.ndarray.copy, agent.envs.observation),
+    "infos": lambda agent: infos_of(agent._sampler.envs),
+    "dones": lambda agent: agent._sampler.live.terminated | agent._sampler.live.truncated,
+    "rewards": lambda agent: agent._sampler.live.reward.copy(),
+    "new_obs": lambda agent: copied(agent._sampler.envs.observation),
     "actions": _actions,
 }
 _ON_POLICY: _Makers = _ALWAYS | {
-    "clipped_actions": lambda agent: map_tree(np.copy, agent.sampler.live.action),
+    "clipped_actions": lambda agent: copied(agent.sampler.live.action),
     "obs_tensor": _observation,
     "values": _values,
     "log_probs": lambda agent: torch.tensor(agent.sampler.live.extras["log_prob"]),
@@ -63,7 +65,7 @@ _ON_POLICY: _Makers = _ALWAYS | {
     "iteration": lambda agent: agent.loop.iterations,
 }
 _OFF_POLICY: _Makers = _ALWAYS | {
-    "buffer_actions": lambda agent: to_unit(agent.action_space, map_tree(np.copy, agent.sampler.live.action)),
+    "buffer_actions": lambda agent: to_unit(agent.action_space, copied(agent.sampler.live.action)),
     "replay_buffer": lambda agent: agent.replay_buffer,
     "action_noise": lambda agent: getattr(agent, "action_noise", None),
     "learning_starts": lambda agent: agent.learning_starts,
@@ -87,7 +89,7 @@ class Locals(dict[str, Any]):
     def next_step(self) -> None:
         self._makers = self._all_makers
         for key in self.made:
-            dict.pop(self, key, None)
+            self.pop(key, None)
         self.made.clear()
 
     def __missing__(self, key: str) -> Any:
@@ -142,7 +144,7 @@ class Sb3Callbacks(Callback):
 
     def on_training_start(self, agent: Any) -> None:
         vars(agent).update(vars(agent.settings))  # for trackers that log `model.__dict__`; the agent never reads these
-        total = agent.budget.steps
+        total, self._n_updates = agent.budget.steps, agent.n_updates
         lasting = {"self": agent, "env": agent.get_env(), "total_timesteps": int(total) if total < math.inf else total}
         self._locals, self._globals = Locals(agent, self._arguments | lasting), {}  # type: ignore[var-annotated]
         self._watch_locals = [each for each in self._objects if _overrides_update_locals(each)]
@@ -183,7 +185,9 @@ class Sb3Callbacks(Callback):
             each.on_rollout_end()
 
     def on_update_end(self, agent: Any) -> None:
-        agent.loop.record_training()
+        if agent.n_updates != self._n_updates:
+            self._n_updates = agent.n_updates
+            agent.loop.record_training()
 
     def on_training_end(self, agent: Any) -> None:
         for each in self._objects if agent.loop.has_finished else ():

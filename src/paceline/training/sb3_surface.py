@@ -73,6 +73,8 @@ class Sb3Surface(Learner):
     logger: Logger
     _sampler: Any
     _vec_env: Any
+    """As the agent got it, and the VecEnv once that has been asked for."""
+    _saved_position: dict[str, Any] | None
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()

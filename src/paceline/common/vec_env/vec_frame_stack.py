@@ -25,7 +25,7 @@ class StackedObservations:
         if n_stack < 1:
             raise SettingError(f"n_stack must be at least 1, not {n_stack}.")
         self.n_stack, self._layout = n_stack, Layout(observation_space, "observation")
-        boxes = observation_space.spaces if isinstance(observation_space, spaces.Dict) else {"": observation_space}
+        boxes: Any = observation_space.spaces if isinstance(observation_space, spaces.Dict) else {"": observation_space}
         orders = channels_order if isinstance(channels_order, Mapping) else dict.fromkeys(boxes, channels_order)
         if not all(isinstance(box, spaces.Box) and box.shape for box in boxes.values()):
             raise SpaceError(f"Stacking needs a Box, or a Dict of them, not {observation_space}.")
@@ -55,12 +55,14 @@ class StackedObservations:
 
     def _advance(self, observations: Tree) -> Tree:
         self._stacks = self._pushed(self._stacks, observations)
+        if type(observations) is np.ndarray:
+            return self._stacks[0].copy()
         return self._layout.nest(stack.copy() for stack in self._stacks)
 
-    def _pushed(self, stacks: list[np.ndarray], frames: Tree) -> list[np.ndarray]:
+    def _pushed(self, stacks: list[Any], frames: Tree) -> list[np.ndarray]:
         pushed = []
         for stack, frame, axis in zip(stacks, self._layout.flatten(frames), self._axes, strict=True):
-            kept = stack[..., np.shape(frame)[axis] :, *[slice(None)] * (-1 - axis)]
+            kept = stack[..., stack.shape[axis] // self.n_stack :, *[slice(None)] * (-1 - axis)]
             pushed.append(np.concatenate([kept, frame], axis, dtype=stack.dtype, casting="unsafe"))
         return pushed
 

@@ -55,7 +55,7 @@ class VecNormalize(VecEnvWrapper):
         """The raw final observation of each env whose episode ended in the last step."""
         if self.norm_obs:
             boxes = {key: self._holding_floats(box) for key, box in self._boxes().items()}
-            self.observation_space = boxes.get(None) or spaces.Dict([*{**venv.observation_space, **boxes}.items()])  # type: ignore[list-item]
+            self.observation_space = boxes.get(None) or spaces.Dict([*{**venv.observation_space, **boxes}.items()])
 
     def _boxes(self) -> dict[Any, spaces.Box]:
         """The spaces to standardise: by key, or under None if that is the whole."""
@@ -74,7 +74,7 @@ class VecNormalize(VecEnvWrapper):
         return boxes
 
     def _holding_floats(self, box: spaces.Box) -> spaces.Box:
-        is_floats = np.issubdtype(box.dtype, np.floating)  # type: ignore[arg-type]
+        is_floats = np.issubdtype(box.dtype, np.floating)
         return box if is_floats else spaces.Box(-self.clip_obs, self.clip_obs, box.shape, np.float32)
 
     def reset(self) -> Tree:
@@ -149,9 +149,10 @@ class VecNormalize(VecEnvWrapper):
         """From a file of ours or of SB3's. Nothing in it is run."""
         with archive.reading(load_path, "normalization") as saved:
             options = {name: saved[name] for name in (*FLAGS, *NUMBERS, "norm_obs_keys")}
+            options["norm_obs"] = saved["obs_rms"] is not None
             loaded = cls.__new__(cls)
-            VecNormalize.__init__(loaded, venv, **options | {"norm_obs": saved["obs_rms"] is not None})
-            loaded.norm_obs = options["norm_obs"]
+            VecNormalize.__init__(loaded, venv, **options)
+            loaded.norm_obs = saved["norm_obs"]
             _restore(loaded.ret_rms, saved["ret_rms"])
             if saved["obs_rms"] is not None:
                 _restore(loaded.obs_rms, saved["obs_rms"])

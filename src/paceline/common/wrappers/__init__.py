@@ -42,13 +42,13 @@ class TimeFeatureWrapper(gym.Wrapper):
         space = whole.get("observation") if isinstance(whole, spaces.Dict) else whole
         if not (isinstance(space, spaces.Box) and len(space.shape) == 1):
             raise SpaceError(f'TimeFeatureWrapper needs a 1-D Box, or a Dict with one as "observation", not {whole}.')
-        self._dtype = dtype = space.dtype if np.issubdtype(space.dtype, np.floating) else np.float32  # type: ignore[arg-type]
-        longer = spaces.Box(np.append(space.low, 0).astype(dtype), np.append(space.high, 1).astype(dtype), dtype=dtype)  # type: ignore[arg-type]
+        self._dtype = dtype = space.dtype if np.issubdtype(space.dtype, np.floating) else np.float32
+        longer = spaces.Box(np.append(space.low, 0).astype(dtype), np.append(space.high, 1).astype(dtype), dtype=dtype)
         self.observation_space = longer if space is whole else spaces.Dict([*{**whole, "observation": longer}.items()])
         self._max_steps = (env.spec and env.spec.max_episode_steps) or max_steps
         self._test_mode, self._steps = test_mode, 0
 
-    def reset(self, **arguments: Any) -> Any:  # type: ignore[override]
+    def reset(self, **arguments: Any) -> Any:
         self._steps = 0
         observation, info = self.env.reset(**arguments)
         return self._with_time(observation), info

@@ -9,7 +9,7 @@ import numpy as np
 
 from paceline.envs.protocol import Envs
 from paceline.envs.vec.base import CUT, FINAL, is_a, layers_of, normalizer_of
-from paceline.envs.vec.view import EnvsView
+from paceline.envs.vec.view import EnvsView, copied
 from paceline.errors import SpaceError
 from paceline.spaces import Tree, is_image, map_tree
 
@@ -29,6 +29,8 @@ class VecEnvs(Envs):
         self._infos: Sequence[dict[str, Any]] = [{} for _ in range(self.num_envs)]
         flatten = self.observation_layout.flatten
         self._copies = list(zip(flatten(self.next_observation), flatten(self.observation), strict=True))
+        # Floats of this shape need no further checks.
+        self._plain = self.observation.shape if str(self.observation_space.dtype).startswith("float") else None
         self._asks_for_masks = False
         self._has_monitor = self.method("get_episode_rewards") is not None
         self._normalizer = normalizer_of(venv)
@@ -48,11 +50,14 @@ class VecEnvs(Envs):
     def step(self, action: Tree) -> list[int]:
         if self.keeps_raw_observation:
             self.raw_observation = self._normalizer.get_original_obs()
-        observation, self.reward[:], dones, self._infos = self.venv.step(map_tree(np.copy, action))
+        observation, self.reward[:], dones, self._infos = self.venv.step(copied(action))
         self.stepped[:], self.terminated[:], self.truncated[:] = True, dones, False
         ended = self.terminated.nonzero()[0].tolist()
         finals = [self._end(i) for i in ended]
-        self._write(self.observation, _ALL, observation)
+        if type(observation) is np.ndarray and observation.shape == self._plain and observation.dtype.kind == "f":
+            self.observation[:] = observation
+        else:
+            self._write(self.observation, _ALL, observation)
         for target, source in self._copies:
             target[...] = source
         for i, final in zip(ended, finals, strict=True):

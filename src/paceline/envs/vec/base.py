@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 from gymnasium import Space
+from gymnasium.vector import VectorEnv
 
 from paceline.errors import EnvError
 from paceline.spaces import Tree
@@ -24,6 +25,9 @@ FINAL, CUT = "terminal_observation", "TimeLimit.truncated"
 
 class VecEnv(ABC):
     """Envs that step together. One whose episode ends is reset at once, and leaves its last observation in the info."""
+
+    _seeds: list[Any]
+    _options: list[dict[str, Any]]
 
     def __init__(self, num_envs: int, observation_space: Space, action_space: Space) -> None:
         self.num_envs, self.observation_space, self.action_space = num_envs, observation_space, action_space
@@ -112,10 +116,10 @@ class VecEnv(ABC):
         return [*layers_of(self)][-1]
 
     def _reset_seeds(self) -> None:
-        self._seeds: list[Any] = [None] * self.num_envs
+        self._seeds = [None] * self.num_envs
 
     def _reset_options(self) -> None:
-        self._options: list[dict[str, Any]] = [{} for _ in range(self.num_envs)]
+        self._options = [{} for _ in range(self.num_envs)]
 
     def _get_indices(self, indices: VecEnvIndices) -> Iterable[int]:
         if indices is None:
@@ -186,7 +190,7 @@ class VecEnvWrapper(VecEnv):
 def is_vec_env(env: Any) -> bool:
     """By its interface, since other libraries hand over SB3's own classes."""
     needs = "step_wait", "reset", "num_envs", "observation_space", "action_space"
-    return all(hasattr(env, name) for name in needs) and not hasattr(env, "single_observation_space")
+    return all(hasattr(env, name) for name in needs) and not isinstance(env, VectorEnv)
 
 
 def layers_of(env: Any) -> Iterator[Any]:

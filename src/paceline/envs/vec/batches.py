@@ -43,9 +43,10 @@ class _Handle(gym.Wrapper):
             env = env.env
         return env.spec
 
-    def reset(self, **arguments: Any) -> Any:  # type: ignore[override]
-        options, self._options = self._options, {}
-        result = self.env.reset(**arguments | ({"options": options} if options else {}))
+    def reset(self, **arguments: Any) -> Any:
+        if self._options:
+            arguments["options"], self._options = self._options, {}
+        result = self.env.reset(**arguments)
         self._reset_info = result[-1] if isinstance(result, tuple) else {}
         return result
 
@@ -144,7 +145,7 @@ def _pickled_registry() -> dict[str, bytes]:
     specs = {}
     for name, spec in gym.registry.items():
         with contextlib.suppress(pickle.PicklingError, TypeError, AttributeError):
-            entry_point = spec.entry_point
+            entry_point: Any = spec.entry_point
             if isinstance(entry_point, str) and entry_point.startswith("__main__:"):
                 entry_point = gym.envs.registration.load_env_creator(entry_point)
             specs[name] = cloudpickle.dumps((spec, entry_point))
@@ -153,8 +154,11 @@ def _pickled_registry() -> dict[str, bytes]:
 
 def _make_in_worker(make: Factory, specs: dict[str, bytes]) -> _Handle:
     """An id that only the main script registered is registered here too."""
-    with contextlib.suppress(gym.error.UnregisteredEnv):
+    try:
         return _Handle(make())
+    except (gym.error.UnregisteredEnv, EnvError) as error:
+        if not isinstance(error.__cause__ or error, gym.error.UnregisteredEnv):
+            raise
     for name in specs.keys() - gym.registry.keys():
         spec, spec.entry_point = pickle.loads(specs[name])
         gym.registry[name] = spec

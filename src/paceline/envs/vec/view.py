@@ -17,7 +17,8 @@ _STEPPING = ("reset", "step", "step_async", "step_wait")
 class EnvsView(VecEnv):
     def __init__(self, batch: Envs) -> None:
         self.batch = batch
-        self.num_envs = batch.num_envs
+        shape, dtype = batch.action_space.shape, batch.action_space.dtype
+        self._plain_actions = None if shape is None else ((batch.num_envs, *shape), dtype)
         super().__init__(batch.num_envs, batch.observation_space, batch.action_space)
 
     @property
@@ -39,7 +40,7 @@ class EnvsView(VecEnv):
 
     def reset(self) -> Tree:
         self.batch.reset(self.prepare_reset(None))
-        return map_tree(np.copy, self.batch.observation)
+        return copied(self.batch.observation)
 
     def prepare_reset(self, seed: int | None) -> int | None:
         """Uses up what `seed` and `set_options` left for the next reset. Gives the first env's seed."""
@@ -54,9 +55,11 @@ class EnvsView(VecEnv):
         raise EnvError("set_options needs a DummyVecEnv or a SubprocVecEnv.")
 
     def step_async(self, actions: Any) -> None:
+        if type(actions) is np.ndarray and (actions.shape, actions.dtype) == self._plain_actions:
+            self._actions = actions
+            return
         layout = self.batch.action_layout
-        is_nested = isinstance(self.action_space, gym.spaces.Dict | gym.spaces.Tuple)
-        by_env = is_nested and isinstance(actions, list | np.ndarray)
+        by_env = self.action_space.shape is None and isinstance(actions, list | np.ndarray)
         parts = zip(*map(layout.flatten, actions), strict=True) if by_env else layout.flatten(actions)
         try:
             self._actions = layout.nest(
@@ -70,10 +73,10 @@ class EnvsView(VecEnv):
 
     def step_wait(self) -> VecEnvStepReturn:
         batch = self.batch
-        if batch.only_resetting.any():
+        if True in batch.only_resetting.tolist():
             raise EnvError(f"{batch.name} spends a step on each reset, which a VecEnv can't show. Use make_vec_env.")
         batch.step(self._actions)
-        return map_tree(np.copy, batch.observation), self.buf_rews, self.buf_dones, infos_of(batch)
+        return copied(batch.observation), self.buf_rews, self.buf_dones, infos_of(batch)
 
     def close(self) -> None:
         self.batch.close()
@@ -100,6 +103,10 @@ class EnvsView(VecEnv):
 
     def env_is_wrapped(self, wrapper_class: type, indices: VecEnvIndices = None) -> list[bool]:
         return self.apply(lambda env: any(isinstance(each, wrapper_class) for each in wrappers_of(env)), indices)
+
+
+def copied(tree: Tree) -> Tree:
+    return tree.copy() if type(tree) is np.ndarray else map_tree(np.copy, tree)
 
 
 def infos_of(batch: Envs) -> list[dict[str, Any]]:
