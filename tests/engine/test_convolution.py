@@ -1,4 +1,4 @@
-"""Convolutions and their gradients against eager PyTorch, in either memory format."""
+"""Convolutions, pooling and their gradients against eager PyTorch, in either memory format."""
 
 import pytest
 import torch
@@ -39,7 +39,7 @@ SHAPES, DTYPES = [(3, 21, 19, 4), (16, 4, 4, 4), (32, 16, 3, 3)], [torch.uint8, 
 
 
 def test_channels_last_images_are_not_rearranged_and_relu_joins_in():
-    report = compare(lambda x, *weights: two_layers(x, *weights), *SHAPES, dtypes=DTYPES, tolerance=1e-4)
+    report = compare(two_layers, *SHAPES, dtypes=DTYPES, tolerance=1e-4)
     scaling, products, transposed_weights, padding = 3, 2, 2, 5
     assert report.tapes[0].kernel_calls == scaling + products + transposed_weights + padding
 
@@ -50,6 +50,23 @@ def test_the_gradient_of_relu_joins_each_phase_of_a_stride():
 
 def test_nan_and_infinity_reach_only_their_own_windows():
     compare(lambda x: F.conv2d(x, torch.ones(2, 1, 2, 1), stride=2, padding=1), (2, 1, 9, 9), specials=True)
+
+
+@settings(max_examples=25)
+@given(sides, sides, channels, st.booleans(), st.booleans())
+def test_max_pooling_with_ties_and_nan(down, across, count, channels_last, specials):
+    kernel, excess, stride, padding = zip(down, across, strict=True)
+    padding, image = (
+        [min(p, k // 2) for p, k in zip(padding, kernel, strict=True)],
+        map(sum, zip(kernel, excess, strict=True)),
+    )
+
+    def pool(x):
+        x = x.contiguous(memory_format=torch.channels_last) if channels_last else x
+        return F.max_pool2d(torch.cat([x, x.relu()], dim=1), kernel, stride, padding, return_indices=True)
+
+    shape = (2, count, *image)
+    compare(lambda x: (pool(x), with_gradients(lambda x: pool(x)[0])(x)), shape, specials=specials)
 
 
 @pytest.mark.parametrize("layer", [lambda x, w: F.conv2d(x, w, groups=2), F.conv_transpose2d])

@@ -17,6 +17,7 @@ import torch
 from torch import nn
 
 from paceline import engine
+from paceline.engine import variant
 from tests.engine.support import mlp, training_step, twins
 
 SCALE = 1.0
@@ -349,6 +350,22 @@ def the_rate_of_a_stock_optimizer_under_a_scheduler():
     return step, lambda value: optimizer.param_groups[0].update(lr=value / 100)
 
 
+@reader
+def an_attribute_that_a_module_lacks_at_first():
+    class Optional(nn.Module):
+        def forward(self, x):
+            return x * self.scale if hasattr(self, "scale") else x
+
+    module = Optional()
+    return module.forward, lambda value: value == 1 or setattr(module, "scale", value)
+
+
+@reader
+def an_ordered_dict_that_starts_empty():
+    factors = collections.OrderedDict()
+    return lambda x: x * factors.get("scale", 1), lambda value: value == 1 or factors.update(scale=value)
+
+
 @pytest.mark.parametrize("make", READERS)
 def test_a_change_from_outside_takes_effect_at_once(make):
     def build():
@@ -574,6 +591,24 @@ def test_verification_thins_out(capsys):
         if capsys.readouterr().out:
             recorded.append(call)
     assert recorded == [0, 1, 8, 64, 512]
+
+
+def test_a_long_tape_is_verified_less_often(capsys, monkeypatch):
+    monkeypatch.setattr(variant, "_LONG_TRACE", 2)
+    function = engine.capture(lambda: (print("ran"), torch.ones(1) + 1))
+    for _ in range(100):
+        function()
+    assert capsys.readouterr().out.count("ran") == len([0, 1, 64])
+
+
+def test_verification_notices_a_change_of_state_that_begins_later(monkeypatch):
+    log = []
+    function = engine.capture(lambda x: (os.environ.get("LOG") and log.append(1), x)[1] + 1)
+    function(torch.ones(1))
+    monkeypatch.setenv("LOG", "yes")
+    with pytest.warns(engine.EagerWarning, match="changes Python state"):
+        results = [function(torch.ones(1)) for _ in range(5)]
+    assert (results, log) == ([2] * 5, [1] * 5)
 
 
 def test_steady_never_skips_the_guards_of_a_users_code():

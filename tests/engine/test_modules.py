@@ -334,8 +334,8 @@ def test_autocast():
         return model(x), exact
 
     captured = engine.capture(function)
-    for enabled in (False, True, True, True, False):
-        with torch.autocast("cpu", enabled=enabled):
+    for dtype in (None, torch.bfloat16, torch.bfloat16, torch.bfloat16, torch.float16, None):
+        with torch.autocast("cpu", dtype, enabled=dtype is not None):
             assert_close(captured(x), function(x))
             with torch.no_grad():
                 model[0].weight.mul_(1.5)

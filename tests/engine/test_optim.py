@@ -246,3 +246,14 @@ def test_gradients_are_adjusted_before_they_are_clipped():
     for _ in range(3):
         step()
         assert_close(weights.grad, torch.tensor([0.6, 0.8]))
+
+
+def test_a_schedule_needs_no_new_capture_for_a_subclass_within_paceline():
+    subclass = type("Variation", (engine.RMSprop,), {"__module__": "paceline.training"})
+
+    def build():
+        model = mlp()
+        optimizer = subclass(model.parameters())
+        return training_step(model, optimizer), lambda turn: optimizer.param_groups[0].update(lr=0.01 / (turn + 1))
+
+    assert twins(build).captures == 1

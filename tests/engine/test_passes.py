@@ -87,8 +87,8 @@ def test_a_comparison_reaches_where_without_becoming_bool():
 
 @pytest.mark.parametrize("is_outside", [False, True])
 def test_a_copy_is_made_again_after_its_source_changes(is_outside):
-    memory = torch.zeros(W).numpy()
-    one_name, another_name = torch.from_numpy(memory), torch.from_numpy(memory)
+    memory = torch.zeros(71, 70).numpy()
+    one_name, another_name = torch.from_numpy(memory[:-1]), torch.from_numpy(memory[1:])
 
     def function(w):
         written, read = (one_name.copy_(w), another_name) if is_outside else (w.clone(),) * 2

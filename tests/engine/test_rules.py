@@ -74,6 +74,7 @@ DIFFERENTIABLE = {
     "dot": lambda x, y: x[0] @ y[1],
     "bmm": lambda x, y: x[:, :18].reshape(5, 3, 6) @ y[:, :18].reshape(5, 6, 3) + x[:, None] @ y[..., None],
     "convolution convolution_backward": lambda x, y: F.conv1d(x[None], y[None, :, :3], y[0, :1], padding=1),
+    "max_pool2d_with_indices max_pool2d_with_indices_backward": lambda x, y: F.max_pool2d(x[None, None], 3, 2, 1),
     "cat": lambda x, y: torch.cat([x, y[:, :3]], -1),
     "stack": lambda x, y: torch.stack([x, y], 1),
     "slice_backward": lambda x, y: x[1:, -7::2] * 2,

@@ -23,6 +23,7 @@ class Kernel(IntEnum):
     SORT = auto()
     MATMUL = auto()
     DOTS = auto()
+    MAX_POOL = auto()
     GATHER = auto()
     SCATTER = auto()
     UNIFORM = auto()

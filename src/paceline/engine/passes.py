@@ -23,7 +23,8 @@ def remove_dead_code(instructions: list[Instruction], kept: set[Buffer]) -> list
 def share_copies(instructions: list[Instruction], kept: set[Buffer]) -> list[Instruction]:
     """Drops a copy or conversion whose result is at hand, such as a weight's transpose at every step of a loop."""
     writes = Counter(out.buffer for step in instructions for out in step.outputs)
-    versions: Counter[Buffer | None] = Counter()  # memory from outside may overlap, so it all counts as one
+    regions = _regions({view.buffer for step in instructions for view in step.views})
+    versions: Counter[Buffer | None] = Counter()  # of each region, and under None of all that Python may change
     at_hand: dict[tuple[Any, ...], Buffer] = {}
     truths: set[Buffer] = set()
     twins: dict[Buffer, Buffer] = {}
@@ -33,15 +34,15 @@ def share_copies(instructions: list[Instruction], kept: set[Buffer]) -> list[Ins
         return writes[buffer] == 1 and buffer.storage is None and buffer not in kept
 
     def name(kernel: Any, numbers: Any, out: View, x: View) -> tuple[Any, ...]:
-        version = versions[None if x.buffer.storage is not None else x.buffer]
+        version = versions[regions.get(x.buffer, x.buffer)], versions[None]
         return kernel, numbers, out.buffer.nbytes, out.offset, x.buffer, x.offset * x.dtype.itemsize, version
 
     for step in instructions:
         step.inputs = [x.moved(twins[x.buffer]) if x.buffer in twins else x for x in step.inputs]
         for out in step.outputs:
-            versions[None if out.buffer.storage is not None else out.buffer] += 1
+            versions[regions.get(out.buffer, out.buffer)] += 1
         if not isinstance(step.kernel, Kernel):
-            versions[None] += 1
+            versions[None] += step.essential
         elif step.kernel == Kernel.MAP and Op.EQ <= step.numbers[0] <= Op.LE and is_settled(step.outputs[0].buffer):
             truths.add(step.outputs[0].buffer)
         elif step.kernel in (Kernel.COPY, Kernel.CONVERT) and is_settled(step.outputs[0].buffer):
@@ -55,6 +56,17 @@ def share_copies(instructions: list[Instruction], kept: set[Buffer]) -> list[Ins
                 at_hand[name(step.kernel, (count, origin, to), x, out)] = x.buffer
         needed.append(step)
     return needed
+
+
+def _regions(buffers: set[Buffer]) -> dict[Buffer, Buffer]:
+    """For each buffer outside the arena, one that stands for all whose memory overlaps with it."""
+    starts = {each: each.storage.data_ptr() for each in buffers if each.storage is not None}
+    regions, end = {}, -1
+    for buffer in sorted(starts, key=starts.__getitem__):
+        if starts[buffer] >= end:
+            first = buffer
+        regions[buffer], end = first, max(end, starts[buffer] + buffer.nbytes)
+    return regions
 
 
 def fuse_activations(instructions: list[Instruction], kept: set[Buffer]) -> list[Instruction]:

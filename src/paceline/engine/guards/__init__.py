@@ -16,6 +16,7 @@ class Guards:
         self._getters: list[Callable[[], Any]] = []
         self._expected: list[Any] = []
         self._labels: list[str] = []
+        self._empties: list[Any] = []
         self._tensors: list[Tensor] = []
         self._addresses: list[int] = []
         self._generators: list[tuple[Any, Any]] = []
@@ -28,7 +29,7 @@ class Guards:
         A label that ends in a dot belongs to a dict of attributes, and gets the changed one's name added.
         """
         objects: list[Any] = []
-        self._expected.append(snapshot(getter(), objects))
+        self._expected.append(snapshot(getter(), objects, self._empties))
         self._getters.append(getter)
         self._labels.append(label)
         return objects
@@ -48,7 +49,7 @@ class Guards:
     def hold(self) -> bool:
         try:
             addresses_hold = self._addresses == [*map(Tensor.data_ptr, self._tensors)]
-            return addresses_hold and self._expected == [*map(operator.call, self._getters)]
+            return addresses_hold and not any(self._empties) and self._expected == [*map(operator.call, self._getters)]
         except Exception:
             return False
 
@@ -59,6 +60,8 @@ class Guards:
         for getter, expected, label in zip(self._getters, self._expected, self._labels, strict=True):
             if not _gives(getter, expected):
                 return label + _changed_key(expected, getter()) if label.endswith(".") else label
+        if any(self._empties):
+            return "a hook, or an OrderedDict that was empty"
         if any(generator_state(generator) != before for generator, before in self._generators):
             return "the state of a Python or NumPy random generator"
         return None

@@ -13,6 +13,12 @@ def is_engine(module: str | None) -> bool:
     return (module or "").startswith("paceline.engine")
 
 
+def is_engine_object(value: Any) -> bool:
+    """Of a class of the engine's, or of Paceline's own subclass of one. Such objects ask for their own guards."""
+    modules = [base.__module__ for base in type(value).__mro__]
+    return any(map(is_engine, modules)) and not any(map(is_users, modules))
+
+
 @functools.cache
 def is_library(module: str | None) -> bool:
     return (module or "builtins").partition(".")[0] in _LIBRARIES or is_engine(module)

@@ -4,7 +4,7 @@ import enum
 import functools
 import operator
 import random
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable
 from typing import Any
 
@@ -42,9 +42,10 @@ class _Same:
         return other is self._value and self._measure(other) == self._measured
 
 
-def snapshot(value: Any, leaves: list[Any], depth: int = 0) -> Any:
+def snapshot(value: Any, leaves: list[Any], empties: list[Any], depth: int = 0) -> Any:
     """Adds to `leaves` the objects in `value` that may hold state of their own.
 
+    The snapshot holds only for as long as the containers added to `empties` stay empty.
     Comparing may raise, when an array or tensor has taken another value's place: that is a change.
     """
     if isinstance(value, PLAIN):
@@ -52,12 +53,15 @@ def snapshot(value: Any, leaves: list[Any], depth: int = 0) -> Any:
     if isinstance(value, CONTAINERS):
         if len(value) > MAX_ITEMS or depth > _MAX_DEPTH:
             return _Same(value, _outline)
+        if type(value) is OrderedDict and not value:  # a module has a dozen, for its hooks
+            empties.append(value)
+            return value
         if isinstance(value, dict):
-            return {key: snapshot(item, leaves, depth + 1) for key, item in value.items()}
+            return {key: snapshot(item, leaves, empties, depth + 1) for key, item in value.items()}
         if isinstance(value, set | frozenset):
             return set(value)
         kind = next(kind for kind in (list, tuple, deque) if isinstance(value, kind))
-        return kind(snapshot(item, leaves, depth + 1) for item in value)
+        return kind(snapshot(item, leaves, empties, depth + 1) for item in value)
     if isinstance(value, np.ndarray):
         return _Same(value, np.ndarray.tobytes) if value.nbytes <= MAX_ARRAY_BYTES else _Identical(value)
     leaves.append(value)

@@ -101,7 +101,7 @@ class Watch:
             self.follow_all([value.func, *value.args, *value.keywords.values()])
         elif inspect.isbuiltin(value):
             self.follow(value.__self__)
-        elif origins.is_engine(type(value).__module__):
+        elif origins.is_engine_object(value):
             self.follow(getattr(value, "__wrapped__", None))
         elif isinstance(value, weakref.ref):
             self.follow(value())
@@ -145,7 +145,7 @@ class Watch:
         definition = inspect.unwrap(function)
         if getattr(definition, "__code__", None) in self._skipped:
             return
-        if isinstance(owner, GENERATORS) or origins.is_engine(type(owner).__module__):
+        if isinstance(owner, GENERATORS) or origins.is_engine_object(owner):
             self.follow(owner)
         elif not origins.is_library(getattr(definition, "__module__", None)):
             self._read(function, owner)
@@ -239,6 +239,12 @@ class Watch:
             return _MISSING
         if found is _MISSING and "__getattr__" in origins.users_methods(owner):
             self._link(owner, "__getattr__")
+        elif found is _MISSING and isinstance(owner, nn.Module) and type(owner).__getattr__ is nn.Module.__getattr__:
+            self._variable(owner, name, functools.partial(_has_attribute, owner, name), label)
+            return None
+        is_covered = in_instance and ("attributes", id(owner)) in self._seen
+        if is_covered and name not in self._names_in_classes(owner) and isinstance(vars(owner)[name], PLAIN):
+            return vars(owner)[name]
         return self._variable(owner, name, functools.partial(getattr, owner, name, None), label)
 
     def _read_definitions(self, owner: Any, name: str) -> None:
@@ -274,6 +280,12 @@ class Watch:
         is_record = dataclasses.is_dataclass(owner) or isinstance(owner, SimpleNamespace | argparse.Namespace)
         if self._any_name_is_loose and is_record:
             self.guard_attributes(owner)
+
+
+def _has_attribute(module: nn.Module, name: str) -> bool:
+    """As `hasattr`, without the slow error that a module makes for a missing name."""
+    is_member = name in module._parameters or name in module._buffers or name in module._modules
+    return is_member or name in module.__dict__ or hasattr(type(module), name)
 
 
 def _submodules(value: Any) -> Any:

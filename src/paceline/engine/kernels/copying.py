@@ -90,6 +90,8 @@ def convert(row: Row) -> None:
         if to == Dtype.BOOL:
             for i in range(count):
                 pointer(out, np.uint8)[i] = floats(x)[i] != 0
+        elif to == Dtype.INT64:
+            _cast(pointer(out, np.int64), floats(x), count)
         else:
             _cast(pointer(out, np.float64), floats(x), count)
     elif to == Dtype.FLOAT32:

@@ -37,7 +37,7 @@ def _wait(spins: int) -> int:
 def run_tasks(address: int, board: int) -> None:
     """Runs the row at `address`, and posts it on `board` for any helper."""
     row = pointer(address, np.int64)
-    tasks, mine, spins = row[TASKS_CELL], np.int64(0), np.int64(0)
+    tasks, mine, spins = row[TASKS_CELL], np.int64(0), 0  # a literal 0 would get kernels compiled for it
     if tasks == 1:
         return _run(row, mine)
     release(address + _HELPED, 0)
@@ -54,7 +54,7 @@ def run_tasks(address: int, board: int) -> None:
 @kernel
 def assist(board: int) -> None:
     """Works on the rows posted on `board` until it is cleared. A row that is over has no task to claim."""
-    spins = np.int64(0)
+    spins = 0
     while spins < _PATIENCE:
         address = acquire(board)
         if address == 0:

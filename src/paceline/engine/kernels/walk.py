@@ -4,7 +4,7 @@ import numpy as np
 
 from paceline.engine.codes import ROW_WIDTH, Kernel
 from paceline.engine.jit import compiled
-from paceline.engine.kernels import copying, elementwise, indexing, reductions, sharing, stateful
+from paceline.engine.kernels import copying, elementwise, indexing, pooling, reductions, sharing, stateful
 from paceline.engine.kernels.memory import pointer
 from paceline.engine.kernels.simd import FLUSH_DENORMALS, get_float_mode, set_float_mode
 
@@ -37,6 +37,8 @@ def walk(table: int, rows: int, as_helper: bool) -> int:
             reductions.sort(row)
         elif kernel == Kernel.MATMUL or kernel == Kernel.DOTS:
             sharing.run_tasks(address, board)
+        elif kernel == Kernel.MAX_POOL:
+            pooling.max_pool(row)
         elif kernel == Kernel.UNIFORM:
             stateful.uniform(row)
         elif kernel == Kernel.ADAM:

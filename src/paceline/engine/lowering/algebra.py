@@ -158,7 +158,7 @@ def convert(x: Array, dtype: torch.dtype) -> Array:
         torch.bool: [single],
         single: [torch.bool, torch.uint8, long, double],
         double: [single, long],
-        long: [other for other in DTYPE_CODES if other != single],
+        long: list(DTYPE_CODES),
     }
     if x.dtype in sources.get(dtype, ()):
         codes = DTYPE_CODES[dtype], DTYPE_CODES[x.dtype]
@@ -169,7 +169,7 @@ def convert(x: Array, dtype: torch.dtype) -> Array:
         return nonzero.to(single).to(dtype)
     if dtype not in sources:
         raise Unsupported(f"conversion to {dtype}")
-    return x.to(double if x.dtype == single else long).to(dtype)
+    return x.to(long).to(dtype)
 
 
 def promote(*operands: Operand) -> torch.dtype:

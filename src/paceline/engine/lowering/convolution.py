@@ -1,4 +1,4 @@
-"""Lowering rules for convolutions, as matrix products over the windows of an image where it lies.
+"""Lowering rules for pooling, and for convolutions as matrix products over the windows of an image where it lies.
 
 The results come out with their channels last. Any other layout costs a transposition.
 """
@@ -6,14 +6,20 @@ The results come out with their channels last. Any other layout costs a transpos
 import itertools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
+
+from paceline.engine.codes import Kernel
 from paceline.engine.lowering.algebra import Array, constant, copy, float32_only
+from paceline.engine.lowering.movement import scatter_add
 from paceline.engine.lowering.products import multiply_into
 from paceline.engine.lowering.rules import lowers
-from paceline.engine.program import Unsupported, dense_like, memory_order
+from paceline.engine.program import Instruction, Unsupported, dense_like, memory_order
 
 Ints = Sequence[int]
+
+_LARGEST_EXACT_FLOAT = 2**24
 
 
 def _channels_last(x: Array) -> Array:
@@ -24,12 +30,12 @@ def _channels_first(x: Array) -> Array:
     return x.permute([0, x.ndim - 1, *range(1, x.ndim - 1)])
 
 
-def per_side(x: Array, values: Ints) -> list[int]:
+def _per_side(x: Array, values: Ints) -> list[int]:
     """One number stands for the same along each side of an image."""
     return [*values] * (x.ndim - 2) if len(values) == 1 else [*values]
 
 
-def padded(x: Array, before: Ints, after: Ints, value: float = 0) -> Array:
+def _padded(x: Array, before: Ints, after: Ints) -> Array:
     if not any(before) and not any(after):
         return x
     shape = (*x.shape[:2], *map(sum, zip(before, x.shape[2:], after, strict=True)))
@@ -37,7 +43,7 @@ def padded(x: Array, before: Ints, after: Ints, value: float = 0) -> Array:
     for dim, (low, high) in enumerate(zip(before, after, strict=True), start=2):
         for start, length in ((0, low), (low + x.shape[dim], high)):
             if length:
-                result.buffer.pending += copy(inside.narrow(dim, start, length), constant(value, x.dtype))
+                result.buffer.pending += copy(inside.narrow(dim, start, length), constant(0, x.dtype))
         inside = inside.narrow(dim, low, x.shape[dim])
     result.buffer.pending += copy(inside, x)
     return result
@@ -45,8 +51,8 @@ def padded(x: Array, before: Ints, after: Ints, value: float = 0) -> Array:
 
 def _windows(x: Array, kernel: Ints, stride: Ints, padding: Ints, dilation: Ints) -> Array:
     """A view of `x` as [batch, *positions, channels, *kernel]."""
-    stride, padding, dilation = (per_side(x, values) for values in (stride, padding, dilation))
-    x = padded(x, padding, padding)
+    stride, padding, dilation = (_per_side(x, values) for values in (stride, padding, dilation))
+    x = _padded(x, padding, padding)
     sides = zip(x.shape[2:], x.strides[2:], kernel, stride, dilation, strict=True)
     positions, jumps, steps = zip(
         *(((length - d * (k - 1) - 1) // s + 1, step * s, step * d) for length, step, k, s, d in sides), strict=True
@@ -132,16 +138,16 @@ def _phases(length: int, kernel: int, stride: int, padding: int) -> list[_Phase]
 
 def _input_gradient(grad: Array, x: Array, weight: Array, stride: Ints, padding: Ints, dilation: Ints) -> Array:
     """For each phase of the stride, a convolution of `grad` with some of the weights, in reverse."""
-    stride, kernel = per_side(x, stride), weight.shape[2:]
+    stride, kernel = _per_side(x, stride), weight.shape[2:]
     if max(dilation) > 1 or any(k < s for k, s in zip(kernel, stride, strict=True)):
         raise Unsupported("the gradient of a convolution that skips pixels")
-    sides = [*map(_phases, x.shape[2:], kernel, stride, per_side(x, padding))]
+    sides = [*map(_phases, x.shape[2:], kernel, stride, _per_side(x, padding))]
     before = [max(0, *(each.taps - 1 - each.position for each in side)) for side in sides]
     after = [
         max(0, *(each.pixels + each.position - n for each in side))
         for side, n in zip(sides, grad.shape[2:], strict=True)
     ]
-    grad, weight = padded(grad, before, after), _channels_last(weight).contiguous()
+    grad, weight = _padded(grad, before, after), _channels_last(weight).contiguous()
     (batch, filters), steps = grad.shape[:2], grad.strides[2:]
 
     result = Array.empty(_channels_last(x).shape, x.dtype)
@@ -155,3 +161,33 @@ def _input_gradient(grad: Array, x: Array, weight: Array, stride: Ints, padding:
         windows = grad.strided(shape, [grad.strides[0], *steps, grad.strides[1], *(-step for step in steps)], skip)
         multiply_into(out, windows, taps.reshape([math.prod(taps.shape[:-1]), x.shape[1]]))
     return _channels_first(result)
+
+
+@lowers("max_pool2d_with_indices")
+def max_pool(
+    x: Array, kernel: Ints, stride: Ints = (), padding: Ints = (0,), dilation: Ints = (1,), ceil_mode: bool = False
+) -> tuple[Array, Array]:
+    float32_only(x)
+    if x.ndim != 4 or max(dilation) > 1 or ceil_mode or math.prod(x.shape[2:]) > _LARGEST_EXACT_FLOAT:
+        raise Unsupported("pooling with dilation or ceil_mode, without a batch, or of huge images")
+    kernel, stride, padding = (_per_side(x, values) for values in (kernel, stride or kernel, padding))
+    sides = [(n + 2 * p - k) // s + 1 for n, k, s, p in zip(x.shape[2:], kernel, stride, padding, strict=True)]
+    x = _channels_last(x).contiguous()
+    values, pixels = (Array.empty([x.shape[0], *sides, x.shape[3]], x.dtype) for _ in range(2))
+    numbers = *x.shape, *sides, *kernel, *stride, *padding
+    values.buffer.pending.append(Instruction(Kernel.MAX_POOL, [values, pixels], [x], numbers))
+    return _channels_first(values), _channels_first(pixels).to(torch.int64)
+
+
+@lowers("max_pool2d_with_indices_backward")
+def max_pool_backward(grad: Array, x: Array, *settings: Any) -> Array:
+    if x.ndim != 4:
+        raise Unsupported("pooling without a batch")
+
+    def as_rows(y: Array) -> Array:
+        return _channels_last(y).reshape([y.shape[0], math.prod(y.shape[2:]), y.shape[1]])
+
+    zeros = constant(0, grad.dtype).expand([x.shape[0], math.prod(x.shape[2:]), x.shape[1]])
+    return _channels_first(
+        scatter_add(zeros, 1, as_rows(settings[-1]), as_rows(grad)).viewed_as(_channels_last(x).shape)
+    )

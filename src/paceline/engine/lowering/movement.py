@@ -8,7 +8,7 @@ import torch
 from paceline.engine.codes import Kernel
 from paceline.engine.lowering.algebra import Array, Operand, around, as_array, copy, float32_only, promote, where
 from paceline.engine.lowering.rules import RULES, lowers
-from paceline.engine.program import Instruction, Unsupported
+from paceline.engine.program import Instruction, Unsupported, dense_like
 
 _OUT_OF_RANGE = (IndexError, "an index is out of range")
 
@@ -26,9 +26,11 @@ RULES["copy"] = lambda target, source, non_blocking=False: source
 
 @lowers("cat")
 def concatenate(parts: Sequence[Array], dim: int = 0) -> Array:
+    is_channels_last = all(part.ndim == 4 and part.strides[1] == 1 < part.strides[3] for part in parts)
+    order = parts[0].strides if is_channels_last else None
     shape = list(parts[0].shape)
     shape[dim] = sum(part.shape[dim] for part in parts)
-    result, start = Array.empty(shape, promote(*parts)), 0
+    result, start = Array.empty(shape, promote(*parts), dense_like(tuple(shape), order) if order else None), 0
     for part in parts:
         result.buffer.pending += copy(result.narrow(dim, start, part.shape[dim]), part.to(result.dtype))
         start += part.shape[dim]
