@@ -2,9 +2,9 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
-from gymnasium.utils.env_checker import check_env
+from gymnasium.utils.env_checker import check_env, data_equivalence
 
-from paceline.envs import make_envs
+from paceline.envs import generators, make_envs
 from paceline.errors import EnvError, SpaceError
 from tests.probes import Counter
 
@@ -81,3 +81,10 @@ def test_bit_flipping_follows_gymnasiums_rules_and_can_be_solved():
     observation, _ = env.reset(seed=0)
     steps = [env.step(bit) for bit in np.flatnonzero(observation["achieved_goal"] != observation["desired_goal"])]
     assert [step[1:3] for step in steps] == [(-1, False)] * (len(steps) - 1) + [(0, True)]
+
+
+def test_the_remembered_state_of_numpys_global_generator_is_always_the_true_one():
+    changes = [np.random.normal, np.random.normal, lambda: None, np.random.rand, lambda: np.random.seed(3)]
+    for change in 3 * changes:
+        change()
+        assert data_equivalence(generators.get_states(generators.GLOBALS)["numpy.random"], np.random.get_state(False))

@@ -64,7 +64,7 @@ class SerialEnvs(Envs):
                 own, data = self.action_layout.nest(parts), b"".join(part.tobytes() for part in parts)
             else:
                 own = action[i] if action.ndim == 1 else action[i].copy()
-                data = own.tobytes()
+                data = (action if len(action) == 1 else action[i : i + 1]).tobytes()
             if len(trail := self._journals[i].actions) < MAX_ACTION_BYTES:
                 trail += data
             result, self._first_infos[i] = env.step(own), None

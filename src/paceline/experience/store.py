@@ -203,7 +203,9 @@ class Store:
 
     def filled_slots(self) -> np.ndarray:
         """Oldest first."""
-        slots = np.flatnonzero(self.links != EMPTY)
+        slots = (self.links != EMPTY).nonzero()[0]
+        if self.written < self.rows:
+            return slots
         return np.roll(slots, -np.searchsorted(slots, self.written % self.rows * self.n_envs))
 
     def continues(self, slots: np.ndarray) -> np.ndarray:
