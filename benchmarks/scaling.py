@@ -59,9 +59,7 @@ def main() -> None:
     narrow = {"algorithm": "PPO", "env": "CartPole-v1", "settings": {}, "before": 20_480, "steps": 20_480}
     for case in (narrow, wide):
         alone, together = microseconds_a_step(1, **case), microseconds_a_step(2, **case)
-        print(
-            f"{case['algorithm']} on {case['env']} with the default threads: {alone} µs a step alone, {together} in two at once"
-        )
+        print(f"{case['algorithm']} on {case['env']}, default threads: {alone} µs a step alone, {together} two at once")
 
 
 if __name__ == "__main__":
