@@ -1,6 +1,8 @@
+import contextlib
 import itertools
 import re
 import shlex
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -8,6 +10,7 @@ import typer
 
 from paceline.cli import options, studying
 from paceline.cli.options import count
+from paceline.errors import SettingError
 
 
 def sweep(
@@ -44,7 +47,7 @@ def sweep(
     further = [word for word in algorithms or [] if re.search(r"-v\d+$|[:/]", word)]
     envs = [*(envs or []), *further]
     modules = studying.import_all(allow, envs)
-    with studying.resumable():
+    with studying.resumable(), _hinting_at_vary(settings or []):
         results = studies.sweep(
             [word for word in algorithms or [] if word not in further],
             envs,
@@ -68,3 +71,15 @@ def sweep(
         print(f"{env}, {label}: {studying.summary(list(cell))}")
     print(f"Next: paceline report {shlex.quote(str(out))}")
     studying.exit_if_failed(results)
+
+
+@contextlib.contextmanager
+def _hinting_at_vary(settings: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except SettingError as error:
+        for each in settings:
+            key, _, value = each.partition("=")
+            if "," in value and str(error).startswith(f"{key} must be"):
+                raise SettingError(f"{error} To try each value, use --vary {key}={value.strip('[]')}.") from None
+        raise

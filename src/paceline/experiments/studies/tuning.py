@@ -1,6 +1,7 @@
 """Searches for good settings with Optuna, writes the best as a file, and tries that on fresh seeds."""
 
 import importlib.util
+import re
 import statistics
 import tempfile
 from collections.abc import Iterable, Mapping
@@ -142,6 +143,8 @@ class _Dumper(yaml.SafeDumper):
 
 
 _Dumper.add_representer(tuple, _Dumper.represent_tuple)
+# PyYAML would leave the text 1e3 unquoted, which our reader takes for a number.
+_Dumper.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?[\d._]+([eE][-+]?\d+)?$"), "-+.0123456789")
 
 
 def _write_config(file: Path, setup: Setup, comment: str) -> None:
