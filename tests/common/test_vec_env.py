@@ -203,9 +203,12 @@ def test_a_plain_dummy_vec_env_is_stepped_directly_and_resumes_exactly(tmp_path)
     assert torch.equal(weights(whole), weights(paceline.resume(tmp_path, total_timesteps=32)))
 
 
-def test_evaluating_on_the_training_env_cuts_the_open_episode():
-    env = Counter((5,))
-    agent = small(DQN, env, engine="eager").learn(8, EvalCallback(env, eval_freq=3, n_eval_episodes=1, verbose=0))
+@pytest.mark.parametrize("make", [lambda: Counter((5,)), lambda: make_vec_env(lambda: Counter((5,)))])
+def test_evaluating_on_the_training_env_cuts_the_open_episode(make):
+    env, dones = make(), []
+    evaluation = EvalCallback(env, eval_freq=3, n_eval_episodes=1, verbose=0)
+    agent = small(DQN, env, engine="eager").learn(8, [evaluation, lambda step, _: dones.extend(step["dones"])])
+    assert dones == [False] * 8
     replay = agent.replay_buffer
     assert (replay.next_observations[:8, 0] - replay.observations[:8, 0]).tolist() == [[0, 1]] * 8
     assert replay.timeouts[:8, 0].tolist() == [0, 0, 1, 0, 0, 1, 0, 0]

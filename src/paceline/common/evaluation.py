@@ -21,6 +21,7 @@ from paceline.spaces import map_tree
 from paceline.training import Agent, Evaluation, Sampler
 from paceline.training.evaluation import play_episodes
 from paceline.training.kinds import Whole
+from paceline.training.sb3_callbacks import Sb3Callbacks
 from paceline.training.settings import convert
 
 StepCallback = Callable[[dict[str, Any], dict[str, Any]], Any]
@@ -92,6 +93,9 @@ def play(
             stack.callback(envs.close)
         if isinstance(model, Agent) and model.envs and _objects(model.envs) & _objects(envs):
             stack.callback(model.sampler.reset)  # its open episodes are gone
+            for each in model.loop.callbacks if model.loop else ():
+                if isinstance(each, Sb3Callbacks):
+                    each.settle_locals()
         if callback is None and isinstance(sampler.policy, Policy):
             stack.enter_context(engine.steady())
         result = Evaluation(

@@ -39,7 +39,7 @@ def load_results(path: str | os.PathLike[str]) -> Any:
 
 
 def _columns(file: Path) -> dict[str, list[Any]]:
-    rows = [row for row in read_rows(file, needs=_CORE) if all(row[key] for key in _CORE)]
+    rows = read_rows(file, needs=_CORE)
     names = {name.lower(): name for name in read_header(file, _CORE) if name} | {key: key for key in _CORE}
     columns = {name: _typed([row[key] for row in rows]) for key, name in names.items()}
     for key in _CORE:

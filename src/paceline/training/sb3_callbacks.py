@@ -141,12 +141,14 @@ class Sb3Callbacks(Callback):
         self._objects = [each for each in callbacks if is_sb3_callback(each)]
         self._functions = [each for each in callbacks if not is_sb3_callback(each)]
         self._arguments = arguments
+        self._locals: Any = {}
+        self._globals: dict[str, Any] = {}
 
     def on_training_start(self, agent: Any) -> None:
         vars(agent).update(vars(agent.settings))  # for trackers that log `model.__dict__`; the agent never reads these
         total, self._n_updates = agent.budget.steps, agent.n_updates
         lasting = {"self": agent, "env": agent.get_env(), "total_timesteps": int(total) if total < math.inf else total}
-        self._locals, self._globals = Locals(agent, self._arguments | lasting), {}  # type: ignore[var-annotated]
+        self._locals = Locals(agent, self._arguments | lasting)
         self._watch_locals = [each for each in self._objects if _overrides_update_locals(each)]
         for each in self._objects:
             each.init_callback(agent)
@@ -176,11 +178,16 @@ class Sb3Callbacks(Callback):
         if not go_on:
             agent.loop.stop_at_once()
 
+    def settle_locals(self) -> None:
+        """Makes the step's entries now, because something is about to step the agent's envs."""
+        self._locals.copy()
+
     def on_rollout_end(self, agent: Any) -> None:
         if hasattr(agent, "rollout"):
             agent.sync()
             agent.appraise()
-            self._locals.next_step()
+            for key in ("values", "n_steps"):  # a step's are of before it
+                self._locals.pop(key, None)
         for each in self._objects:
             each.on_rollout_end()
 
