@@ -25,7 +25,7 @@ def network_and_batch(case: str) -> tuple[Any, Any]:
     from paceline.policies.encoders import NatureCNN
 
     if case.startswith("NatureCNN"):
-        return NatureCNN(Box(0, 255, (4, 84, 84), "uint8")), torch.rand(32, 4, 84, 84)
+        return NatureCNN(Box(0.0, 1.0, (4, 84, 84))), torch.rand(32, 4, 84, 84)
     width = int(case.partition("x")[0])
     layers = nn.Linear(23, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU(), nn.Linear(width, 1)
     return nn.Sequential(*layers), torch.randn(256, 23)

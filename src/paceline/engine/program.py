@@ -15,7 +15,7 @@ class Unsupported(Exception):
     """No kernel does this, so PyTorch must."""
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Buffer:
     """A block of memory. Without `storage` it lives for part of one run, in the tape's arena."""
 

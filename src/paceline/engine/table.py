@@ -10,7 +10,7 @@ from paceline.engine.codes import ROW_WIDTH, TASKS_CELL
 from paceline.engine.helpers import helpers
 from paceline.engine.program import Instruction, View
 
-_WORTH_HELP = 48  # tasks that others could take: enough to outlast the waking of a thread
+_WORTH_HELP = 24  # tasks that others could take: enough to outlast the waking of a thread
 
 
 class Table:

@@ -1,7 +1,7 @@
 """Lowering rules for matrix products: each takes the cheapest of three ways."""
 
-import functools
 import math
+import weakref
 
 import numpy as np
 import torch
@@ -17,15 +17,19 @@ _LARGEST_BATCH = 16
 _SMALLEST_TASK = 2**19  # multiplications: about ten microseconds
 _TASK_ROWS, _TASK_COLUMNS = 22 * TILE_ROWS, 64
 
+_tables: weakref.WeakValueDictionary[tuple[Sizes, Sizes], Buffer] = weakref.WeakValueDictionary()
 
-@functools.lru_cache(maxsize=128)
+
 def _offsets(shape: Sizes, strides: Sizes) -> Array:
     """A table of where each element lies. The last is repeated, so that a tile can reach past the end."""
-    offsets = np.zeros((), np.int64)
-    for length, stride in zip(shape, strides, strict=True):
-        offsets = offsets[..., None] + np.arange(length) * stride
-    table = torch.from_numpy(np.append(offsets, [offsets.flat[-1]] * (TILE_ROWS - 1)))
-    return Array.of(table, Buffer(table.nbytes, table.untyped_storage()))
+    buffer = _tables.get((shape, strides))
+    if buffer is None:
+        offsets = np.zeros((), np.int64)
+        for length, stride in zip(shape, strides, strict=True):
+            offsets = offsets[..., None] + np.arange(length) * stride
+        table = torch.from_numpy(np.append(offsets, [offsets.flat[-1]] * (TILE_ROWS - 1)))
+        buffer = _tables[shape, strides] = Buffer(table.nbytes, table.untyped_storage())
+    return Array(buffer, torch.int64, (buffer.nbytes // 8,), (1,))
 
 
 def _task_size(m: int, n: int, depth: int) -> tuple[int, int]:
