@@ -5,7 +5,7 @@ import torch
 from gymnasium import spaces
 
 from paceline import DQN, PPO, SAC
-from paceline.errors import SettingError
+from paceline.errors import PacelineError, SettingError
 from paceline.policies import ActorCriticPolicy, ImpalaCNN, NatureCNN, SymbolEncoder
 from paceline.policies.preprocessing import Preprocessor
 from tests.probes import UNIT, Sampled, name_of, small, weights
@@ -40,6 +40,27 @@ def test_the_space_chooses_the_encoder_which_sees_pixels_in_0_to_1(space, name, 
     policy.features_extractor.cnn.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
     policy.predict(space.high)
     assert expected is SymbolEncoder or (seen[0] == 1).all()
+
+
+@pytest.mark.parametrize(
+    ("space", "as_planes"),
+    [
+        (spaces.Box(0, 1, (5, 6, 2)), lambda x: np.moveaxis(x, 2, 0)),
+        (picture(2, 5, 6, 3), lambda x: np.moveaxis(x, 3, 1).reshape(6, 5, 6) / 255),
+        (spaces.MultiBinary([5, 6]), lambda x: x[None]),
+        (spaces.MultiDiscrete(np.full((5, 6), 3)), lambda x: np.stack([x == value for value in range(3)])),
+    ],
+)
+def test_a_cnn_gets_the_planes_of_any_board(space, as_planes):
+    policy, seen = policy_for(space, "CnnPolicy"), []
+    policy.features_extractor.cnn.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    policy.predict(observation := space.sample())
+    np.testing.assert_allclose(seen[0][0], as_planes(observation), rtol=1e-6)
+
+
+def test_a_symbol_outside_its_space_is_named():
+    with pytest.raises(PacelineError, match="outside its space's bounds"):
+        policy_for(GLYPHS, "CnnPolicy").predict(GLYPHS.high + 1)
 
 
 @pytest.mark.parametrize("shape", [(36, 40, 3), (3, 36, 40)])

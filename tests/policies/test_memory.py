@@ -137,6 +137,8 @@ def test_small_cells_run_natively_and_as_in_eager_mode(cls, policy):
 def test_mistakes_are_named():
     with pytest.raises(SettingError, match="MlpLstmPolicy"):
         PPO("MlpPolicy", "CartPole-v1", policy_kwargs=TINY)
+    with pytest.raises(SettingError, match="burn_in needs a policy with memory"):
+        DQN("MlpPolicy", "CartPole-v1", burn_in=4)
     agent = small(PPO, "CartPole-v1", "MlpGruPolicy", policy_kwargs=TINY, engine="eager")
     with pytest.raises(SettingError, match=r"\(1, 1, 8\)\], not \[\(1, 3, 8\)"):
         agent.predict(np.zeros((3, 4)), agent.predict(np.zeros(4))[1])

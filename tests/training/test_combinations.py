@@ -84,7 +84,8 @@ def test_it_trains_saves_loads_and_resumes(cls, observations, actions, memory, i
         return gym.wrappers.FrameStackObservation(env, 2) if observations == "stacked" else env
 
     options = {"n_steps": 3, "batch_size": 4, "n_epochs": 1, "n_critic_updates": 1, "cg_max_steps": 1}
-    options |= {"sequence_length": 2, "burn_in": 1, "learning_starts": 4, "train_freq": 3, "prioritized_replay": True}
+    options |= {"learning_starts": 4, "train_freq": 3, "prioritized_replay": True}
+    options |= {"sequence_length": 2, "burn_in": 1} if memory else {}
     options |= {"use_sde": actions in ("box", "mixed"), "use_masking": is_masked, "normalize": True, "engine": engine}
     networks = {"net_arch": [4]} | ({"lstm_hidden_size": 4} if memory else {})
     networks |= {"features_extractor_kwargs": {"cnn_output_dim": 4}} if observations == "symbols" else {}

@@ -26,7 +26,7 @@ class TRPOSettings(OnPolicySettings):
     line_search_shrinking_factor: kinds.Fraction = 0.8
     line_search_max_iter: kinds.Count = 10
     sub_sampling_factor: kinds.Count = 1
-    sequence_length: kinds.Count = 16
+    sequence_length: kinds.SequenceLength = 16
     """Shorter than PPO's, since each step of conjugate gradient goes through it twice."""
 
 

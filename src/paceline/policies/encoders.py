@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from gymnasium import spaces
 from torch import Tensor, nn
 
+from paceline import engine
 from paceline.errors import SettingError, SpaceError, suggest
 from paceline.spaces import Layout, Tree
 
@@ -49,28 +50,39 @@ class FlattenExtractor(BaseFeaturesExtractor):
         return _side_by_side(self._layout.flatten(observations))
 
 
-class _PictureEncoder(BaseFeaturesExtractor):
-    """Takes [channels, height, width], a grey [height, width], or a stack [frames, height, width, channels].
+def _axes(space: Any, is_channels_first: bool = False) -> str:
+    """What the sides of a picture are: f for frames, c for channels, and h and w. Empty for what is no picture."""
+    shape = space.shape or ()
+    if isinstance(space, spaces.MultiDiscrete):
+        return "hwc" if len(shape) == 2 and np.ptp(space.nvec) == 0 else ""  # once it is one-hot
+    is_last = len(shape) == 3 and shape[2] < min(shape[:2]) and not is_channels_first
+    return {2: "hw", 3: "hwc" if is_last else "chw", 4: "fhwc"}.get(len(shape), "")
 
-    `normalized_image` is SB3's statement that the pictures are floats, which need no scaling.
+
+class _PictureEncoder(BaseFeaturesExtractor):
+    """Takes one plane, planes with the channels first or last, or a stack [frames, height, width, channels].
+
+    `normalized_image` is SB3's statement that the pictures are floats with channels first, which need no scaling.
     """
 
     cnn: nn.Module
     linear: nn.Module
 
-    def __init__(self, observation_space: Any, features_dim: int, normalized_image: bool) -> None:
-        super().__init__(observation_space, features_dim)
-        if not (isinstance(observation_space, spaces.Box) and 2 <= len(shape := observation_space.shape) <= 4):
-            raise SpaceError(f"{type(self).__name__} needs images, not {observation_space}. Use MlpPolicy.")
-        self.channels = {2: 1, 3: shape[0], 4: shape[0] * shape[-1]}[len(shape)]
-        self.sides = shape if len(shape) == 2 else shape[1:3]
+    def __init__(self, space: Any, features_dim: int, normalized_image: bool) -> None:
+        super().__init__(space, features_dim)
+        self._axes = axes = _axes(space, normalized_image)
+        if not axes:
+            raise SpaceError(f"{type(self).__name__} needs images, not {space}. Use MlpPolicy.")
+        self._shape = (*space.shape, int(space.nvec.max())) if isinstance(space, spaces.MultiDiscrete) else space.shape
+        sizes = dict(zip(axes, self._shape, strict=True))
+        self.channels, self.sides = sizes.get("f", 1) * sizes.get("c", 1), (sizes["h"], sizes["w"])
         # The preprocessor scales only what SB3 takes for an image.
-        self._scales = _spans_bytes(observation_space) and len(shape) != 3 and not normalized_image
+        self._scales = _spans_bytes(space) and len(axes) != 3 and not normalized_image
         self.raw_parts = ["observation"] if self._scales else []
 
     def forward(self, observations: Tensor) -> Tensor:
-        x = observations / 255 if self._scales else observations
-        x = x.movedim(-1, 2).flatten(1, 2) if x.ndim == 5 else x.unsqueeze(1) if x.ndim == 3 else x
+        x = (observations / 255 if self._scales else observations).reshape(-1, *self._shape)
+        x = (x.movedim(-1, -3) if self._axes.endswith("c") else x).reshape(-1, self.channels, *self.sides)
         return self.linear(self.cnn(x.contiguous(memory_format=torch.channels_last)))
 
 
@@ -141,14 +153,22 @@ class SymbolEncoder(BaseFeaturesExtractor):
         self.linear = nn.Linear(channels * math.prod(sides), features_dim)
 
     def forward(self, observations: Tensor) -> Tensor:
-        x = self.embedding(observations.long() - self._lowest)
+        symbols = observations.long() - self._lowest
+        if not torch.compiler.is_exporting():
+            is_known = (symbols >= 0) & (symbols < self.embedding.num_embeddings)
+            engine.check(is_known.all(), "an observation is outside its space's bounds, so it has no embedding")
+        x = self.embedding(symbols)
         if len(self.cnn):
             x = self.cnn(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
         return F.relu(self.linear(x.reshape(x.shape[0], -1)))
 
 
 def _spans_bytes(space: Any) -> bool:
-    return space.dtype == np.uint8 and bool((space.low == 0).all() and (space.high == 255).all())
+    return (
+        isinstance(space, spaces.Box)
+        and space.dtype == np.uint8
+        and bool((space.low == 0).all() and (space.high == 255).all())
+    )
 
 
 def _symbol_count(space: Any) -> int:
@@ -159,7 +179,7 @@ def _symbol_count(space: Any) -> int:
 
 def is_picture(space: Any) -> bool:
     """An image, a stack of them, or a grey one too large to be a grid of characters."""
-    if not (isinstance(space, spaces.Box) and _spans_bytes(space)):
+    if not _spans_bytes(space):
         return False
     return len(space.shape) in (3, 4) or (len(space.shape) == 2 and min(space.shape) >= _NATURE_SIDE)
 
@@ -170,8 +190,8 @@ def is_symbol_grid(space: Any) -> bool:
 
 
 def cnn_for(space: Any) -> type[NatureCNN] | type[ImpalaCNN]:
-    """The smaller of the two that can take these pictures, which are channels first."""
-    sides = space.shape if len(space.shape) == 2 else space.shape[1:3]
+    """The smaller of the two that can take these pictures."""
+    sides = [side for axis, side in zip(_axes(space), space.shape, strict=False) if axis in "hw"]
     return NatureCNN if min(sides, default=_NATURE_SIDE) >= _NATURE_SIDE else ImpalaCNN
 
 
@@ -200,13 +220,16 @@ class CombinedExtractor(BaseFeaturesExtractor):
         for key in set(embed) - leaves.keys():
             raise SettingError(f"embed names {key!r}, which is no part of the observation. {suggest(key, leaves)}")
         encoders: dict[str, Any] = {}
+        as_floats = {"normalized_image": True}
         for key, leaf in leaves.items():
             if key in embed:
                 encoders[key] = SymbolEncoder(leaf, cnn_output_dim)
             elif only_images and len(leaf.shape) != 3:
                 continue
             elif is_picture(leaf) or (normalized_image and isinstance(leaf, spaces.Box) and len(leaf.shape) == 3):
-                encoders[key] = (cnn_class or cnn_for(leaf))(leaf, cnn_output_dim)
+                encoders[key] = (cnn_class or cnn_for(leaf))(
+                    leaf, cnn_output_dim, **(as_floats if not is_picture(leaf) else {})
+                )
         sizes = (cnn_output_dim if key in encoders else spaces.flatdim(leaf) for key, leaf in leaves.items())
         super().__init__(observation_space, sum(sizes))
         self._layout, self.extractors = layout, nn.ModuleDict()

@@ -166,6 +166,7 @@ def number_kind(kind: Kind) -> Number:
 
 
 MAX_ENVS = 65_536
+MAX_UNROLLED = 2048  # steps of a memory, each of which is a stretch of tape
 FIXED = "fixed"
 """Marks a setting that shapes what an agent is built from, and so can't be assigned afterwards."""
 
@@ -183,6 +184,7 @@ OptionalWeight = Annotated[Scheduled | None, Either(NONE, WEIGHT)]
 OptionalPositive = Annotated[Scheduled | None, Either(NONE, POSITIVE)]
 GradientLimit = Annotated[Scheduled | None, Either(NONE, Number(0, above=True))]
 Count = Annotated[int, Whole(1)]
+SequenceLength = Annotated[int, Whole(1, MAX_UNROLLED)]
 CountFromZero = Annotated[int, Whole(0)]
 CountOrAuto = Annotated[int, Either(Whole(1), Choice(-1))]
 Flag = Annotated[bool, FLAG]

@@ -132,6 +132,8 @@ class Learner:
             )
         with engine.Generator(self.seed_for("weights")).lent_to_torch():
             self.policy = self._make_policy(cls, kwargs)
+            for name in () if self.policy.memory_plan else {"sequence_length", "burn_in"} & settings.changed().keys():
+                raise SettingError(f'{name} needs a policy with memory, such as "MlpLstmPolicy".')
             self.policy.configure_predict(self.seed_for("predict"), self.is_eager)
             self.setup()
 

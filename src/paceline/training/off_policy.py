@@ -49,9 +49,9 @@ class OffPolicySettings(Settings):
     train_freq: kinds.Frequency = 1
     gradient_steps: Annotated[int, Whole(-1)] = 1
     n_steps: kinds.Count = 1
-    sequence_length: kinds.Count = 16
+    sequence_length: kinds.SequenceLength = 16
     """With memory, a batch is made of stretches of so many steps."""
-    burn_in: kinds.CountFromZero = 8
+    burn_in: Annotated[int, Whole(0, kinds.MAX_UNROLLED)] = 8
     """So many steps before each stretch only warm the memory up (Kapturowski et al. 2019)."""
     prioritized_replay: kinds.FixedFlag = False
     prioritized_replay_alpha: Annotated[float, Number(0, 10, above=True, varies=False), FIXED] = 0.6

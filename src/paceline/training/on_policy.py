@@ -29,7 +29,7 @@ class OnPolicySettings(Settings):
     use_sde: kinds.FixedFlag = False
     sde_sample_freq: kinds.CountOrAuto = -1
     use_masking: kinds.OptionalFixedFlag = None
-    sequence_length: kinds.Count = 128
+    sequence_length: kinds.SequenceLength = 128
     """With memory, gradients flow through so many steps, but never more than `n_steps` or `batch_size`."""
     rollout_buffer_class: Annotated[None, _NO_CUSTOM_BUFFER] = None
     rollout_buffer_kwargs: Annotated[None, _NO_CUSTOM_BUFFER] = None
