@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from paceline.envs import WorkerEnvs, check_env, make_atari, make_wrapped
     from paceline.errors import PacelineError
     from paceline.experience import EpisodicReplay, HerReplayBuffer, RandomAccessQueue, Replay, Transition
-    from paceline.experiments import from_config, resume
+    from paceline.experiments import from_config, resume, sweep, tune
     from paceline.policies import (
         BaseFeaturesExtractor,
         CombinedExtractor,
@@ -75,6 +75,8 @@ __all__ = [
     "make_atari",
     "make_wrapped",
     "resume",
+    "sweep",
+    "tune",
 ]
 
 _PACKAGES = (

@@ -1,16 +1,12 @@
 """The program of one worker process: steps its envs on request, and shares their arrays with the parent."""
 
 import contextlib
-import ctypes
 import faulthandler
 import mmap
 import os
 import pickle
 import random
 import signal
-import sys
-import threading
-import time
 import traceback
 from multiprocessing.connection import Connection
 from typing import Any
@@ -19,10 +15,10 @@ import numpy as np
 
 from paceline.envs.protocol import Envs
 from paceline.envs.serial import SerialEnvs
+from paceline.pools.lifetime import die_with
 from paceline.spaces import Tree, map_tree
 
 _ALIGNMENT = 64
-_PR_SET_PDEATHSIG = 1
 
 
 class SharedArrays:
@@ -112,20 +108,8 @@ def _seed_global_generators(seed: int) -> None:
     np.random.seed(seed)
 
 
-def _die_with(parent: int, parent_is_main_thread: bool) -> None:
-    def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.1)
-        os.killpg(0, signal.SIGKILL)
-
-    threading.Thread(target=watch, daemon=True).start()
-    # The kernel's signal also ends an env that is stuck in C, but it follows the starting thread, not its process.
-    if sys.platform == "linux" and parent_is_main_thread:
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-
-
 def main(socket: int, memory: int, stack_file: int, parent: int, parent_is_main_thread: int) -> None:
-    _die_with(parent, bool(parent_is_main_thread))
+    die_with(parent, bool(parent_is_main_thread))
     signal.signal(signal.SIGTERM, lambda *_: None)  # the parent needs its workers for a last checkpoint
     faulthandler.enable(stack_file, all_threads=False)
     faulthandler.register(signal.SIGUSR1, stack_file, all_threads=False)

@@ -2,5 +2,6 @@
 
 from paceline.experiments.configs import from_config
 from paceline.experiments.resuming import resume
+from paceline.experiments.studies import sweep, tune
 
-__all__ = ["from_config", "resume"]
+__all__ = ["from_config", "resume", "sweep", "tune"]
