@@ -5,6 +5,7 @@ import sys
 import zipfile
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -23,6 +24,7 @@ from paceline import (
     archive,
 )
 from paceline.errors import FileError
+from tests.policies.test_masks import Few
 from tests.probes import ALGORITHMS, OFF_POLICY, name_of, small, usual_env, weights
 
 FORMATS = Path(__file__).parents[1] / "formats"
@@ -224,3 +226,21 @@ def test_files_of_every_format_version_open():
 def test_a_replay_for_other_spaces_is_refused():
     with pytest.raises(PacelineError, match="saved observation space"):
         small(DQN, "CartPole-v1").load_replay_buffer(FORMATS / "replay-1.zip")
+
+
+def stacked_few():
+    """Each frame is filled with its step's number."""
+    frame = gym.spaces.Box(0, 255, (16, 16), np.uint8)
+    env = gym.wrappers.TransformObservation(Few(), lambda x: np.full(frame.shape, x[0], np.uint8), frame)
+    return gym.wrappers.FrameStackObservation(env, 2)
+
+
+def test_stored_files_with_memory_masks_and_single_frames_open():
+    agent = DQN.load(FORMATS / "model-1-memory.zip", stacked_few(), engine="eager")
+    agent.load_replay_buffer(FORMATS / "replay-1-stacked.zip")
+    last = agent.replay_buffer[-1]
+    assert last.next_observation[:, 0, 0].tolist() == [3, 4]
+    assert (last.extras["next_action_mask"] == Few().mask_at(4)).all()
+    state = agent.predict(last.observation, action_masks=last.extras["action_mask"])[1]
+    np.testing.assert_allclose(state[0].ravel(), [0.184293, -0.171709], atol=1e-5)
+    assert agent.learn(2, reset_num_timesteps=False).n_updates == 6
