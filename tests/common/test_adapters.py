@@ -25,6 +25,7 @@ from paceline import DQN, PPO, TD3, NoisyPolicy, engine
 from paceline.common import buffers, callbacks, logger, monitor, noise, torch_layers, utils
 from paceline.common.env_util import make_vec_env
 from paceline.common.evaluation import evaluate_policy
+from paceline.engine.guards import Guards
 from paceline.errors import FileError
 from tests.probes import UNIT, Bandit, Counter, small, weights
 
@@ -283,3 +284,50 @@ def test_evaluation_gives_the_same_through_an_overridden_predict_and_through_a_c
     ]
     assert results[0] == results[1] == results[2]
     assert agents[1].calls == sum(results[0][1])
+
+
+HELD = {}
+
+
+def through_a_global():
+    return HELD["agent"].policy
+
+
+@pytest.mark.parametrize("way", ["model", "locals", "kept", "global", "closure"])
+def test_however_a_callback_gets_to_the_policy_its_change_holds_from_the_next_step(way):
+    agent = small(PPO, env := Bandit(spaces.Discrete(2), float), n_steps=999)
+
+    class Swap(callbacks.BaseCallback):
+        def _on_training_start(self):
+            self.kept = [self.model.policy] if way == "kept" else None
+
+        def _on_step(self):
+            if self.n_calls == 300:
+                self.find().action_net.bias.data = torch.tensor([0.0, 50.0])
+            return self.n_calls < 320
+
+        find = {
+            "model": lambda self: self.model.policy,
+            "locals": lambda self: self.locals["self"].policy,
+            "kept": lambda self: self.kept[0],
+            "global": lambda self: through_a_global(),
+            "closure": lambda self: agent.policy,
+        }[way]
+
+    HELD["agent"] = agent
+    agent.learn(999, Swap())
+    assert (set(env.actions[280:300]), set(env.actions[300:])) == ({0, 1}, {1})
+
+
+def test_a_callback_that_only_reads_the_step_causes_no_checks_of_guards(monkeypatch):
+    checks, hold = [], Guards.hold
+    monkeypatch.setattr(Guards, "hold", lambda self: checks.append(None) or hold(self))
+
+    class Reader(callbacks.BaseCallback):
+        def _on_step(self):
+            self.logger.record("mine", np.mean(self.locals["rewards"]) + self.training_env.num_envs)
+            return self.n_calls < 900
+
+    evaluation = callbacks.EvalCallback(Counter(), eval_freq=9999)
+    small(PPO, Counter(), n_steps=999).learn(999, callbacks.CallbackList([Reader(), evaluation]))
+    assert 256 <= len(checks) < 270

@@ -15,6 +15,7 @@ from paceline.envs.vec.base import is_vec_env
 from paceline.envs.vec.view import EnvsView
 from paceline.errors import SettingError
 from paceline.reporting.logger import Logger
+from paceline.training import reach
 from paceline.training.callbacks import is_sb3_callback
 from paceline.training.kinds import Whole
 from paceline.training.progress import Progress
@@ -27,7 +28,8 @@ Folder = str | os.PathLike[str]
 class BaseCallback:
     """Override `_on_step`, and any other method that starts with `_on` or is `_init_callback`."""
 
-    model: Any
+    _noted_attributes = ("_own_model",)
+    _own_model: Any
 
     def __init__(self, verbose: int = 0) -> None:
         super().__init__()
@@ -37,12 +39,21 @@ class BaseCallback:
         self.parent: Any = None
 
     @property
+    def model(self) -> Any:
+        reach.note_request()
+        return self._own_model
+
+    @model.setter
+    def model(self, model: Any) -> None:
+        self._own_model = model
+
+    @property
     def training_env(self) -> Any:
-        return self.model.get_env()
+        return self._own_model.get_env()
 
     @property
     def logger(self) -> Logger:
-        return self.model.logger
+        return self._own_model.logger
 
     def _init_callback(self) -> None: ...
 
@@ -72,7 +83,7 @@ class BaseCallback:
         self._on_rollout_start()
 
     def on_step(self) -> bool:
-        self.n_calls, self.num_timesteps = self.n_calls + 1, self.model.num_timesteps
+        self.n_calls, self.num_timesteps = self.n_calls + 1, self._own_model.num_timesteps
         answer = self._on_step()
         return answer is True or goes_on(answer, self)
 
@@ -406,5 +417,5 @@ class ProgressBarCallback(BaseCallback):
         self.model.loop.ending.callback(self._progress.on_training_end, self.model)
 
     def _on_step(self) -> bool:
-        self._progress.on_update_end(self.model)
+        self._progress.on_update_end(self._own_model)
         return True

@@ -31,7 +31,7 @@ class Callback:
     def on_step(self, agent: Any, step: Transition) -> None: ...
 
     def _on_uncopied_step(self, agent: Any) -> None:
-        """For one that reads the sampler's own arrays, and only some."""
+        """For one that reads the sampler's own arrays, and only some. It must suspend `engine.steady` itself."""
 
     def on_episode_end(self, agent: Any, episode: Episode) -> None: ...
 
@@ -85,7 +85,7 @@ def hook(name: str, callbacks: list[Callback], agent: Any) -> Callable[..., None
         each for each in callbacks if getattr(getattr(each, name), "__func__", None) is not vars(Callback)[name]
     ]
     methods = [getattr(each, name) for each in listeners]
-    only_reads = all(each._only_reads for each in listeners)
+    only_reads = name == "_on_uncopied_step" or all(each._only_reads for each in listeners)
 
     def call(*args: Any) -> None:
         for method in methods:
