@@ -71,7 +71,7 @@ def numerics(agent: Any) -> dict[str, Any]:
 
 
 def warn_of_other_numerics(saved: dict[str, Any], agent: Any) -> None:
-    ignored = {"fallbacks"} if saved["fallbacks"] else {"fallbacks", "threads", "blas"}  # tapes use neither
+    ignored = {"fallbacks"} if saved["fallbacks"] else {"fallbacks", "threads", "blas"}  # neither changes a tape's bits
     changes = [
         f"{key} {saved.get(key)} to {now}"
         for key, now in numerics(agent).items()
