@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+import sys
 import warnings
 from pathlib import Path
 
@@ -246,7 +247,8 @@ def test_a_name_stays_within_its_folder(text):
         ({"scheduler": "", "processes": None}, "tcp://HOST:PORT"),
     ],
 )
-def test_a_mistake_is_refused_before_anything_is_written(changes, words):
+def test_a_mistake_is_refused_before_anything_is_written(changes, words, monkeypatch):
+    monkeypatch.setitem(sys.modules, "distributed", None)  # whatever happens, nothing connects
     with pytest.raises((SettingError, EnvError), match=words):
         small(**changes)
     assert not Path("out").exists()
