@@ -69,10 +69,10 @@ def count_equal(first: Path, second: Path) -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--timing", action="store_true")
-    parser.add_argument("--steps", type=int, help="Of each run. Default: 20,000, or 50,000 for timing.")
+    parser.add_argument("--steps", type=int, help="Of each run. Default: 20,000, or 25,000 for timing.")
     parser.add_argument("--report", help="Writes the report of the first sweep to this file.")
     arguments = parser.parse_args()
-    steps = arguments.steps or (50_000 if arguments.timing else 20_000)
+    steps = arguments.steps or (25_000 if arguments.timing else 20_000)
     with tempfile.TemporaryDirectory() as scratch:
         first, second = Path(scratch, "first"), Path(scratch, "second")
         if arguments.timing:

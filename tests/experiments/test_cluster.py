@@ -3,7 +3,6 @@ import os
 import subprocess
 import sys
 import threading
-import time
 from pathlib import Path
 
 import psutil
@@ -82,8 +81,7 @@ def test_studies_outlive_a_worker_and_notice_a_lost_scheduler(cluster):
         nodes[0].kill()
         with pytest.raises(WorkerError, match="is gone"):  # noqa: PT012
             for _ in range(200):
-                pool.collect(0)
-                time.sleep(0.05)
+                pool.collect(0.05)
 
 
 def test_dask_is_an_extra(monkeypatch):

@@ -2,15 +2,17 @@
 
 import contextlib
 import re
+import time
 from collections.abc import Callable
 from typing import Any
 
+import cloudpickle
+
 from paceline.errors import MissingExtraError, SettingError, WorkerError
 from paceline.pools import workers
-from paceline.pools.local import ExecutorPool
 
 
-class ClusterPool(ExecutorPool):
+class ClusterPool:
     def __init__(self, address: str, threads: int) -> None:
         # Given no address, Dask would start a cluster of its own, with a dashboard.
         if not isinstance(address, str) or not re.fullmatch(r"((tcp|tls)://)?([\w.-]+|\[[\w:]+\]):\d{1,5}", address):
@@ -24,7 +26,8 @@ class ClusterPool(ExecutorPool):
             self._client = distributed.Client(address, set_as_default=False)
         except (OSError, RuntimeError, TypeError, ValueError, OverflowError) as error:
             raise WorkerError(f"No Dask scheduler answers at {address}: {error}") from None
-        super().__init__(self._client.get_executor(pure=False), threads)
+        self._crew = workers.Crew(threads)
+        self._futures: dict[int, Any] = {}
 
     @property
     def size(self) -> int:
@@ -34,12 +37,14 @@ class ClusterPool(ExecutorPool):
 
     def submit(self, key: int, function: Callable[[], Any]) -> None:
         self._require_scheduler()
-        super().submit(key, function)
+        self._futures[key] = self._client.submit(workers.call, self._crew, cloudpickle.dumps(function), pure=False)
 
     def collect(self, timeout: float) -> dict[int, Any]:
-        results = super().collect(timeout)
+        if not any(future.done() for future in self._futures.values()):
+            time.sleep(timeout)
         self._require_scheduler()
-        return results
+        done = [key for key, future in self._futures.items() if future.done()]
+        return {key: workers.result(self._futures.pop(key)) for key in done}
 
     def _require_scheduler(self) -> None:
         if self._client.status != "running":

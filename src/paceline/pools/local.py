@@ -2,14 +2,13 @@
 
 import concurrent.futures
 import os
-import pickle
 from collections.abc import Callable
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Protocol
 
 import cloudpickle
 
-from paceline.errors import SettingError, WorkerError
+from paceline.errors import SettingError
 from paceline.pools import workers
 
 
@@ -46,31 +45,7 @@ class InlinePool:
         self._waiting.clear()
 
 
-class ExecutorPool:
-    """Each of the executor's threads hands its calls to a worker process."""
-
-    def __init__(self, executor: Executor, threads: int) -> None:
-        self._executor, self._crew = executor, workers.Crew(threads)
-        self._keys: dict[Future[bytes], int] = {}
-
-    def submit(self, key: int, function: Callable[[], Any]) -> None:
-        self._keys[self._executor.submit(workers.call, self._crew, cloudpickle.dumps(function))] = key
-
-    def collect(self, timeout: float) -> dict[int, Any]:
-        done, _ = concurrent.futures.wait(self._keys, timeout, concurrent.futures.FIRST_COMPLETED)
-        return {self._keys.pop(future): _result(future) for future in done}
-
-
-def _result(future: Future[bytes]) -> Any:
-    try:
-        return pickle.loads(future.result())
-    except WorkerError as error:
-        return error
-    except Exception as error:
-        return WorkerError(f"Its worker was lost: {error!r}")
-
-
-class LocalPool(ExecutorPool):
+class LocalPool:
     """By default it has as many processes as give each `threads` cores."""
 
     def __init__(self, processes: int | None, threads: int) -> None:
@@ -78,7 +53,15 @@ class LocalPool(ExecutorPool):
             raise SettingError("Worker processes need Linux or macOS. Ask for 0 processes here.")
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         self.size = processes or max(1, cores // threads)
-        super().__init__(ThreadPoolExecutor(self.size), threads)
+        self._executor, self._crew = ThreadPoolExecutor(self.size), workers.Crew(threads)
+        self._keys: dict[Future[bytes], int] = {}
+
+    def submit(self, key: int, function: Callable[[], Any]) -> None:
+        self._keys[self._executor.submit(workers.call, self._crew, cloudpickle.dumps(function))] = key
+
+    def collect(self, timeout: float) -> dict[int, Any]:
+        done, _ = concurrent.futures.wait(self._keys, timeout, concurrent.futures.FIRST_COMPLETED)
+        return {self._keys.pop(future): workers.result(future) for future in done}
 
     def close(self) -> None:
         self._executor.shutdown(wait=False, cancel_futures=True)

@@ -15,6 +15,7 @@ import threading
 import traceback
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
+from typing import Any
 
 from paceline.errors import WorkerError
 from paceline.pools.lifetime import die_with
@@ -88,6 +89,16 @@ def call(crew: Crew, request: bytes) -> bytes:
             worker.kill()
         worker = _by_thread[thread] = _Worker(crew)
     return worker.call(request)
+
+
+def result(future: Any) -> Any:
+    """Of a finished `call`, or else a `WorkerError`."""
+    try:
+        return pickle.loads(future.result())
+    except WorkerError as error:
+        return error
+    except Exception as error:
+        return WorkerError(f"Its worker was lost: {error!r}")
 
 
 def dismiss(crew: Crew) -> None:
