@@ -73,7 +73,7 @@ def test_studies_outlive_a_worker_and_notice_a_lost_scheduler(cluster):
     last_rows = [read_numbers(each.folder / "progress.csv")["time/iterations"][-1] for each in results]
     assert sorted(last_rows) == [5, 8, 8]
 
-    options |= {"seeds": 1, "trials": 2, "confirm": 1, "space": {"env_kwargs.x": "uniform(0, 0.5)"}}
+    options |= {"seeds": 1, "trials": 2, "finalists": 1, "confirm": 1, "space": {"env_kwargs.x": "uniform(0, 0.5)"}}
     tuned = tune("a2c", "Dial-v0", out="tuned", scheduler=address, **options)
     assert tuned.score == pytest.approx(tuned.settings["env_kwargs.x"] - 0.7)
 

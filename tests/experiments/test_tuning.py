@@ -11,6 +11,7 @@ from paceline.algorithms import ALGORITHMS
 from paceline.errors import FileError, MissingExtraError, SettingError
 from paceline.experiments.runs import Run
 from paceline.experiments.studies import sweep, tune, tuning
+from paceline.experiments.studies.jobs import Job
 from paceline.experiments.studies.search_spaces import DEFAULT_SPACES, read_space
 from paceline.experiments.studies.setups import Setup
 from paceline.reporting.tables import read_numbers, read_rows
@@ -35,7 +36,7 @@ def trials(out="out"):
 
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory):
-    return dial(tmp_path_factory.mktemp("odd?name%20#"), trials=11, confirm=2)
+    return dial(tmp_path_factory.mktemp("odd?name%20#"), trials=11, confirm=2, finalists=1)
 
 
 def test_the_best_trial_is_written_down_and_confirmed(unbroken):
@@ -43,7 +44,7 @@ def test_the_best_trial_is_written_down_and_confirmed(unbroken):
     best = min((float(row["env_kwargs.x"]) for row in rows), key=lambda x: abs(x - 0.7))
     assert unbroken.settings == {"env_kwargs.x": best}
     assert unbroken.score == unbroken.trial_score == pytest.approx(-abs(best - 0.7))
-    assert [each.seed for each in unbroken.confirmation] == [1, 2]
+    assert [each.seed for each in unbroken.confirmation] == [3, 4]
     agent = from_config(unbroken.file)
     assert (agent.envs.recipe["kwargs"], agent.n_steps, agent.budget.steps) == ({"x": best}, 16, 16)
 
@@ -77,6 +78,18 @@ def test_a_trial_scores_the_mean_of_its_seeds_and_pauses_change_nothing():
     plain = sweep(configs=tuned.file, seeds=2, out="plain", eval_every=40, eval_episodes=2, processes=0)
     assert tuned.trial_score == (plain[0].score + plain[1].score) / 2
     assert essence(each._replace(folder=Path(f"paused/trials/0/seed-{each.seed}")) for each in plain) == essence(plain)
+
+
+def test_further_seeds_pick_the_winner_and_yet_others_confirm_it(monkeypatch):
+    def score(job):
+        x = job.setup.settings["env_kwargs"]["x"]
+        return x if job.seed == 0 else -x - job.seed  # the trials' seed flatters
+
+    monkeypatch.setattr(Job, "known_score", score)
+    tuned = dial(trials=4, confirm=2)
+    third = sorted(float(row["score"]) for row in trials())[-3]
+    assert (tuned.settings, tuned.trial_score) == ({"env_kwargs.x": third}, third)
+    assert tuned.score == pytest.approx(-third - 3.5)
 
 
 def test_failed_trials_are_noted_and_end_the_study_only_in_a_row():

@@ -16,7 +16,8 @@ def tune(
     ] = None,
     trials: Annotated[str, count("Trials in all, with those that the folder has.")] = "30",
     seeds: Annotated[str, count("Runs in each trial.")] = "2",
-    confirm: Annotated[str, count("Fresh seeds to try the best settings on.")] = "5",
+    finalists: Annotated[str, count("The best trials, of which further seeds pick the winner.")] = "3",
+    confirm: Annotated[str, count("Further seeds for each finalist, and fresh ones for the winner.")] = "5",
     steps: studying.Steps = None,
     first_seed: studying.FirstSeed = 0,
     search: Annotated[
@@ -57,6 +58,7 @@ def tune(
             out=out,
             trials=trials,
             seeds=grids.seeds_from(seeds, first_seed),
+            finalists=finalists,
             confirm=confirm,
             steps=steps,
             space=space,
@@ -74,7 +76,7 @@ def tune(
             allow=modules,
             progress_bar=not quiet,
         )
-    print(f"Trial {tuned.trial} was the best, with a mean return of {tuned.trial_score:.1f}:")
+    print(f"Trial {tuned.trial} won:")
     for key, value in tuned.settings.items():
         print(f"  {key}={spelling.text(value)}")
     if tuned.confirmation:

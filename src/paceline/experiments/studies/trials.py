@@ -94,11 +94,11 @@ class Search:
         """A trial that has its values gives them again."""
         return {key: dimension.suggest(trial, key) for key, dimension in self.space.items()}
 
-    def best(self) -> optuna.trial.FrozenTrial:
-        """Of equals, the earliest."""
+    def ranked(self) -> list[optuna.trial.FrozenTrial]:
+        """The complete ones, the best first."""
         trials = self.study.get_trials()
         if complete := [each for each in trials if each.state == TrialState.COMPLETE]:
-            return max(complete, key=lambda each: each.values[0])
+            return sorted(complete, key=lambda each: -each.values[0])
         raise SettingError(f"Every trial failed. The last: {trials[-1].user_attrs.get('error')}")
 
     def _fill(self) -> None:

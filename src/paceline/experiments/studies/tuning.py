@@ -1,6 +1,7 @@
 """Searches for good settings with Optuna, writes the best as a file, and tries that on fresh seeds."""
 
 import importlib.util
+import math
 import re
 import statistics
 import tempfile
@@ -25,11 +26,12 @@ from paceline.training.kinds import Whole
 from paceline.training.settings import convert
 
 _EVALUATIONS = 4
+_MAX_FINALISTS, _MAX_FRESH_SEEDS = 100, 1000
 
 
 class Tuned(NamedTuple):
     settings: dict[str, Any]
-    """What the best trial chose, by the keys of the search space."""
+    """What the winning trial chose, by the keys of the search space."""
     file: Path
     """All of its settings, for `--config` and `from_config`."""
     trial: int
@@ -40,8 +42,7 @@ class Tuned(NamedTuple):
     @property
     def score(self) -> float | None:
         """The mean over the fresh seeds. None if there are none, or one failed."""
-        scores = [each.score for each in self.confirmation if each.score is not None]
-        return statistics.fmean(scores) if scores and len(scores) == len(self.confirmation) else None
+        return _mean(self.confirmation)
 
 
 def tune(
@@ -51,6 +52,7 @@ def tune(
     out: AnyPath,
     trials: int | str = 30,
     seeds: int | str | Iterable[int] = 2,
+    finalists: int | str = 3,
     confirm: int | str = 5,
     steps: float | str | None = None,
     space: Mapping[str, Any] | AnyPath | None = None,
@@ -73,7 +75,8 @@ def tune(
     Args:
         trials: The total, with those of earlier calls.
         seeds: Of each trial, whose score is the mean over them.
-        confirm: How many fresh seeds the best settings are tried on.
+        finalists: So many of the best trials train on `confirm` further seeds, whose mean picks the winner.
+        confirm: How many fresh seeds the winner is then tried on.
         space: In place of the algorithm's search space: a dict of ranges and choices, or a file of one.
         search: Laid over the search space.
         settings: For every trial. They leave the search space.
@@ -84,9 +87,11 @@ def tune(
     from paceline.experiments.studies import trials as optuna_trials
 
     n_trials = convert("trials", trials, Whole(1, grids.MAX_RUNS))
-    n_fresh = convert("confirm", confirm, Whole(0, grids.MAX_RUNS))
+    n_fresh = convert("confirm", confirm, Whole(0, _MAX_FRESH_SEEDS))
+    n_finalists = convert("finalists", finalists, Whole(1, _MAX_FINALISTS)) if n_fresh else 1
     chosen_seeds = grids.seeds_from(seeds)
-    fresh = grids.seeds_from(n_fresh, max(chosen_seeds) + 1) if n_fresh else []
+    further = grids.seeds_from(2 * n_fresh, max(chosen_seeds) + 1) if n_fresh else []
+    final_seeds, fresh_seeds = further[:n_fresh], further[n_fresh:]
     base = grids.base_config(config, algorithm, env)
     fixed = spelling.nested(spelling.by_full_key(settings or {}))
     dimensions = _space(algorithm_named(base.algorithm), space, search or {}, fixed)
@@ -115,13 +120,29 @@ def tune(
             searching.run(n_trials)
         finally:
             folder.write_table("trials.csv", searching.rows())
-        best = searching.best()
-        chosen = searching.chosen(best)
-        cell, file = grids.Cell(f"trial {best.number}", setup_for(chosen)), folder.path / "best.yml"
-        _write_config(file, cell.setup, f"Trial {best.number}, with a mean return of {best.value:.1f} while tuning.")
-        cells = {folder.path / "confirmation" / f"trial-{best.number}": cell}
-        confirmation = run_cells(dispatcher, cells, {cell.setup.env: spec}, fresh)
-    return Tuned(chosen, file, best.number, best.values[0], confirmation)
+        leaders = {each.number: each for each in searching.ranked()[:n_finalists]}
+        chosen = {number: searching.chosen(trial) for number, trial in leaders.items()}
+
+        def try_out(numbers: Iterable[int], stage: str, seeds: list[int]) -> list[Result]:
+            cells = {
+                folder.path / stage / f"trial-{n}": grids.Cell(f"trial {n}", setup_for(chosen[n])) for n in numbers
+            }
+            return run_cells(dispatcher, cells, {start.env: spec}, seeds)
+
+        best = next(iter(leaders))
+        if len(leaders) > 1:  # the highest score on a few seeds often belongs to settings that are erratic
+            final = try_out(leaders, "finalists", final_seeds)
+            means = {n: _mean([each for each in final if each.label == f"trial {n}"]) for n in leaders}
+            best = max(leaders, key=lambda n: -math.inf if (mean := means[n]) is None else mean)
+        file = folder.path / "best.yml"
+        _write_config(file, setup_for(chosen[best]), f"The settings of trial {best}.")
+        confirmation = try_out([best], "confirmation", fresh_seeds)
+    return Tuned(chosen[best], file, best, leaders[best].values[0], confirmation)
+
+
+def _mean(results: list[Result]) -> float | None:
+    scores = [each.score for each in results if each.score is not None]
+    return statistics.fmean(scores) if scores and len(scores) == len(results) else None
 
 
 def _space(algorithm: str, space: Any, search: Mapping[str, Any], fixed: dict[str, Any]) -> Space:
