@@ -1,6 +1,6 @@
 """Tunes PPO on Pendulum from its plain defaults, and trains the settings that come out on seeds of their own.
 
-    python benchmarks/tuning.py [--out FOLDER] [--processes N]
+    python benchmarks/tuning.py [--out FOLDER] [--processes N] [further options of paceline tune]
 
 Each of those agents plays 100 episodes at 100,000 steps. It exits with 1 unless their mean return reaches -200.
 """
@@ -28,10 +28,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, help="Keeps the study, which a second call then goes on with.")
     parser.add_argument("--processes", type=int, default=1, help="With more than 2, the trials depend on timing.")
-    arguments = parser.parse_args()
+    arguments, further = parser.parse_known_args()
     with tempfile.TemporaryDirectory() as scratch:
         out, processes = arguments.out or Path(scratch), ("--processes", arguments.processes)
-        paceline(TUNE, "--out", out / "tuning", *processes)
+        paceline(TUNE, "--out", out / "tuning", *processes, *further)
         paceline(CHECK, "--config", out / "tuning" / "best.yml", "--out", out / "check", *processes)
         states = [row["state"] for row in read_rows(out / "tuning" / "trials.csv")]
         scores = [float(row["score"]) for row in read_rows(out / "check" / "scores.csv")]
