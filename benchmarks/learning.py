@@ -11,6 +11,7 @@ again, and several copies can share the work.
 """
 
 import argparse
+import itertools
 import json
 import statistics
 import time
@@ -72,8 +73,9 @@ class Cell(NamedTuple):
         return folder / f"{library} {self.name} {seed}.json".replace("/", " ").replace(" ", "_")
 
     def results(self, folder: Path, library: str = "paceline") -> list[dict[str, Any]]:
-        files = [self.file(folder, library, seed) for seed in range(self.seeds)]
-        return [json.loads(file.read_text()) for file in files if file.exists()]
+        """Of all the seeds that have been trained."""
+        files = (self.file(folder, library, seed) for seed in itertools.count())
+        return [json.loads(file.read_text()) for file in itertools.takewhile(Path.exists, files)]
 
 
 CELLS = [
@@ -217,7 +219,7 @@ def main(all_cells: list[Cell]) -> None:
     for cell in [] if args.report else cells:
         if cell.name not in LONG or cell.name in args.only:
             train_missing(cell, "paceline", args.out, cell.seeds)
-        if args.sb3 and falls_short(cell._replace(seeds=3), args.out):
+        if args.sb3 and falls_short(cell, args.out):
             train_missing(cell, "sb3", args.out, args.sb3)
     print_table(cells, args.out)
     if args.plot:
