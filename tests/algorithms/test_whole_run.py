@@ -1,0 +1,69 @@
+"""Given the same random choices, a whole run is SB3's: its warm-up, replay, time-outs and target updates."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import stable_baselines3
+import torch
+
+from paceline import DQN, Callback
+
+STEPS, CAPACITY = 480, 100
+SETTINGS = {"learning_rate": 4e-3, "buffer_size": CAPACITY, "learning_starts": 50, "batch_size": 16, "gamma": 0.98}
+SETTINGS |= {"train_freq": 16, "gradient_steps": 4, "target_update_interval": 40, "exploration_fraction": 0.5}
+
+
+class SameEpisodes(gym.Wrapper):
+    episodes = 0
+
+    def reset(self, **_):
+        self.episodes += 1
+        return self.env.reset(seed=self.episodes)
+
+
+class Choices(Callback):
+    def __init__(self):
+        self.actions, self.rates = [], []
+
+    def on_step(self, agent, step):
+        self.actions.append(step.action)
+        self.rates.append(agent.exploration_rate)
+
+
+@pytest.mark.parametrize("env_id", ["MountainCar-v0", "CartPole-v1"])
+def test_dqn(env_id):
+    ours, theirs = (
+        cls(
+            "MlpPolicy",
+            SameEpisodes(gym.make(env_id, max_episode_steps=25)),
+            policy_kwargs={"net_arch": [16]},
+            seed=0,
+            **SETTINGS,
+        )
+        for cls in (DQN, stable_baselines3.DQN)
+    )
+    for name in ("q_net", "q_net_target"):
+        getattr(theirs, name).load_state_dict(getattr(ours, name).state_dict())
+    draw, store, drawn_times = ours.replay_buffer.draw, ours.replay_buffer.store, []
+
+    def noted_draw(size):
+        reader = draw(size)
+        drawn_times.append(store.written - 1 - (store.written - 1 - reader.arrays.index) % store.rows)
+        return reader
+
+    ours.replay_buffer.draw = noted_draw
+    ours.learn(STEPS, choices := Choices())
+
+    def our_action(*_):
+        if theirs.num_timesteps and theirs.num_timesteps % 16 == 0:
+            assert theirs.exploration_rate == pytest.approx(choices.rates[theirs.num_timesteps])
+        return 2 * [np.array(choices.actions[theirs.num_timesteps])]
+
+    theirs._sample_action = our_action
+    theirs.replay_buffer.sample = lambda *_, **__: theirs.replay_buffer._get_samples(drawn_times.pop(0) % CAPACITY)
+    theirs.learn(STEPS)
+    assert not drawn_times
+    for name in ("q_net", "q_net_target"):
+        torch.testing.assert_close(
+            getattr(ours, name).state_dict(), getattr(theirs, name).state_dict(), atol=1e-4, rtol=0
+        )
