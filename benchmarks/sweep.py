@@ -76,7 +76,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         first, second = Path(scratch, "first"), Path(scratch, "second")
         if arguments.timing:
-            seconds_to_finish(start(Path(scratch, "warm"), 100, 0, seeds=1))  # compiles the kernels, if need be
+            seconds_to_finish(start(Path(scratch, "warm"), 4096, 0, seeds=1))  # compiles the kernels, if need be
             one, two = seconds_to_finish(start(first, steps, 1)), seconds_to_finish(start(second, steps, 2))
             print(f"One process: {one:.1f} s. Two: {two:.1f} s, {one / two:.2f} times as fast.")
         else:

@@ -157,9 +157,10 @@ def test_methods_are_compared_at_the_same_step_and_short_runs_are_named(tmp_path
     make_runs(tmp_path, "ppo", "Toy-v0", [20, 20], steps=200)
     make_runs(tmp_path, "a2c", "Toy-v0", [12, 12], steps=100)
     make_runs(tmp_path, "a2c", "Toy-v0", [99], steps=40, first_seed=2)
+    make_runs(tmp_path, "a2c", "Toy-v0", [99], steps=400, first_seed=3)
     topic = comparisons(tmp_path)["Toy-v0"]
     assert {label: each.mean for label, each in bars(topic.charts[0]).items()} == {"A2C": 12, "PPO": 10}
-    assert "at 100 steps. 1 run of A2C on Toy-v0 didn't get that far" in topic.caption
+    assert "at 100 steps. 2 runs of A2C on Toy-v0 had no score there" in topic.caption
 
 
 def test_one_slow_start_hides_no_curve(tmp_path):

@@ -170,7 +170,7 @@ class _Contest:
         if len(self._envs) > 1:
             sentences.append("On each env, 0 is the lowest score and 1 the highest that any of these runs had by then.")
         sentences += [
-            f"{counted(count, 'run')} of {label} on {env.env} didn't get that far, and so can't count."
+            f"{counted(count, 'run')} of {label} on {env.env} had no score there, and so can't count."
             for env in self._envs
             for label, count in env.behind.items()
         ]

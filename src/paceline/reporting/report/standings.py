@@ -23,6 +23,9 @@ class Track(NamedTuple):
     seconds: np.ndarray
     scores: np.ndarray
 
+    def spans(self, step: float) -> bool:
+        return bool(_NEARLY * self.steps[0] <= step <= self.steps[-1] / _NEARLY)
+
     def until(self, horizon: float) -> "Track":
         earlier = self.steps < horizon
         return Track(*(np.append(each[earlier], np.interp(horizon, self.steps, each)) for each in self))
@@ -36,7 +39,7 @@ class Standings(NamedTuple):
     is_evaluated: bool
     """Otherwise the scores are training returns."""
     behind: dict[str, int]
-    """How many runs are left out for ending before the horizon."""
+    """How many runs are left out for having no score at the horizon."""
 
     def extremes(self) -> tuple[float, float]:
         every = np.concatenate([track.scores for tracks in self.tracks.values() for track in tracks])
@@ -69,10 +72,9 @@ def standings(section: Section, groups: list[Group]) -> Standings | None:
         *(each for each in budgets if isinstance(each, int | float) and each > 0),
     )
     kept = {
-        label: [track.until(horizon) for track in tracks if track.steps[-1] >= _NEARLY * horizon]
-        for label, tracks in found.items()
+        label: [track.until(horizon) for track in tracks if track.spans(horizon)] for label, tracks in found.items()
     }
-    if horizon <= 0 or any(min(track.steps[0] for track in found[label]) > horizon / _NEARLY for label in found):
+    if horizon <= 0 or not all(kept.values()):
         return None
     behind = {label: count for label in kept if (count := len(runs[label]) - len(kept[label]))}
     return Standings(section.env, kept, horizon, is_evaluated, behind)
@@ -80,11 +82,8 @@ def standings(section: Section, groups: list[Group]) -> Standings | None:
 
 def _one_for_each_seed(group: Group) -> list[Run]:
     """A repeated seed is no more evidence."""
-    return list(
-        {
-            run.name if run.params.get("seed") is None else setting(run.params["seed"]): run for run in group.runs
-        }.values()
-    )
+    seeds = (run.name if run.params.get("seed") is None else setting(run.params["seed"]) for run in group.runs)
+    return list(dict(zip(seeds, group.runs, strict=True)).values())
 
 
 def _track(run: Run, is_evaluated: bool, window: int) -> Track | None:
