@@ -1,5 +1,6 @@
 """An env in which things go wrong on request, and ways to compare the runs of studies."""
 
+import contextlib
 import os
 import signal
 import time
@@ -40,11 +41,24 @@ def spring():
     elif order == "hang":
         time.sleep(120)
     elif order == "interrupt":
-        pulses = [*Path().glob("*/.live-*")]
-        os.kill(int(arguments[0]), signal.SIGINT)
-        while int(arguments[0]) != os.getpid() and pulses[0].exists():
-            time.sleep(0.02)
-        time.sleep(0.6 * (int(arguments[0]) != os.getpid()))  # for the run's next beat
+        study, deadline = int(arguments[0]), time.monotonic() + 30
+        pulses = next(Path().glob("*/.live-*"))
+        os.kill(study, signal.SIGINT)
+        if study != os.getpid():
+            while pulses.exists() and time.monotonic() < deadline:
+                time.sleep(0.02)
+            time.sleep(1)  # for the run's next beat
+
+
+@contextlib.contextmanager
+def ctrl_c_in_mid_run():
+    """Also where the tests run in a shell's background, which ignores the signal."""
+    Path("trap").write_text(f"interrupt {os.getpid()}")
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)
 
 
 class Dial(gym.Env):

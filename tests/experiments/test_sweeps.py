@@ -1,5 +1,4 @@
 import json
-import os
 import shutil
 import sys
 import warnings
@@ -17,7 +16,7 @@ from paceline.errors import EnvError, FileError, SettingError, WorkerError
 from paceline.experiments.studies import grids, spelling, sweep
 from paceline.experiments.studies.folders import StudyFolder
 from paceline.reporting.tables import read_rows
-from tests.experiments.hazards import ID, TINY, essence
+from tests.experiments.hazards import ID, TINY, ctrl_c_in_mid_run, essence
 
 USUAL = {"seeds": 3, "steps": 128, "eval_every": 64, "eval_episodes": 1, "settings": TINY, "processes": 0}
 
@@ -102,8 +101,7 @@ def test_workers_give_the_same_through_a_crash_and_are_reused(unbroken, capsys, 
 
 @pytest.mark.parametrize("processes", [0, 1])
 def test_ctrl_c_checkpoints_and_the_rest_follows(unbroken, processes):
-    Path("trap").write_text(f"interrupt {os.getpid()}")
-    with pytest.raises(KeyboardInterrupt):
+    with ctrl_c_in_mid_run(), pytest.raises(KeyboardInterrupt):
         small(processes=processes)
     assert max(Path("out").rglob("step-*.zip")).name == f"step-{70:012}.zip"
     assert essence(small()) == essence(unbroken)

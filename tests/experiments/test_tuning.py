@@ -1,4 +1,3 @@
-import os
 import sys
 from pathlib import Path
 
@@ -15,7 +14,7 @@ from paceline.experiments.studies.jobs import Job
 from paceline.experiments.studies.search_spaces import DEFAULT_SPACES, read_space
 from paceline.experiments.studies.setups import Setup
 from paceline.reporting.tables import read_numbers, read_rows
-from tests.experiments.hazards import ID, TINY, essence
+from tests.experiments.hazards import ID, TINY, ctrl_c_in_mid_run, essence
 
 SPACE = {"env_kwargs.x": "uniform(0, 1)"}
 USUAL = {"steps": 16, "eval_every": 8, "eval_episodes": 1, "settings": TINY, "processes": 0, "seeds": 1, "confirm": 0}
@@ -62,8 +61,7 @@ def test_trials_below_the_median_stop_at_their_first_evaluation(unbroken):
 
 
 def test_an_interrupted_study_goes_on_as_an_unbroken_one(unbroken):
-    Path("trap").write_text(f"interrupt {os.getpid()}")
-    with pytest.raises(KeyboardInterrupt):
+    with ctrl_c_in_mid_run(), pytest.raises(KeyboardInterrupt):
         dial(trials=11)
     assert trials()[-1]["state"] == "running"
     dial(trials=6)
