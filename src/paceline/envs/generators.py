@@ -50,7 +50,7 @@ def _get_state(generator: Any) -> Any:
 
 def _numpys_global_state() -> Any:
     """Asking for it takes as long as several steps of a quick env, and most envs never change it."""
-    bits: Any = np.random.get_bit_generator()
+    bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
     if type(bits) is not np.random.MT19937:
         return np.random.get_state(legacy=False)
     memory, (known, state) = ctypes.string_at(bits.ctypes.state_address, _TWISTER_BYTES), _last_global[0]

@@ -52,7 +52,7 @@ class FlattenExtractor(BaseFeaturesExtractor):
 
 def _axes(space: Any, is_channels_first: bool = False) -> str:
     """What the sides of a picture are: f for frames, c for channels, and h and w. Empty for what is no picture."""
-    shape = space.shape or ()
+    shape: Any = space.shape or ()
     if isinstance(space, spaces.MultiDiscrete):
         return "hwc" if len(shape) == 2 and np.ptp(space.nvec) == 0 else ""  # once it is one-hot
     is_last = len(shape) == 3 and shape[2] < min(shape[:2]) and not is_channels_first
@@ -220,7 +220,7 @@ class CombinedExtractor(BaseFeaturesExtractor):
         for key in set(embed) - leaves.keys():
             raise SettingError(f"embed names {key!r}, which is no part of the observation. {suggest(key, leaves)}")
         encoders: dict[str, Any] = {}
-        as_floats = {"normalized_image": True}
+        as_floats: dict[str, Any] = {"normalized_image": True}
         for key, leaf in leaves.items():
             if key in embed:
                 encoders[key] = SymbolEncoder(leaf, cnn_output_dim)
