@@ -1,5 +1,6 @@
 """The processes that train one agent together, and the few things that they do in common."""
 
+import atexit
 import contextlib
 import os
 from collections.abc import Iterator, Sequence
@@ -19,6 +20,12 @@ def launched_ranks() -> tuple[int, int]:
         return dist.get_rank(), dist.get_world_size()
     is_launched = all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR"))
     return (int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])) if is_launched else (0, 1)
+
+
+def _leave() -> None:
+    """Gloo's threads can abort a process that ends while its group is still there."""
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 class Alone:
@@ -42,6 +49,7 @@ class Team(Alone):
         if not dist.is_initialized():
             with self._in_touch():
                 dist.init_process_group("gloo")
+            atexit.register(_leave)
 
     def average(self, tensors: Sequence[Tensor]) -> None:
         flat = torch.cat([each.reshape(-1) for each in tensors])
