@@ -40,7 +40,12 @@ CASES = {
     "TQC, Pendulum, 64x64": Case("TQC", "Pendulum-v1", 200, widths(64, 64)),
     "QR-DQN, CartPole, 64x64": Case("QRDQN", "CartPole-v1", 600, widths(64, 64)),
     "DQN with HER, 15 bits, 64x64": Case(
-        "DQN", "paceline/BitFlipping-v0", 2000, {"replay_buffer_class": "HER", **widths(64, 64)}, 1, "MultiInputPolicy"
+        "DQN",
+        "paceline.envs:paceline/BitFlipping-v0",
+        2000,
+        {"replay_buffer_class": "HER", **widths(64, 64)},
+        1,
+        "MultiInputPolicy",
     ),
     "Recurrent PPO, CartPole, 64 units": Case(
         "RecurrentPPO", "CartPole-v1", 512, {"policy_kwargs": {"lstm_hidden_size": 64}}, policy="MlpLstmPolicy"

@@ -24,8 +24,6 @@ class Contender:
         cls = getattr(importlib.import_module(name.get(library, library)), case.algorithm)
         self._base = "paceline" if self._is_ours else "stable_baselines3"
         settings, policy = copy.deepcopy(case.settings), case.policy
-        if case.env.startswith("paceline/"):
-            importlib.import_module("paceline.envs")
         if "replay_buffer_class" in settings:
             settings["replay_buffer_class"] = importlib.import_module(self._base).HerReplayBuffer
         if policy == "own":
