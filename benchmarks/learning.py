@@ -153,8 +153,8 @@ def falls_short(cell: Cell, folder: Path) -> bool:
 
 def describe(results: list[dict[str, Any]]) -> str:
     digits = 0 if max(abs(result["mean_return"]) for result in results) > 20 else 1
-    seeds = ", ".join(f"{result['mean_return']:.{digits}f}" for result in results)
-    text = f"**{median(results):.{digits}f}**" + (f" ({seeds})" if len(results) > 1 else "")
+    seeds = ", ".join(f"{result['mean_return']:z.{digits}f}" for result in results)
+    text = f"**{median(results):z.{digits}f}**" + (f" ({seeds})" if len(results) > 1 else "")
     return text if results[0]["success_rate"] is None else f"{text}, success {median(results, 'success_rate'):.0%}"
 
 

@@ -23,7 +23,8 @@ def carry_of(state: Any, shapes: dict[str, tuple[int, ...]], count: int, episode
     carry = {name: np.zeros((count, *shape), np.float32) for name, shape in shapes.items()}
     if state is not None:
         blank = state_of(carry)  # of views, so filling it fills the carry
-        targets, given = (list(each.values() if isinstance(each, dict) else each) for each in (blank, state))
+        targets = list(blank.values() if isinstance(blank, dict) else blank)
+        given = [state.get(name) for name in shapes] if isinstance(state, dict) else list(state)
         if (found := [np.shape(part) for part in given]) != (needed := [part.shape for part in targets]):
             raise SettingError(f"state has the shapes {found}, not {needed}. Pass what predict last gave, or None.")
         for target, part in zip(targets, given, strict=True):
