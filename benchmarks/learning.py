@@ -40,7 +40,7 @@ PUBLISHED = {
     "Hopper-v5": [733, 2410, 3618, None, None, None, 3606, 2326, 3754],
 }
 # Over five minutes a run. They are trained only if --only names them.
-LONG = {"ddpg/MountainCarContinuous-v0", "td3/MountainCarContinuous-v0", "qrdqn/LunarLander-v3"}
+LONG = {f"{name}/MountainCarContinuous-v0" for name in ("ddpg", "td3", "tqc")} | {"qrdqn/LunarLander-v3"}
 LONG |= {f"{name}/{env}" for name in ("td3", "sac", "tqc") for env in ("HalfCheetah-v5", "Hopper-v5")}
 
 ZOO_HOPPER = {
