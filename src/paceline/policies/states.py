@@ -24,7 +24,7 @@ def carry_of(state: Any, shapes: dict[str, tuple[int, ...]], count: int, episode
     if state is not None:
         blank = state_of(carry)  # of views, so filling it fills the carry
         targets = list(blank.values() if isinstance(blank, dict) else blank)
-        given = [state.get(name) for name in shapes] if isinstance(state, dict) else list(state)
+        given: list[Any] = [state.get(name) for name in shapes] if isinstance(state, dict) else list(state)
         if (found := [np.shape(part) for part in given]) != (needed := [part.shape for part in targets]):
             raise SettingError(f"state has the shapes {found}, not {needed}. Pass what predict last gave, or None.")
         for target, part in zip(targets, given, strict=True):
