@@ -3,10 +3,10 @@
 import gymnasium as gym
 import numpy as np
 import pytest
+import sb3_contrib
 import stable_baselines3
-import torch
 
-from paceline import DQN, Callback
+from paceline import DQN, QRDQN, Callback
 
 STEPS, CAPACITY = 480, 100
 SETTINGS = {"learning_rate": 4e-3, "buffer_size": CAPACITY, "learning_starts": 50, "batch_size": 16, "gamma": 0.98}
@@ -30,20 +30,21 @@ class Choices(Callback):
         self.rates.append(agent.exploration_rate)
 
 
-@pytest.mark.parametrize("env_id", ["MountainCar-v0", "CartPole-v1"])
-def test_dqn(env_id):
+@pytest.mark.parametrize(
+    ("classes", "env_id", "networks"),
+    [
+        ((DQN, stable_baselines3.DQN), "MountainCar-v0", {}),
+        ((DQN, stable_baselines3.DQN), "CartPole-v1", {}),
+        ((QRDQN, sb3_contrib.QRDQN), "Acrobot-v1", {"n_quantiles": 5}),
+    ],
+)
+def test_q_learning(classes, env_id, networks):
+    envs = (SameEpisodes(gym.make(env_id, max_episode_steps=25)) for _ in classes)
     ours, theirs = (
-        cls(
-            "MlpPolicy",
-            SameEpisodes(gym.make(env_id, max_episode_steps=25)),
-            policy_kwargs={"net_arch": [16]},
-            seed=0,
-            **SETTINGS,
-        )
-        for cls in (DQN, stable_baselines3.DQN)
+        cls("MlpPolicy", env, policy_kwargs={"net_arch": [16], **networks}, seed=0, **SETTINGS)
+        for cls, env in zip(classes, envs, strict=True)
     )
-    for name in ("q_net", "q_net_target"):
-        getattr(theirs, name).load_state_dict(getattr(ours, name).state_dict())
+    theirs.policy.load_from_vector(ours.policy.parameters_to_vector())  # the online network, then the target
     draw, store, drawn_times = ours.replay_buffer.draw, ours.replay_buffer.store, []
 
     def noted_draw(size):
@@ -63,7 +64,4 @@ def test_dqn(env_id):
     theirs.replay_buffer.sample = lambda *_, **__: theirs.replay_buffer._get_samples(drawn_times.pop(0) % CAPACITY)
     theirs.learn(STEPS)
     assert not drawn_times
-    for name in ("q_net", "q_net_target"):
-        torch.testing.assert_close(
-            getattr(ours, name).state_dict(), getattr(theirs, name).state_dict(), atol=1e-4, rtol=0
-        )
+    np.testing.assert_allclose(ours.policy.parameters_to_vector(), theirs.policy.parameters_to_vector(), atol=1e-4)
