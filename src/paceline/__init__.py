@@ -1,4 +1,7 @@
-"""Reinforcement learning with the interface of Stable-Baselines3, many times faster."""
+"""Reinforcement learning with the interface of Stable-Baselines3, many times faster.
+
+The public interface is what docs/reference.md lists. Everything else is private, and may change in any release.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -11,22 +14,30 @@ if TYPE_CHECKING:
     from paceline.algorithms import A2C, DDPG, DQN, PPO, QRDQN, SAC, TD3, TQC, TRPO, DroQ, MaskablePPO, RecurrentPPO
     from paceline.envs import WorkerEnvs, check_env, make_atari, make_wrapped
     from paceline.errors import PacelineError
-    from paceline.experience import EpisodicReplay, HerReplayBuffer, RandomAccessQueue, Replay, Transition
+    from paceline.experience import Batch, EpisodicReplay, HerReplayBuffer, RandomAccessQueue, Replay, Transition
     from paceline.experiments import from_config, resume, sweep, tune
     from paceline.policies import (
         BaseFeaturesExtractor,
-        CombinedExtractor,
         FractalPolicy,
-        ImpalaCNN,
-        NatureCNN,
         NoisyPolicy,
         NormalActionNoise,
         OrnsteinUhlenbeckActionNoise,
         Policy,
-        SymbolEncoder,
     )
+    from paceline.reporting import Episode
     from paceline.schedules import Schedule
-    from paceline.training import Agent, Callback, Evaluator, RunFolder, Sampler, StepProcessor, Variant, evaluate, grow
+    from paceline.training import (
+        Agent,
+        Callback,
+        Evaluation,
+        Evaluator,
+        RunFolder,
+        Sampler,
+        StepProcessor,
+        Variant,
+        evaluate,
+        grow,
+    )
 
 __all__ = [
     "A2C",
@@ -40,16 +51,16 @@ __all__ = [
     "TRPO",
     "Agent",
     "BaseFeaturesExtractor",
+    "Batch",
     "Callback",
-    "CombinedExtractor",
     "DroQ",
+    "Episode",
     "EpisodicReplay",
+    "Evaluation",
     "Evaluator",
     "FractalPolicy",
     "HerReplayBuffer",
-    "ImpalaCNN",
     "MaskablePPO",
-    "NatureCNN",
     "NoisyPolicy",
     "NormalActionNoise",
     "OrnsteinUhlenbeckActionNoise",
@@ -62,7 +73,6 @@ __all__ = [
     "Sampler",
     "Schedule",
     "StepProcessor",
-    "SymbolEncoder",
     "Transition",
     "Variant",
     "WorkerEnvs",

@@ -1,4 +1,4 @@
-"""One file for each algorithm: its citation, settings, losses and update."""
+"""Internal. One file for each algorithm: its citation, settings, losses and update. Import them from `paceline`."""
 
 from paceline.algorithms.a2c import A2C
 from paceline.algorithms.ddpg import DDPG

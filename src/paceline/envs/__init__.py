@@ -1,15 +1,19 @@
-"""Batches of environments, with one behaviour at episode boundaries."""
+"""Batches of environments, with one behaviour at episode boundaries. Importing it registers the bundled envs.
+
+Only the names in `__all__` are public.
+"""
 
 import gymnasium as gym
 
-from paceline.envs.checking import check_env
-from paceline.envs.making import EnvLike, make_envs
-from paceline.envs.protocol import Envs
+from paceline.envs.checking import EnvCheckError, EnvWarning, check_env
+from paceline.envs.making import EnvLike as EnvLike
+from paceline.envs.making import make_envs as make_envs
+from paceline.envs.protocol import Envs as Envs
 from paceline.envs.workers import WorkerEnvs
 from paceline.envs.wrapped import make_atari, make_wrapped
 from paceline.envs.wrappers import register_without_velocities
 
-__all__ = ["EnvLike", "Envs", "WorkerEnvs", "check_env", "make_atari", "make_envs", "make_wrapped"]
+__all__ = ["EnvCheckError", "EnvWarning", "WorkerEnvs", "check_env", "make_atari", "make_wrapped"]
 
 gym.register("paceline/BitFlipping-v0", "paceline.envs.bit_flipping:BitFlipping")
 gym.register(

@@ -1,4 +1,4 @@
-"""Experience, and the ways to draw from it."""
+"""Internal. Experience, and the ways to draw from it. Import its public classes from `paceline`."""
 
 from paceline.experience.batch import Batch
 from paceline.experience.episodic import EpisodicReplay

@@ -1,4 +1,4 @@
-"""Policies: everything needed to act, with no agent and no env."""
+"""Policies: everything needed to act, with no agent and no env. Only the names in `__all__` are public."""
 
 from paceline.policies import inherited as inherited  # a file can only name classes that are already defined
 from paceline.policies.actor_critic import ActorCriticPolicy

@@ -1,4 +1,4 @@
-"""Calls functions in worker processes, on this machine or a Dask cluster.
+"""Internal. Calls functions in worker processes, on this machine or a Dask cluster.
 
 It imports nothing heavy, so that Dask's scheduler and workers never load PyTorch themselves.
 """
