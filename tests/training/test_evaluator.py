@@ -5,7 +5,9 @@ import torch
 from gymnasium import spaces
 
 from paceline import A2C, DQN, PPO, SAC, Callback, Evaluator, NoisyPolicy, NormalActionNoise, Variant, evaluate
-from paceline.errors import SettingError
+from paceline.common.env_util import make_vec_env
+from paceline.common.vec_env import VecNormalize
+from paceline.errors import EnvError, SettingError
 from paceline.reporting.tables import read_rows
 from tests.probes import UNIT, Bandit, Counter, Steady, name_of, small, usual_actions, usual_env, weights
 
@@ -127,3 +129,44 @@ def test_state_success_and_rendering():
 
     result = evaluate(Counts(), [first := Shown((3,), usual_actions(PPO)), Shown((2,))], 4, render=True)
     assert (result.success_rate, result.mean_length, first.frames) == (0.5, 2.5, 6)
+
+
+def test_an_evaluator_that_is_used_again_leaves_the_first_runs_best_model_alone(tmp_path):
+    evaluator = Evaluator(Counter, 5, 1)
+    for seed in (0, 1):
+        small(A2C, Counter(), seed=seed, engine="eager").learn(5, evaluator, out=tmp_path / str(seed))
+    assert [A2C.load(tmp_path / name / "best_model").seed for name in "01"] == [0, 1]
+
+
+def test_mistakes_are_refused_before_training_and_leave_no_env_open():
+    closed = []
+
+    class Other(Steady):
+        def close(self):
+            closed.append(self)
+
+    agent = small(A2C, Counter(), engine="eager")
+    with pytest.raises(SettingError, match="one Evaluator"):
+        agent.learn(5, Evaluator(Counter), eval_env=Counter)
+    with pytest.raises(ValueError, match="evaluation env's observation"):
+        agent.learn(5, eval_env=[lambda: Other(TWO)])
+    with pytest.raises(SettingError, match="stop_at_return must be"):
+        Evaluator(Counter, stop_at_return="high")
+    assert (agent.num_timesteps, len(closed)) == (0, 1)
+
+
+def test_under_vec_normalize_evaluation_gets_the_statistics_of_training():
+    training, watching = VecNormalize(make_vec_env(Counter)), VecNormalize(make_vec_env(Counter), training=False)
+    agent = small(A2C, training, engine="eager").learn(10, eval_env=watching, eval_freq=10, n_eval_episodes=1)
+    assert watching.obs_rms.mean.tolist() == training.obs_rms.mean.tolist() != [0, 0]
+    with pytest.raises(EnvError, match="Wrap it too"):
+        agent.learn(10, eval_env=Counter)
+    with pytest.warns(UserWarning, match="trained under VecNormalize"):
+        evaluate(agent, Counter, 1)
+
+
+def test_evaluating_on_the_training_env_corrupts_no_transition():
+    agent = small(DQN, env := Counter((5,)), engine="eager").learn(2)
+    evaluate(agent, env, 1)
+    agent.learn(2, reset_num_timesteps=False)
+    assert all((step.next_observation - step.observation).tolist() == [0, 1] for step in agent.replay_buffer)

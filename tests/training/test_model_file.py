@@ -1,3 +1,4 @@
+import dataclasses
 import io
 import json
 import random
@@ -244,3 +245,13 @@ def test_stored_files_with_memory_masks_and_single_frames_open():
     state = agent.predict(last.observation, action_masks=last.extras["action_mask"])[1]
     np.testing.assert_allclose(state[0].ravel(), [0.184293, -0.171709], atol=1e-5)
     assert agent.learn(2, reset_num_timesteps=False).n_updates == 6
+
+
+def test_an_algorithm_whose_settings_are_a_nested_class_is_found():
+    class Nested(PPO):
+        @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+        class Settings(PPO.Settings):
+            bonus: float = 0.0
+
+    Nested("MlpPolicy", "CartPole-v1", bonus=2.0).save(file := io.BytesIO())
+    assert (type(loaded := Agent.load(file)), loaded.bonus) == (Nested, 2.0)

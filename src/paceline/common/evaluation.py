@@ -11,7 +11,7 @@ import gymnasium as gym
 import numpy as np
 
 from paceline import engine
-from paceline.envs import Envs, make_envs
+from paceline.envs import Envs
 from paceline.envs.vec.base import is_a, is_vec_env
 from paceline.envs.vec.view import infos_of, wrappers_of
 from paceline.errors import SettingError
@@ -19,9 +19,8 @@ from paceline.policies import Policy
 from paceline.reporting.episodes import is_monitored
 from paceline.spaces import map_tree
 from paceline.training import Agent, Evaluation, Sampler
-from paceline.training.evaluation import play_episodes
+from paceline.training.evaluation import MAX_EPISODE_STEPS, envs_to_evaluate, play_episodes
 from paceline.training.kinds import Whole
-from paceline.training.sb3_callbacks import Sb3Callbacks
 from paceline.training.settings import convert
 
 StepCallback = Callable[[dict[str, Any], dict[str, Any]], Any]
@@ -40,7 +39,7 @@ def evaluate_policy(
     warn: bool = True,
     use_masking: bool | None = None,
     *,
-    max_episode_steps: int = 100_000,
+    max_episode_steps: int = MAX_EPISODE_STEPS,
 ) -> Any:
     """The mean and standard deviation of the returns, or with `return_episode_rewards` the returns and lengths.
 
@@ -50,8 +49,7 @@ def evaluate_policy(
         warn: Whether to warn of a wrapper that changes rewards with no Monitor below it.
         use_masking: By default, masks apply if the model learned under them.
     """
-    options: dict[str, Any] = {"render": render, "warn": warn, "use_masking": use_masking}
-    result = play(model, env, n_eval_episodes, deterministic, callback, **options, max_episode_steps=max_episode_steps)
+    result = play(model, env, n_eval_episodes, deterministic, render, warn, use_masking, callback, max_episode_steps)
     if reward_threshold is not None and not result.mean_return > reward_threshold:
         raise AssertionError(f"Mean reward below threshold: {result.mean_return:.2f} <= {reward_threshold:.2f}")
     if return_episode_rewards:
@@ -64,43 +62,34 @@ def play(
     env: Any,
     episodes: int,
     deterministic: bool,
-    callback: StepCallback | None = None,
-    *,
     render: bool,
     warn: bool,
     use_masking: bool | None,
-    max_episode_steps: int = 100_000,
+    callback: StepCallback | None = None,
+    max_episode_steps: int = MAX_EPISODE_STEPS,
 ) -> Evaluation:
+    """For `evaluate_policy` and `EvalCallback`. Unlike `paceline.evaluate`, it honours an overridden `predict`."""
     if not hasattr(model, "predict"):
         raise SettingError(f"evaluate_policy needs a model or a policy, with a method predict, not {model!r:.100}.")
     episodes = convert("n_eval_episodes", episodes, Whole(1))
     max_episode_steps = convert("max_episode_steps", max_episode_steps, Whole(1))
     if use_masking is None:
         use_masking = bool(getattr(getattr(model, "policy", model), "use_masking", False))
-    envs = make_envs(env)
-    if warn and not is_monitored(envs):
-        _warn_of_shaping(envs)
-    draw = (env.render if is_vec_env(env) else envs.method("render")) if render else None
     with contextlib.ExitStack() as stack:
+        envs = stack.enter_context(envs_to_evaluate(model, env))
+        if warn and not is_monitored(envs):
+            _warn_of_shaping(envs)
         sampler = stack.enter_context(_sampler_for(model, envs, deterministic=deterministic, use_masking=use_masking))
         watcher = callback and _Watcher(sampler, callback, episodes, {"model": model, "env": env})
+        draw = (env.render if is_vec_env(env) else envs.method("render")) if render else None
 
         def after_step() -> None:
             for each in filter(None, (watcher, draw)):
                 each()
 
-        if isinstance(env, str) or callable(env):  # made here
-            stack.callback(envs.close)
-        if isinstance(model, Agent) and model.envs and _objects(model.envs) & _objects(envs):
-            stack.callback(model.sampler.reset)  # its open episodes are gone
-            for each in model.loop.callbacks if model.loop else ():
-                if isinstance(each, Sb3Callbacks):
-                    each.settle_locals()
         if callback is None and isinstance(sampler.policy, Policy):
             stack.enter_context(engine.steady())
-        result = Evaluation(
-            play_episodes(sampler, episodes, max_episode_steps, after_step if watcher or draw else None)
-        )
+        result = play_episodes(sampler, episodes, max_episode_steps, after_step if watcher or draw else None)
     if result.capped:
         warnings.warn(
             f"{result.capped} of the {episodes} episodes were ended at {max_episode_steps:,} steps. Give the env a "
@@ -142,13 +131,6 @@ class _Watcher:
             self._callback(step | own, {})
         self._owed.subtract(episode.env_index for episode in finished)
         finished.clear()
-
-
-def _objects(envs: Envs) -> set[int]:
-    """The identities of what a batch steps in the end."""
-    while inner := getattr(envs, "_inner", None):
-        envs = inner
-    return {id(getattr(env, "unwrapped", env)) for env in getattr(envs, "envs", [envs])}
 
 
 def _warn_of_shaping(envs: Envs) -> None:

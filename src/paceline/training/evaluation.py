@@ -3,7 +3,8 @@
 import contextlib
 import math
 import statistics
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,18 +12,25 @@ import numpy as np
 import torch
 
 from paceline import engine
-from paceline.envs import EnvLike, generators, make_envs
+from paceline.envs import EnvLike, Envs, generators, make_envs
+from paceline.envs.vec.base import normalizer_of
 from paceline.policies import Policy
 from paceline.reporting.confidence import confidence_interval
 from paceline.reporting.episodes import Episode
-from paceline.training.kinds import Whole
+from paceline.training import model_file
+from paceline.training.kinds import NONE, Either, Whole
 from paceline.training.learner import Learner, seed_globally
 from paceline.training.sampler import Sampler
+from paceline.training.sb3_callbacks import Sb3Callbacks
 from paceline.training.settings import convert
+
+MAX_EPISODE_STEPS = 100_000
 
 
 @dataclass(frozen=True)
 class Evaluation:
+    """The episodes that `evaluate` played, and their statistics."""
+
     episodes: list[Episode]
 
     @property
@@ -85,7 +93,7 @@ def evaluate(
     *,
     deterministic: bool = True,
     seed: int | None = None,
-    max_episode_steps: int = 100_000,
+    max_episode_steps: int = MAX_EPISODE_STEPS,
     render: bool = False,
     use_masking: bool | None = None,
 ) -> Evaluation:
@@ -98,23 +106,70 @@ def evaluate(
     """
     episodes = convert("episodes", episodes, Whole(1))
     max_episode_steps = convert("max_episode_steps", max_episode_steps, Whole(1))
-    eager = isinstance(policy, Learner) and policy.is_eager
-    policy = policy.policy if isinstance(policy, Learner) else policy
+    seed = convert("seed", seed, Either(NONE, Whole(0)))
     with contextlib.ExitStack() as stack:
         if seed is not None:
             stack.enter_context(global_generators_set_aside(seed))
-        envs = make_envs(env)
-        if isinstance(env, str) or callable(env):  # made here
-            stack.callback(envs.close)
+        envs = stack.enter_context(envs_to_evaluate(policy, env))
+        eager = isinstance(policy, Learner) and policy.is_eager
+        policy = policy.policy if isinstance(policy, Learner) else policy
         if isinstance(policy, Policy):
             policy = policy.fitted_to(envs.observation_space, envs.action_space)
         sampler = Sampler(
             envs, policy, seed=seed, deterministic=deterministic, history=0, use_masking=use_masking, eager=eager
         )
         stack.enter_context(engine.steady())
-        return Evaluation(
-            play_episodes(sampler, episodes, max_episode_steps, envs.method("render") if render else None)
+        return play_episodes(sampler, episodes, max_episode_steps, envs.method("render") if render else None)
+
+
+@contextlib.contextmanager
+def envs_to_evaluate(actor: Any, env: EnvLike) -> Iterator[Envs]:
+    """`env` as a batch, which is closed afterwards if it is made here. `actor` may be an agent that trains on it."""
+    envs = make_envs(env)
+    with contextlib.ExitStack() as stack:
+        if is_made_from(env):
+            stack.callback(envs.close)
+        if isinstance(actor, Learner):
+            _warn_of_missing_normalizer(actor, envs)
+            _set_training_aside(actor, envs, stack)
+        yield envs
+
+
+def is_made_from(env: EnvLike) -> bool:
+    """Whether `make_envs` makes new envs from this, which are then the caller's to close."""
+    return all(isinstance(each, str) or callable(each) for each in (env if isinstance(env, list | tuple) else [env]))
+
+
+def _warn_of_missing_normalizer(agent: Any, envs: Envs) -> None:
+    trained_under = model_file.wrapper_statistics(agent)
+    if trained_under and trained_under["norm_obs"] and normalizer_of(getattr(envs, "venv", None)) is None:
+        warnings.warn(
+            "This agent was trained under VecNormalize and this env has none, so the agent will act badly. "
+            "Wrap the env with the statistics of training, as VecNormalize.load does.",
+            stacklevel=1,
         )
+
+
+def _set_training_aside(agent: Any, envs: Envs, afterwards: contextlib.ExitStack) -> None:
+    """Evaluating on the agent's own envs ends its open episodes, so training must go on with new ones."""
+    if agent.envs is None or not share_an_env(agent.envs, envs):
+        return
+    afterwards.callback(agent.sampler.reset)
+    for callback in agent.loop.callbacks if agent.loop else ():
+        if isinstance(callback, Sb3Callbacks):
+            callback.settle_locals()
+
+
+def share_an_env(first: Envs, second: Envs) -> bool:
+    return not _stepped_objects(first).isdisjoint(_stepped_objects(second))
+
+
+def _stepped_objects(envs: Envs) -> set[int]:
+    """The identities of what a batch steps, below all adapters and wrappers."""
+    while inner := getattr(envs, "_inner", None):
+        envs = inner
+    members = getattr(envs, "envs", None) or [getattr(envs, "env", envs)]
+    return {id(getattr(member, "unwrapped", member)) for member in members}
 
 
 @contextlib.contextmanager
@@ -129,31 +184,39 @@ def global_generators_set_aside(seed: int) -> Iterator[None]:
             generators.set_states(generators.GLOBALS, states)
 
 
-def play_episodes(sampler: Sampler, episodes: int, max_episode_steps: int, render: Any) -> list[Episode]:
+def play_episodes(
+    sampler: Sampler, episodes: int, max_episode_steps: int, after_step: Callable[[], Any] | None
+) -> Evaluation:
     n_envs = sampler.envs.num_envs
-    wanted = np.array([math.ceil((episodes - i) / n_envs) for i in range(n_envs)])
-    stuck = np.zeros(n_envs, bool)
+    owed = np.bincount(np.arange(episodes) % n_envs, minlength=n_envs)
+    # A batch can only be reset as a whole, so an env whose episode was capped waits until the others are done.
+    capped = np.zeros(n_envs, bool)
     results: list[Episode] = []
 
-    def note(finished: list[Episode]) -> bool:
-        if render:
-            render()
-        for episode in finished:
-            if wanted[episode.env_index] and not stuck[episode.env_index]:
-                wanted[episode.env_index] -= 1
-                results.append(episode)
-        return not wanted[~stuck].any()
+    def playing() -> np.ndarray:
+        return (owed > 0) & ~capped
 
-    while wanted.any():
-        if not wanted[~stuck].any():  # a batch can only be reset as a whole, so the stuck wait for the rest
+    def count(finished: list[Episode]) -> bool:
+        """Gives whether to stop sampling."""
+        for episode in finished:
+            if playing()[episode.env_index]:
+                owed[episode.env_index] -= 1
+                results.append(episode)
+        return not playing().any()
+
+    def on_step(finished: list[Episode]) -> bool:
+        assert after_step is not None
+        after_step()
+        return count(finished)
+
+    while owed.any():
+        if not playing().any():
             sampler.reset()
-            stuck[:] = False
-            longest = 0
-        else:
-            longest = sampler.open_episodes[1][(wanted > 0) & ~stuck].max()
-        sampler.collect(max_episode_steps - longest, None, note if render else None, note)
+            capped[:] = False
+        longest = sampler.open_episodes[1][playing()].max()
+        sampler.collect(max_episode_steps - longest, on_step=on_step if after_step else None, on_episodes=count)
         returns, lengths = sampler.open_episodes
-        for i in np.flatnonzero((lengths >= max_episode_steps) & (wanted > 0) & ~stuck).tolist():
-            note([Episode(returns.item(i), lengths.item(i), i, False, False, None)])
-            stuck[i] = True
-    return results
+        for i in np.flatnonzero(playing() & (lengths >= max_episode_steps)).tolist():
+            count([Episode(returns.item(i), lengths.item(i), i, terminated=False, truncated=False, success=None)])
+            capped[i] = True
+    return Evaluation(results)

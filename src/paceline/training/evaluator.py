@@ -1,5 +1,6 @@
 """Evaluation at intervals during training."""
 
+import contextlib
 import io
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -8,12 +9,19 @@ from typing import Any
 
 from paceline import archive
 from paceline.envs import EnvLike, Envs, make_envs
+from paceline.envs.vec.normalization import sync_envs_normalization
 from paceline.errors import SettingError
-from paceline.policies import Policy
+from paceline.policies import Policy, recipes
 from paceline.spaces import in_image_layout, require_same
 from paceline.training.callbacks import Callback
-from paceline.training.evaluation import evaluate, global_generators_set_aside
-from paceline.training.kinds import NONE, Either, Whole
+from paceline.training.evaluation import (
+    MAX_EPISODE_STEPS,
+    evaluate,
+    global_generators_set_aside,
+    is_made_from,
+    share_an_env,
+)
+from paceline.training.kinds import NONE, Either, Number, Whole
 from paceline.training.settings import convert
 
 DEFAULT = "default"
@@ -51,7 +59,7 @@ class Evaluator(Callback):
         deterministic: bool = True,
         variants: Mapping[str, Variant] | None = None,
         policy_variants: bool = True,
-        max_episode_steps: int = 100_000,
+        max_episode_steps: int = MAX_EPISODE_STEPS,
         render: bool = False,
         stop_at_return: float | None = None,
         patience: int | str | None = None,
@@ -66,56 +74,34 @@ class Evaluator(Callback):
             raise SettingError(f"{DEFAULT!r} is the name of the plain evaluation. Give the variant another.")
         self._variants = {DEFAULT: Variant(env), **(variants or {})}
         self._policy_variants, self._deterministic, self._render = policy_variants, deterministic, render
-        self._threshold, self._min_gain = stop_at_return, min_gain
+        self._threshold = convert("stop_at_return", stop_at_return, Either(NONE, Number(varies=False)))
+        self._min_gain = convert("min_gain", min_gain, Number(varies=False))
         self.best_model_path = best_model_path
+        self._best_file = best_model_path
+        """For the `learn` that is under way."""
+        self._closing = contextlib.ExitStack()
         self._envs: dict[str, Envs] = {}
 
-    def options(self) -> dict[str, Any]:
-        """The arguments from which a resumed run makes this evaluator again, as far as they are plain data."""
-        return {
-            "interval": self.interval,
-            "episodes": self._episodes,
-            "deterministic": self._deterministic,
-            "policy_variants": self._policy_variants,
-            "max_episode_steps": self._max_steps,
-            "stop_at_return": self._threshold,
-            "patience": self._patience,
-            "min_gain": self._min_gain,
-        }
-
-    @property
-    def env_recipe(self) -> dict[str, Any] | None:
-        """None unless the env can be made again from plain data."""
-        return self._recipe(DEFAULT)
-
-    def _recipe(self, name: str) -> dict[str, Any] | None:
-        envs = self._envs.get(name)
-        return envs.recipe | {"n_envs": envs.num_envs} if envs and envs.recipe else None
-
-    def variant_recipes(self) -> dict[str, dict[str, Any] | None]:
-        """Each given variant's arguments, with a recipe for its env. None for one that isn't plain data."""
-        return {
-            name: None
-            if callable(variant.policy) or (variant.env is not None and not self._recipe(name))
-            else vars(variant) | {"env": self._recipe(name)}
-            for name, variant in self._variants.items()
-            if name != DEFAULT
-        }
-
     def on_training_start(self, agent: Any) -> None:
-        with global_generators_set_aside(0):
-            self._envs = {name: make_envs(v.env) for name, v in self._variants.items() if v.env is not None}
-        for name, envs in self._envs.items():
-            if _sources(envs) & _sources(agent.envs):
-                raise SettingError("Evaluation needs envs of its own, or it would disturb training's episodes.")
-            if not callable(self._variants[name].policy):
-                policy = agent.policy.fitted_to(envs.observation_space, envs.action_space)
-                observed = in_image_layout(envs.observation_space, policy.observation_space)
-                require_same("evaluation env's observation", observed, policy.observation_space)
-                require_same("evaluation env's action", envs.action_space, policy.action_space)
-        for variant in self._variants.values():
-            if isinstance(variant.policy, str):
-                agent.policy.variant(variant.policy)  # a wrong name shouldn't wait for the first evaluation
+        if sum(isinstance(each, Evaluator) for each in agent.loop.callbacks) > 1:
+            raise SettingError(
+                "learn takes one Evaluator, and eval_env counts as one. To score on several envs, give it variants."
+            )
+        self._best_file = self.best_model_path
+        with contextlib.ExitStack() as stack:
+            for name, variant in self._variants.items():
+                if isinstance(variant.policy, str):
+                    agent.policy.variant(variant.policy)  # a wrong name shouldn't wait for the first evaluation
+                if variant.env is not None:
+                    self._envs[name] = _open_envs(agent, variant, stack)
+            self._closing = stack.pop_all()
+
+    def _keep_best_in(self, file: Path, agent: Any) -> None:
+        """A run's folder offers this place, for one `learn`. A resumed run has its best model there already."""
+        if self._best_file is None:
+            self._best_file = file
+            if agent.best_model is None and agent.evaluations and file.exists():
+                agent.best_model = file
 
     def _series(self, agent: Any) -> Iterator[tuple[str, Any, Envs, bool]]:
         """Each one's name, what acts, where, and whether deterministically."""
@@ -128,16 +114,17 @@ class Evaluator(Callback):
             elif variant.policy is not None:
                 actors = {name: variant.policy(agent.policy)}
             else:
-                prefix, actors = "" if name == DEFAULT else f"{name}/", {name: agent}
-                for own_name, policy in own.items() if variant.env is not None else ():
-                    if prefix + own_name not in self._variants:
-                        actors[prefix + own_name] = policy
+                actors = {name: agent}
+                if variant.env is not None:
+                    prefix = "" if name == DEFAULT else f"{name}/"
+                    actors |= {prefix + key: own[key] for key in own if prefix + key not in self._variants}
             yield from ((each, actor, envs, deterministic) for each, actor in actors.items())
 
     def on_interval(self, agent: Any) -> None:
         step, seconds, results = agent.num_timesteps, round(agent.seconds, 3), {}
         seed = int(agent.seed_for("evaluation", step).generate_state(1)[0])
         for name, actor, envs, deterministic in self._series(agent):
+            _sync_normalization(agent, envs)
             results[name] = result = evaluate(
                 actor,
                 envs,
@@ -161,8 +148,9 @@ class Evaluator(Callback):
         agent.loop.evaluated(results)
 
     def _judge(self, agent: Any, series: list[float]) -> None:
+        """Saves the agent if the last of these mean returns is the best, and stops it if a rule says so."""
         if len(series) == 1 or series[-1] > max(series[:-1]):
-            file: archive.File = io.BytesIO() if self.best_model_path is None else self.best_model_path
+            file: archive.File = io.BytesIO() if self._best_file is None else self._best_file
             agent.save(file)
             agent.best_model = file
         if self._threshold is not None and series[-1] >= self._threshold:
@@ -172,11 +160,51 @@ class Evaluator(Callback):
             agent.stop(f"the last {waited} evaluations brought no gain")
 
     def on_training_end(self, agent: Any) -> None:
-        for name, envs in self._envs.items():
-            if isinstance(source := self._variants[name].env, str) or callable(source):  # made here
-                envs.close()
+        self._closing.close()
+
+    def _describe(self) -> dict[str, Any]:
+        """What a resumed run makes this evaluator from. None stands for an env or a variant that isn't plain data."""
+        options = {
+            "interval": self.interval,
+            "episodes": self._episodes,
+            "deterministic": self._deterministic,
+            "policy_variants": self._policy_variants,
+            "max_episode_steps": self._max_steps,
+            "stop_at_return": self._threshold,
+            "patience": self._patience,
+            "min_gain": self._min_gain,
+        }
+        variants = [[name, self._describe_variant(name)] for name in self._variants if name != DEFAULT]
+        return {"options": options, **recipes.encode({"env": self._env_recipe(DEFAULT), "variants": variants})}
+
+    def _describe_variant(self, name: str) -> dict[str, Any] | None:
+        variant, recipe = self._variants[name], self._env_recipe(name)
+        if callable(variant.policy) or (variant.env is not None and recipe is None):
+            return None
+        return vars(variant) | {"env": recipe}
+
+    def _env_recipe(self, name: str) -> dict[str, Any] | None:
+        envs = self._envs.get(name)
+        return envs.recipe | {"n_envs": envs.num_envs} if envs and envs.recipe else None
 
 
-def _sources(envs: Any) -> set[int]:
-    """The identities of the objects that a batch steps."""
-    return {id(getattr(env, "unwrapped", env)) for env in getattr(envs, "envs", [getattr(envs, "env", envs)])}
+def _open_envs(agent: Any, variant: Variant, closing: contextlib.ExitStack) -> Envs:
+    """The variant's envs. Whatever would spoil an evaluation on them is an error now, and not after hours."""
+    assert variant.env is not None
+    with global_generators_set_aside(0):
+        envs = make_envs(variant.env)
+    if share_an_env(envs, agent.envs):
+        raise SettingError("Evaluation needs envs of its own, or it would disturb training's episodes.")
+    if is_made_from(variant.env):
+        closing.callback(envs.close)
+    _sync_normalization(agent, envs)
+    if not callable(variant.policy):
+        policy = agent.policy.fitted_to(envs.observation_space, envs.action_space)
+        observed = in_image_layout(envs.observation_space, policy.observation_space)
+        require_same("evaluation env's observation", observed, policy.observation_space)
+        require_same("evaluation env's action", envs.action_space, policy.action_space)
+    return envs
+
+
+def _sync_normalization(agent: Any, envs: Envs) -> None:
+    sync_envs_normalization(agent.get_vec_normalize_env(), getattr(envs, "venv", None))

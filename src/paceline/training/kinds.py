@@ -1,6 +1,5 @@
 """The kinds of value that a setting can take. Each checks a value, and converts it from how people type it."""
 
-import copy
 import math
 import re
 from collections.abc import Callable
@@ -11,9 +10,24 @@ import numpy as np
 
 from paceline.schedules import Schedule, ScheduleFunction
 
+__all__ = [
+    "Count",
+    "FixedFlag",
+    "Flag",
+    "Fraction",
+    "OptionalPositive",
+    "OptionalWeight",
+    "Positive",
+    "Real",
+    "Weight",
+]
+
+_FINITE = float(np.finfo(np.float32).max)
+_NO_LIMIT = 2**62
+
 
 class Unacceptable(Exception):
-    pass
+    """`settings.convert` turns it into an error that names the setting and describes its kind."""
 
 
 class Kind:
@@ -58,15 +72,18 @@ class Number(Kind):
         return number
 
     def __str__(self) -> str:
-        low = f"above {self.low:g}" if self.above else f"of at least {self.low:g}"
-        bounds = f"from {self.low:g} to {self.high:g}" if self.high < _FINITE else low if self.low > -_FINITE else ""
-        return f"a number {bounds}".strip() + (", or a schedule" if self.varies else "")
+        text = "a number"
+        if self.high < _FINITE:
+            text += f" from {self.low:g} to {self.high:g}"
+        elif self.low > -_FINITE:
+            text += f" above {self.low:g}" if self.above else f" of at least {self.low:g}"
+        return f"{text}, or a schedule" if self.varies else text
 
 
 @dataclass
 class Whole(Kind):
     low: int = 1
-    high: int = 2**62
+    high: int = _NO_LIMIT
 
     def convert(self, value: Any) -> int:
         exact = isinstance(value, int | np.integer) and not isinstance(value, bool)
@@ -76,11 +93,9 @@ class Whole(Kind):
         return int(number)
 
     def __str__(self) -> str:
-        return (
-            f"a whole number of at least {self.low}"
-            if self.high == 2**62
-            else f"a whole number from {self.low} to {self.high}"
-        )
+        if self.high == _NO_LIMIT:
+            return f"a whole number of at least {self.low}"
+        return f"a whole number from {self.low} to {self.high}"
 
 
 class Choice(Kind):
@@ -114,13 +129,9 @@ class Instance(Kind):
 
 def _copy_containers(value: Any) -> Any:
     """So that neither we nor the caller can change the other's."""
-    return (
-        {key: _copy_containers(item) for key, item in value.items()}
-        if isinstance(value, dict)
-        else copy.copy(value)
-        if isinstance(value, list)
-        else value
-    )
+    if isinstance(value, dict):
+        return {key: _copy_containers(item) for key, item in value.items()}
+    return [_copy_containers(item) for item in value] if isinstance(value, list) else value
 
 
 @dataclass
@@ -162,7 +173,10 @@ def _frequency(value: Any) -> int | tuple[int, str]:
 
 def number_kind(kind: Kind) -> Number:
     """The part of a kind that varies."""
-    return kind if isinstance(kind, Number) else next(number_kind(part) for part in kind.kinds if part.varies)  # type: ignore[attr-defined]
+    while isinstance(kind, Either):
+        kind = next(part for part in kind.kinds if part.varies)
+    assert isinstance(kind, Number)
+    return kind
 
 
 MAX_ENVS = 65_536
@@ -170,7 +184,6 @@ MAX_UNROLLED = 2048  # steps of a memory, each of which is a stretch of tape
 FIXED = "fixed"
 """Marks a setting that shapes what an agent is built from, and so can't be assigned afterwards."""
 
-_FINITE = float(np.finfo(np.float32).max)
 NONE, FLAG = Choice(None), Choice(True, False)
 REAL, WEIGHT, POSITIVE = Number(-_FINITE, _FINITE), Number(0, _FINITE), Number(0, _FINITE, above=True)
 KWARGS = Either(NONE, Instance(dict, "a dict"))

@@ -8,7 +8,8 @@ import torch
 
 from paceline import archive, spaces
 from paceline.engine.optim import parameters_of
-from paceline.errors import FileError, SettingError
+from paceline.envs.vec.normalization import restore_statistics
+from paceline.errors import EnvError, FileError, SettingError
 from paceline.policies import recipes
 from paceline.reporting.episodes import Episode
 from paceline.training import continuation
@@ -57,15 +58,24 @@ def describe(agent: "Agent") -> dict[str, Any]:
         "seconds": agent.seconds,
         "evaluations": agent.evaluations,
         "position": continuation.describe(agent),
-        "wrapper_statistics": _wrapper_statistics(agent),
+        "wrapper_statistics": wrapper_statistics(agent),
     }
 
 
-def _wrapper_statistics(agent: Any) -> dict[str, Any] | None:
+def wrapper_statistics(agent: Any) -> dict[str, Any] | None:
     """Of the `VecNormalize` around the env, for `evaluate` and `export`. Without an env, those that were loaded."""
     if agent.envs is None:
         return getattr(agent, "_loaded_statistics", None)
     return agent.wrapper_statistics()
+
+
+def restore_wrapper_statistics(agent: "Agent", content: dict[str, Any]) -> None:
+    """For a resumed run, whose env has been made anew."""
+    saved, normalizer = content.get("wrapper_statistics"), agent.get_vec_normalize_env()
+    if saved and normalizer is not None:
+        restore_statistics(normalizer, saved)
+    elif saved:
+        raise EnvError("The run trained under VecNormalize. Wrap the env in one again, and it gets the statistics.")
 
 
 def build(cls: Any, file: archive.File, content: dict[str, Any], overrides: dict[str, Any]) -> Any:
@@ -104,7 +114,8 @@ def build(cls: Any, file: archive.File, content: dict[str, Any], overrides: dict
 
 
 def _class_for(cls: Any, file: archive.File, content: dict[str, Any]) -> Any:
-    if content["settings_class"] == cls.Settings.__name__:
+    """`cls`, or the subclass of it that was saved. `PPO.load` opens a user's subclass of PPO that isn't imported."""
+    if content["settings_class"] == cls.Settings.__name__ != "Settings":  # any algorithm may nest one of that name
         return cls
     found = recipes.find_class(content["algorithm"], Learner)
     if issubclass(found, cls):

@@ -1,11 +1,10 @@
 """A run's folder: its settings, logs, models and checkpoints."""
 
 import contextlib
-import json
 import os
 import shutil
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,18 +12,18 @@ import filelock
 
 from paceline import archive
 from paceline.errors import DivergedError, FileError, SettingError, WorkerError, suggest
-from paceline.policies import recipes
 from paceline.reporting.episodes import Episode
 from paceline.reporting.logger import CsvOutput, JsonLinesOutput, TensorBoardOutput
 from paceline.reporting.monitor import monitor_header, monitor_row
 from paceline.reporting.tables import Table
 from paceline.training.callbacks import Callback
-from paceline.training.checkpoints import Checkpoints, versions
+from paceline.training.checkpoints import Checkpoints
 from paceline.training.evaluator import Evaluator
 from paceline.training.kinds import NONE, Either, Whole
+from paceline.training.params_file import write_params
 from paceline.training.settings import convert
+from paceline.training.team import launched_ranks
 
-_PARAMS_VERSION = 1
 _SECONDS_BETWEEN_CHECKPOINTS = 120
 _MAX_SHARE_OF_TIME = 0.05  # spent on checkpoints that go by the clock
 _LOG_FORMATS = ("jsonl", "tensorboard")
@@ -52,59 +51,68 @@ class RunFolder(Callback):
         checkpoint_freq: int | str | None = None,
         *,
         keep: int = 3,
-        log_formats: Iterable[str] = (),
+        log_formats: str | Iterable[str] = (),
         overwrite: bool = False,
     ) -> None:
         self.path = Path(path)
         self.interval = convert("checkpoint_freq", checkpoint_freq, Either(NONE, Whole(1)))
-        self.checkpoints = Checkpoints(self.path / "checkpoints", convert("keep", keep, Whole(1)))
-        self._formats = [name.lower() for name in log_formats]
+        self._checkpoints = Checkpoints(self.path / "checkpoints", convert("keep", keep, Whole(1)))
+        self._formats = [name.lower() for name in ([log_formats] if isinstance(log_formats, str) else log_formats)]
         for name in set(self._formats) - {*_LOG_FORMATS, "csv"}:
             raise SettingError(f"There is no log format {name!r}. {suggest(name, _LOG_FORMATS)}")
         self._overwrite = overwrite
-        self.notes: dict[str, Any] = {}
+        self._notes: dict[str, Any] = {}
         """Plain data that comes back with a checkpoint."""
-        self.lock = filelock.FileLock(self.path / _LOCK, blocking=False, thread_local=False)
+        self._lock = filelock.FileLock(self.path / _LOCK, blocking=False, thread_local=False)
+        self._logs: dict[str, Any] = {}
+        """The open files by name."""
+        self._rows: dict[str, int] = {}
+        """How many each had at the last checkpoint."""
 
-    def acquire(self) -> None:
+    # Until the other packages have moved to the private names.
+    acquire = property(lambda self: self._acquire)
+    require_usable = property(lambda self: self._require_usable)
+    checkpoints = property(lambda self: self._checkpoints)
+    notes = property(lambda self: self._notes, lambda self, value: setattr(self, "_notes", value))
+    lock = property(lambda self: self._lock, lambda self, value: setattr(self, "_lock", value))
+
+    def _acquire(self) -> None:
         """The lock goes with its process, however that ends."""
         self.path.mkdir(parents=True, exist_ok=True)
         try:
-            self.lock.acquire()
+            self._lock.acquire()
         except filelock.Timeout:
             raise FileError(f"Another process is training in {self.path}. Stop it, or choose another folder.") from None
 
     def on_training_start(self, agent: Any) -> None:
         self._closing = contextlib.ExitStack()
-        self.acquire()
-        self._closing.callback(self.lock.release)
+        self._acquire()
+        self._closing.callback(self._lock.release)
         try:
-            rows = self._claim(agent)
+            self._logs, self._rows = {}, self._claim(agent)
             for callback in agent.loop.callbacks:
-                if isinstance(callback, Evaluator) and callback.best_model_path is None:
-                    callback.best_model_path = self.path / "best_model.zip"
-            self._rows = rows
-            self._logs: dict[str, Any] = {}
+                if isinstance(callback, Evaluator):
+                    callback._keep_best_in(self.path / "best_model.zip", agent)
             self._checkpoint(agent)  # before any other file, so that a folder either counts as empty or can resume
-            self._write_params(agent)
+            write_params(self.path / "params.json", agent, self._options(agent))
             self._open_logs(agent)
         except BaseException:
             self._closing.close()
             raise
 
     def _claim(self, agent: Any) -> dict[str, int]:
-        """Gives the rows that each log is to keep."""
-        for folder in (self.path, self.checkpoints.folder):
+        """Takes up this agent's own run, or else clears the way for a new one. Gives the rows each log is to keep."""
+        for folder in (self.path, self._checkpoints.folder):
             archive.remove_leftovers(folder)
         path, rows = agent.last_run or (None, {})
-        if path == self.path.resolve() and max(self.checkpoints.by_step(), default=0) <= agent.num_timesteps:
+        if path == self.path.resolve() and max(self._checkpoints.by_step(), default=0) <= agent.num_timesteps:
             return dict(rows)
         self._make_room()
         return {}
 
-    def require_usable(self) -> None:
+    def _require_usable(self) -> None:
         """For a new run: the folder must be empty, or hold a run that may be overwritten."""
-        is_run = (self.path / "params.json").exists() or bool(self.checkpoints.by_step())
+        is_run = (self.path / "params.json").exists() or bool(self._checkpoints.by_step())
         if self._overwrite and is_run:
             return
         if any(file.is_file() and not file.name.startswith(".") for file in self.path.rglob("*")):
@@ -112,7 +120,7 @@ class RunFolder(Callback):
             raise FileError(f"{self.path} already holds files. {cure}.")
 
     def _make_room(self) -> None:
-        self.require_usable()
+        self._require_usable()
         if self._overwrite:
             for name in _OWN_FILES:
                 (self.path / name).unlink(missing_ok=True)
@@ -165,11 +173,11 @@ class RunFolder(Callback):
             os.fsync(log.fileno())
             self._rows[name] = len(log)
         try:
-            self.checkpoints.save(
+            self._checkpoints.save(
                 agent, self._options(agent) | {"rows": self._rows, "callbacks": self._callback_states(agent)}
             )
         except DivergedError as error:
-            raise DivergedError(f"{error}. The last good checkpoint is in {self.checkpoints.folder}.") from None
+            raise DivergedError(f"{error}. The last good checkpoint is in {self._checkpoints.folder}.") from None
         agent.last_run = self.path.resolve(), dict(self._rows)
         agent.save(self.path / "model.zip")
         took = time.monotonic() - start
@@ -178,10 +186,10 @@ class RunFolder(Callback):
     def _options(self, agent: Any) -> dict[str, Any]:
         evaluator = next((each for each in agent.loop.callbacks if type(each) is Evaluator), None)
         return {
-            "folder": {"checkpoint_freq": self.interval, "keep": self.checkpoints.keep, "log_formats": self._formats},
+            "folder": {"checkpoint_freq": self.interval, "keep": self._checkpoints.keep, "log_formats": self._formats},
             "log_interval": agent.loop.log_interval,
-            "evaluator": evaluator and _describe(evaluator),
-            "notes": self.notes,
+            "evaluator": evaluator and evaluator._describe(),
+            "notes": self._notes,
         }
 
     @staticmethod
@@ -189,43 +197,23 @@ class RunFolder(Callback):
         users = [each for each in agent.loop.callbacks if not type(each).__module__.startswith("paceline.")]
         return [[type(each).__qualname__, each.state_dict()] for each in users]
 
-    def _write_params(self, agent: Any) -> None:
-        recipe, budget = agent.envs.recipe or {}, agent.budget
-        params = {
-            "format_version": _PARAMS_VERSION,
-            "algorithm": type(agent).__name__.lower(),
-            "env": agent.envs.name,
-            "env_kwargs": recipe.get("kwargs", {}),
-            "env_wrapper": recipe.get("wrappers", []),
-            **{name: None if limit == float("inf") else limit for name, limit in vars(budget).items()},
-            "policy": agent.policy_name,
-            "n_envs": agent.n_envs,
-            **vars(agent.settings),
-            "run": self._options(agent),
-            "layers": _layers(agent.policy),
-            "versions": versions(),
-        }
-        with archive.atomic_writer(self.path / "params.json") as stream:
-            stream.write(json.dumps(params, indent=2, default=_as_text).encode() + b"\n")
 
+@contextlib.contextmanager
+def reopening(path: str | os.PathLike[str]) -> Iterator[tuple[RunFolder, Path, dict[str, Any]]]:
+    """A run's folder with the options that it had, and its newest checkpoint's path and content.
 
-def _describe(evaluator: Evaluator) -> dict[str, Any]:
-    variants = [[name, recipes.encode(recipe)] for name, recipe in evaluator.variant_recipes().items()]
-    return {"options": evaluator.options(), "env": recipes.encode(evaluator.env_recipe), "variants": variants}
-
-
-def _as_text(value: Any) -> str:
-    return getattr(value, "__qualname__", None) or repr(value)
-
-
-def _layers(policy: Any) -> list[dict[str, Any]]:
-    layers = []
-    for name, module in policy.named_modules():
-        own = list(module.parameters(recurse=False))
-        is_layer = own or (type(module).__module__.startswith("torch.") and not [*module.children()])
-        if is_layer and "_target" not in name and not name.startswith("normalizer"):
-            shape, count = list(own[0].shape) if own else None, sum(each.numel() for each in own)
-            layers.append(
-                {"name": name or "policy", "type": type(module).__name__, "shape": shape, "parameters": count}
-            )
-    return layers
+    The folder is locked from before the checkpoint is read until the block ends.
+    """
+    if not Path(path, "checkpoints").is_dir():
+        raise FileError(f"{path} has no checkpoint to resume from. Give the folder of a run.")
+    finder = RunFolder(path)
+    if not launched_ranks()[0]:  # the other ranks only read
+        finder._acquire()
+    try:
+        file, content = finder._checkpoints.read_newest()
+        with archive.blaming(file):
+            folder = RunFolder(path, **content["run"]["folder"])
+            folder._lock, folder._notes = finder._lock, content["run"]["notes"]
+        yield folder, file, content
+    finally:
+        finder._lock.release()

@@ -1,6 +1,5 @@
 """SB3's VecEnvs and their wrappers."""
 
-import copy
 from typing import Any
 
 from paceline.common.paths import submodule_getter
@@ -10,9 +9,9 @@ from paceline.common.vec_env.vec_frame_stack import StackedObservations, VecFram
 from paceline.common.vec_env.vec_monitor import VecMonitor
 from paceline.common.vec_env.vec_normalize import VecNormalize
 from paceline.common.vec_env.vec_video_recorder import VecVideoRecorder
-from paceline.envs.vec.base import VecEnv, VecEnvWrapper, is_a, layers_of, normalizer_of
+from paceline.envs.vec.base import VecEnv, VecEnvWrapper, layers_of, normalizer_of
 from paceline.envs.vec.batches import DummyVecEnv, SubprocVecEnv
-from paceline.errors import EnvError
+from paceline.envs.vec.normalization import sync_envs_normalization
 
 __all__ = [
     "AsyncEval",
@@ -46,16 +45,3 @@ def unwrap_vec_wrapper(env: Any, vec_wrapper_class: type) -> Any:
 
 def is_vecenv_wrapped(env: Any, vec_wrapper_class: type) -> bool:
     return unwrap_vec_wrapper(env, vec_wrapper_class) is not None
-
-
-def sync_envs_normalization(env: Any, eval_env: Any) -> None:
-    """Copies the statistics of `env`'s VecNormalize to `eval_env`'s. Their other wrappers may differ."""
-    sources, targets = ([layer for layer in layers_of(each) if is_a(layer, "VecNormalize")] for each in (env, eval_env))
-    if len(targets) < len(sources) and any(source.norm_obs for source in sources):
-        raise EnvError(
-            "The training env normalises observations, and the evaluation env doesn't. "
-            "Wrap it too: VecNormalize(eval_env, training=False, norm_reward=False)."
-        )
-    for source, target in zip(sources, targets, strict=False):
-        for name in {"obs_rms", "ret_rms"} & vars(source).keys() if source is not target else ():
-            setattr(target, name, copy.deepcopy(getattr(source, name)))

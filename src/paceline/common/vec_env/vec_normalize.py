@@ -11,7 +11,7 @@ from gymnasium import spaces
 from paceline import archive
 from paceline.common.running_mean_std import RunningMeanStd
 from paceline.envs.vec.base import FINAL, VecEnvStepReturn, VecEnvWrapper
-from paceline.envs.vec.normalization import FLAGS, NUMBERS, describe_normalizer
+from paceline.envs.vec.normalization import FLAGS, NUMBERS, describe_normalizer, restore_statistics
 from paceline.errors import SettingError, SpaceError, suggest
 from paceline.spaces import Tree, map_tree
 
@@ -153,9 +153,7 @@ class VecNormalize(VecEnvWrapper):
             loaded = cls.__new__(cls)
             VecNormalize.__init__(loaded, venv, **options)
             loaded.norm_obs = saved["norm_obs"]
-            _restore(loaded.ret_rms, saved["ret_rms"])
-            if saved["obs_rms"] is not None:
-                _restore(loaded.obs_rms, saved["obs_rms"])
+            restore_statistics(loaded, saved)
         return loaded
 
     def __getstate__(self) -> dict[str, Any]:
@@ -165,16 +163,3 @@ class VecNormalize(VecEnvWrapper):
 
 def _clipped(values: Any, limit: float) -> np.ndarray:
     return np.minimum(np.maximum(values, -limit), limit).astype(np.float32)  # np.clip is slow on few numbers
-
-
-def _restore(moments: Any, saved: dict[str, Any]) -> None:
-    if isinstance(moments, dict):
-        for key, part in moments.items():
-            _restore(part, saved[key])
-        return
-    if np.shape(saved["mean"]) != moments.mean.shape:
-        raise SpaceError(
-            f"The saved statistics have shape {np.shape(saved['mean'])}, and this env needs {moments.mean.shape}."
-        )
-    moments.mean, moments.var = np.array(saved["mean"], np.float64), np.array(saved["var"], np.float64)
-    moments.count = float(saved["count"])

@@ -1,8 +1,12 @@
-"""A VecNormalize, ours or SB3's, as the plain data that files hold."""
+"""The statistics of a VecNormalize, ours or SB3's: into a file, out of one, and into another env."""
 
+import copy
 from typing import Any
 
 import numpy as np
+
+from paceline.envs.vec.base import is_a, layers_of
+from paceline.errors import EnvError, SpaceError
 
 FLAGS = ("training", "norm_obs", "norm_reward")
 NUMBERS = ("clip_obs", "clip_reward", "gamma", "epsilon")
@@ -23,3 +27,37 @@ def _moments(rms: Any) -> dict[str, Any] | None:
     if rms is None or isinstance(rms, dict):
         return rms and {key: _moments(part) for key, part in rms.items()}
     return {"mean": np.array(rms.mean, np.float64), "var": np.array(rms.var, np.float64), "count": float(rms.count)}
+
+
+def restore_statistics(normalizer: Any, saved: dict[str, Any]) -> None:
+    """From what `describe_normalizer` gave. The wrapper keeps its own settings."""
+    for name in ("obs_rms", "ret_rms"):
+        if name in vars(normalizer) and saved[name] is not None:
+            _restore_moments(getattr(normalizer, name), saved[name])
+
+
+def _restore_moments(rms: Any, saved: dict[str, Any]) -> None:
+    if isinstance(rms, dict):
+        for key, part in rms.items():
+            _restore_moments(part, saved[key])
+        return
+    if np.shape(saved["mean"]) != rms.mean.shape:
+        raise SpaceError(
+            f"The saved statistics have shape {np.shape(saved['mean'])}, and this env needs {rms.mean.shape}."
+        )
+    rms.mean, rms.var = np.array(saved["mean"], np.float64), np.array(saved["var"], np.float64)
+    rms.count = float(saved["count"])
+
+
+def sync_envs_normalization(env: Any, eval_env: Any) -> None:
+    """Copies the statistics of `env`'s VecNormalize to `eval_env`'s. Their other wrappers may differ."""
+    sources, targets = ([layer for layer in layers_of(each) if is_a(layer, "VecNormalize")] for each in (env, eval_env))
+    if len(targets) < len(sources) and any(source.norm_obs for source in sources):
+        raise EnvError(
+            "The training env normalises observations, and the evaluation env doesn't. "
+            "Wrap it too: VecNormalize(eval_env, training=False, norm_reward=False)."
+        )
+    for source, target in zip(sources, targets, strict=False):
+        for name in ("obs_rms", "ret_rms"):
+            if name in vars(source) and source is not target:
+                setattr(target, name, copy.deepcopy(getattr(source, name)))
