@@ -1,4 +1,4 @@
-"""Versioned, atomic files: a zip of one JSON document and its arrays. Reading one never runs code."""
+"""Internal. Versioned, atomic files: a zip of one JSON document and its arrays. Reading one never runs code."""
 
 import contextlib
 import io
@@ -28,6 +28,7 @@ FORMAT_VERSIONS = {"model": 1, "policy": 1, "replay": 1, "checkpoint": 1, "norma
 MAX_DOCUMENT_BYTES = 64 * 2**20
 ZIP_START = b"PK\x03\x04"
 _MAX_COMPRESSION = 200  # we store members as they are, but a user may zip them again
+_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)  # `zipfile` unpacks the others without any limit
 _DOCUMENT = "paceline.json"
 _SHARD_BYTES = 32 * 2**20  # arrays are written and read a piece at a time, so a large replay is never copied whole
 _DAMAGE = (
@@ -47,6 +48,11 @@ def write(file: File, kind: str, content: dict[str, Any]) -> None:
     arrays: dict[str, np.ndarray] = {}
     document = {"kind": kind, "version": FORMAT_VERSIONS[kind], "paceline": __version__}
     text = json.dumps(document | {"content": _extract_arrays(content, "", arrays)}, indent=1, allow_nan=False)
+    if len(text) > MAX_DOCUMENT_BYTES:  # it could never be opened
+        raise TooLargeError(
+            f"A {kind} file holds at most {MAX_DOCUMENT_BYTES:,} bytes besides its arrays, and this would have "
+            f"{len(text):,}. Keep long lists, such as in a callback's state_dict, as NumPy arrays."
+        )
     with contextlib.ExitStack() as stack:
         if isinstance(file, str | os.PathLike):
             file = stack.enter_context(atomic_writer(destination(file)))
@@ -67,13 +73,13 @@ def reading(file: File, *kinds: str) -> Iterator[dict[str, Any]]:
     with blaming(file):
         with file.open("rb") if isinstance(file, Path) else contextlib.nullcontext(file) as stream:
             try:
-                kind, content = _read(file, stream)
+                kind, content = _read(stream, name_of(file))
             except OSError as error:  # a wrong offset in the zip's index
                 raise ValueError(error) from error
         if kind not in kinds:
             if kind == "policy" and "origin" in content and "model" in kinds:
                 raise FileError(f"Paceline lacks {content['origin']}. Open {file} with Policy.load, for inference.")
-            raise FileError(f"{file} is a {kind} file, not a {' or '.join(kinds)} file.")
+            raise FileError(f"{name_of(file)} is a {kind} file, not a {' or '.join(kinds)} file.")
         yield content
 
 
@@ -85,30 +91,34 @@ def blaming(file: File) -> Iterator[None]:
     except PacelineError:
         raise
     except (*_DAMAGE, *_MISFITS) as error:
-        name = file if isinstance(file, str | os.PathLike) else "The file"
         raise DamagedFileError(
-            f"{name} is damaged, or is not a Paceline file or an old one ({error!r:.200})."
+            f"{name_of(file)} is damaged, or is not a Paceline file or an old one ({error!r:.200})."
         ) from error
 
 
-def _read(file: File, stream: IO[bytes]) -> tuple[str, dict[str, Any]]:
+def name_of(file: File) -> str:
+    """For the start of a message."""
+    return os.fspath(file) if isinstance(file, str | os.PathLike) else "The file"
+
+
+def _read(stream: IO[bytes], name: str) -> tuple[str, dict[str, Any]]:
     if not _is_ours(stream):
         # The one import that points up, so that everything that opens our files opens the old ones too.
         from paceline.legacy.files import translate
 
-        return translate(file, stream)
-    with _open_zip(stream, file) as archive:
+        return translate(stream, name)
+    with _open_zip(stream, name) as archive:
         if archive.getinfo(_DOCUMENT).file_size > MAX_DOCUMENT_BYTES:
-            raise TooLargeError(f"{file} has a description of more than {MAX_DOCUMENT_BYTES:,} bytes.")
+            raise TooLargeError(f"{name} has a description of more than {MAX_DOCUMENT_BYTES:,} bytes.")
         document = json.loads(_member(archive, archive.getinfo(_DOCUMENT)))
         if document["version"] > FORMAT_VERSIONS.get(document["kind"], 0):
-            raise FileError(f"{file} was written by the newer Paceline {document['paceline']}. Upgrade to open it.")
+            raise FileError(f"{name} was written by the newer Paceline {document['paceline']}. Upgrade to open it.")
         pieces: dict[str, list[np.ndarray]] = {}
         for member in archive.infolist():
             if member.filename.endswith(".safetensors"):
-                for name, piece in safetensors.numpy.load(_member(archive, member)).items():
-                    pieces.setdefault(name, []).append(piece)
-    arrays = {name: _joined(parts) for name, parts in pieces.items()}
+                for key, piece in safetensors.numpy.load(_member(archive, member)).items():
+                    pieces.setdefault(key, []).append(piece)
+    arrays = {key: _joined(parts) for key, parts in pieces.items()}
     return document["kind"], dict(_insert_arrays(document["content"], arrays))
 
 
@@ -121,8 +131,10 @@ def _is_ours(stream: IO[bytes]) -> bool:
         stream.seek(0)
 
 
-def _open_zip(stream: IO[bytes], name: object = "The file") -> zipfile.ZipFile:
+def _open_zip(stream: IO[bytes], name: str = "The file") -> zipfile.ZipFile:
     archive = zipfile.ZipFile(stream)
+    if any(member.compress_type not in _METHODS for member in archive.infolist()):
+        raise DamagedFileError(f"{name} is a zip of an unusual compression. Pack it again with the usual one, deflate.")
     size, packed = sum(member.file_size for member in archive.infolist()), stream.seek(0, io.SEEK_END)
     if size > min(2**20 + _MAX_COMPRESSION * packed, psutil.virtual_memory().total):
         raise TooLargeError(f"{name} would unpack to {size:,} bytes, which is implausible or more than the memory.")
@@ -157,8 +169,8 @@ def _shards(arrays: dict[str, np.ndarray]) -> Iterator[dict[str, np.ndarray]]:
     shard: dict[str, np.ndarray] = {}
     size = 0
     for name, array in arrays.items():
-        count = min(-(-array.nbytes // _SHARD_BYTES), len(array)) if array.nbytes > _SHARD_BYTES else 1
-        for piece in np.array_split(array, count) if count > 1 else [array]:
+        count = math.ceil(array.nbytes / _SHARD_BYTES)
+        for piece in np.array_split(array, min(count, len(array))) if count > 1 else [array]:
             if shard and (name in shard or size + piece.nbytes > _SHARD_BYTES):
                 yield shard
                 shard, size = {}, 0
@@ -206,7 +218,7 @@ def remove_leftovers(folder: Path) -> None:
 
 
 def _with_zip(path: str | os.PathLike[str]) -> Path:
-    return Path(f"{os.fspath(path)}.zip")
+    return Path(f"{Path(path)}.zip")  # without any slash at its end, or it would be a hidden file in that folder
 
 
 def destination(path: str | os.PathLike[str]) -> Path:
@@ -215,26 +227,36 @@ def destination(path: str | os.PathLike[str]) -> Path:
 
 def find(path: str | os.PathLike[str]) -> Path:
     """SB3 adds `.zip` to the name of a model and `.pkl` to that of a replay."""
-    for candidate in (Path(path), _with_zip(path), Path(f"{os.fspath(path)}.pkl")):
+    for candidate in (Path(path), _with_zip(path), Path(f"{Path(path)}.pkl")):
         if candidate.is_file():
             return candidate
     raise MissingFileError(f"There is no file {path}{'' if Path(path).suffix else f' or {_with_zip(path)}'}.")
 
 
 def _extract_arrays(value: Any, name: str, arrays: dict[str, np.ndarray]) -> Any:
-    if isinstance(value, dict):
+    """`value` as JSON data. Each array moves to `arrays`, under the `name` that says where it was."""
+    if isinstance(value, dict) and all(isinstance(key, str) for key in value):
         items = {key: _extract_arrays(item, f"{name}/{key}", arrays) for key, item in value.items()}
         return {"$dict": items} if any(key.startswith("$") for key in value) else items
     if isinstance(value, list | tuple):
         return [_extract_arrays(item, f"{name}/{i}", arrays) for i, item in enumerate(value)]
     if isinstance(value, np.generic):
         value = value.item()
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"$float": repr(value)}
+    if isinstance(value, str | int | float | None):
+        return value
     if hasattr(value, "__array__"):
-        while name in arrays:
-            name += "'"
-        arrays[name] = np.asarray(value.detach().numpy() if hasattr(value, "detach") else value, order="C")
-        return {"$array": name}
-    return {"$float": repr(value)} if isinstance(value, float) and not math.isfinite(value) else value
+        array = np.asarray(value.detach().cpu().numpy() if hasattr(value, "detach") else value, order="C")
+        if array.dtype.kind in "biuf":
+            while name in arrays:  # a key may itself have a slash
+                name += "'"
+            arrays[name] = array
+            return {"$array": name}
+    raise FileError(
+        f"{value!r:.100} can't be saved, at {name}. A file holds numbers, text, arrays of numbers, lists, "
+        "and dicts whose keys are text."
+    )
 
 
 def _insert_arrays(value: Any, arrays: dict[str, np.ndarray]) -> Any:

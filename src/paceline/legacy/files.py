@@ -12,7 +12,7 @@ _OPERATIONS_PER_BYTE = 1 / 4  # beyond the usual limit: a large hindsight replay
 _MAX_OPERATIONS = 50_000_000
 
 
-def translate(file: archive.File, stream: IO[bytes]) -> tuple[str, dict[str, Any]]:
+def translate(stream: IO[bytes], name: str) -> tuple[str, dict[str, Any]]:
     """The kind and the content that a file of ours would have in its place."""
     is_zip = stream.read(len(archive.ZIP_START)) == archive.ZIP_START
     size = stream.seek(0, io.SEEK_END)
@@ -23,7 +23,7 @@ def translate(file: archive.File, stream: IO[bytes]) -> tuple[str, dict[str, Any
             return sb3.read(members).as_file()
         if {"data", "parameters"} <= members.keys():
             return sb2.read_zip(members).as_file()
-        raise DamagedFileError(f"{file} is a zip, but not one that Paceline wrote, nor a model of Stable-Baselines.")
+        raise DamagedFileError(f"{name} is a zip, but not one that Paceline wrote, nor a model of Stable-Baselines.")
     limit = min(pickles.MAX_OPERATIONS + int(size * _OPERATIONS_PER_BYTE), _MAX_OPERATIONS)
     match pickles.load(stream, limit):
         case (dict(data), dict() | list() as parameters):
@@ -34,4 +34,4 @@ def translate(file: archive.File, stream: IO[bytes]) -> tuple[str, dict[str, Any
             return "normalization", normalization.from_observation_moments(moments)
         case Inert(state={"buffer_size": _, "pos": _}) as buffer:
             return "replay", replay.read(buffer)
-    raise DamagedFileError(f"{file} is a pickle, but of no model, replay buffer or statistics of Stable-Baselines.")
+    raise DamagedFileError(f"{name} is a pickle, but of no model, replay buffer or statistics of Stable-Baselines.")
