@@ -68,10 +68,13 @@ def test_workers_train_and_resume_exactly_as_serial_envs(tmp_path):
     envs.close()
 
 
+@pytest.mark.filterwarnings("ignore:.*latest versioned")
 def test_goal_functions_are_called_in_a_worker():
-    envs = WorkerEnvs("paceline/BitFlipping-v0", 2, 1)
+    envs = WorkerEnvs("paceline/BitFlipping", 2, 1)
     assert small(DQN, envs, replay_buffer_class="HerReplayBuffer").learn(24).n_updates == 2
     envs.close()
+    with pytest.raises(WorkerError, match="have been closed"):
+        envs.reset()
 
 
 @pytest.mark.parametrize(

@@ -40,6 +40,16 @@ def test_a_worker_is_fresh_and_lasts_until_it_dies(pool):
     assert call(pool, os.getpid) != first
 
 
+def test_what_a_dead_worker_started_goes_too(pool):
+    helper = psutil.Process(call(pool, lambda: subprocess.Popen(["sleep", "30"]).pid))
+    assert "died of SIGKILL" in str(call(pool, lambda: os.kill(os.getpid(), 9)))
+    deadline = time.monotonic() + 10
+    with contextlib.suppress(psutil.NoSuchProcess):
+        while helper.status() != psutil.STATUS_ZOMBIE:
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+
+
 def test_closing_waits_for_no_call(pool):
     worker = call(pool, os.getpid)
     for key in range(3):

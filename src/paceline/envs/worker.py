@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import math
 import mmap
 import os
 import pickle
@@ -15,7 +16,6 @@ import numpy as np
 
 from paceline.envs.protocol import Envs
 from paceline.envs.serial import SerialEnvs
-from paceline.pools.lifetime import die_with
 from paceline.spaces import Tree, map_tree
 
 _ALIGNMENT = 64
@@ -25,20 +25,17 @@ class SharedArrays:
     """The arrays of a whole batch in one block of memory, laid out alike in every process."""
 
     def __init__(self, descriptor: int, envs: Envs, n_envs: int) -> None:
-        def leaves(layout: Any) -> list[tuple[tuple[int, ...], Any]]:
-            return [((n_envs, *leaf.shape), leaf.dtype) for leaf in layout.leaves.values()]
-
         observations, actions = envs.observation_layout, envs.action_layout
-        kinds = [*leaves(observations) * 2, *leaves(actions), ((n_envs,), np.float64), *[((n_envs,), bool)] * 2]
-        sizes = [
-            -(-int(np.prod(shape)) * np.dtype(dtype).itemsize // _ALIGNMENT) * _ALIGNMENT for shape, dtype in kinds
-        ]
-        os.ftruncate(descriptor, sum(sizes))
-        memory = mmap.mmap(descriptor, sum(sizes))
-        offsets = np.cumsum([0, *sizes]).tolist()
-        arrays = (
-            np.ndarray(shape, dtype, memory, offset) for (shape, dtype), offset in zip(kinds, offsets, strict=False)
-        )
+        leaves = [*observations.leaves.values(), *observations.leaves.values(), *actions.leaves.values()]
+        kinds: list[tuple[Any, Any]] = [((n_envs, *leaf.shape), leaf.dtype) for leaf in leaves]
+        kinds += [((n_envs,), dtype) for dtype in (np.float64, bool, bool)]
+        offsets, size = [], 0
+        for shape, dtype in kinds:
+            offsets.append(size)
+            size += math.ceil(math.prod(shape) * np.dtype(dtype).itemsize / _ALIGNMENT) * _ALIGNMENT
+        os.ftruncate(descriptor, size)
+        memory = mmap.mmap(descriptor, size)
+        arrays = (np.ndarray(*kind, memory, offset) for kind, offset in zip(kinds, offsets, strict=True))
         self.observation, self.next_observation = observations.nest(arrays), observations.nest(arrays)
         self.action: Tree = actions.nest(arrays)
         self.reward, self.terminated, self.truncated = arrays
@@ -105,15 +102,15 @@ class Worker:
 
 def _seed_global_generators(seed: int) -> None:
     random.seed(seed)
-    np.random.seed(seed)
+    np.random.seed(seed % 2**32)
 
 
-def main(socket: int, memory: int, stack_file: int, parent: int, parent_is_main_thread: int) -> None:
-    die_with(parent, bool(parent_is_main_thread))
+def main(connection: Connection, memory: int, stack_file: int) -> None:
+    """`memory` is the shared block, and `stack_file` gets the traceback of a crash or a hang."""
     signal.signal(signal.SIGTERM, lambda *_: None)  # the parent needs its workers for a last checkpoint
     faulthandler.enable(stack_file, all_threads=False)
     faulthandler.register(signal.SIGUSR1, stack_file, all_threads=False)
-    connection, worker = Connection(socket), Worker(memory)
+    worker = Worker(memory)
     with contextlib.suppress(EOFError, ConnectionError):
         request = None
         while request != "close":

@@ -3,12 +3,9 @@
 import contextlib
 import functools
 import itertools
-import multiprocessing
 import os
 import select
 import signal
-import subprocess
-import sys
 import tempfile
 import threading
 import time
@@ -21,37 +18,33 @@ import cloudpickle
 import gymnasium as gym
 import numpy as np
 
+from paceline.envs import worker
 from paceline.envs.making import make_one
 from paceline.envs.protocol import Envs
-from paceline.envs.worker import SharedArrays
 from paceline.errors import SettingError, WorkerError
+from paceline.pools.processes import ChildProcess
 from paceline.spaces import Tree, require_same
 
-_PROGRAM = (
-    "import sys; sys.path[:] = sys.argv[6:]; from paceline.envs.worker import main; main(*map(int, sys.argv[1:6]))"
-)
 _SECONDS_TO_START, _SECONDS_TO_CLOSE = 300, 10
 _MAX_RESTARTS_IN_A_ROW = 3
 
 
 class _Process:
-    """One worker. It is started afresh, never forked, and doesn't import the main script."""
+    """The worker of the envs in `rows`. Each `send` of a request is followed by one `receive`."""
 
     def __init__(self, rows: range, memory: int) -> None:
         self.rows = rows
         self._stack: IO[bytes] = tempfile.TemporaryFile()  # noqa: SIM115
-        self._connection, theirs = multiprocessing.Pipe()
-        descriptors = theirs.fileno(), memory, self._stack.fileno()
-        numbers = *descriptors, os.getpid(), int(threading.current_thread() is threading.main_thread())
-        command = [sys.executable, "-c", _PROGRAM, *map(str, numbers), *sys.path]
-        # In a session of its own, a terminal's Ctrl-C reaches only the parent.
-        self._popen = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=descriptors, start_new_session=True)
-        theirs.close()
+        on_main_thread = threading.current_thread() is threading.main_thread()
+        self._child = ChildProcess(worker.main, [memory, self._stack.fileno()], thread_lasts=on_main_thread)
+        self._connection = self._child.connection
         self._poll = select.poll()
         self._poll.register(self._connection, select.POLLIN)
         self._is_busy = False
 
     def send(self, *request: Any) -> None:
+        if self._connection.closed:
+            raise WorkerError("These envs have been closed, and their workers are gone. Make new ones.")
         if self._is_busy:  # an interrupted request's reply must not be taken for this one's
             self.receive(_SECONDS_TO_START)
         with contextlib.suppress(OSError):  # `receive` reports a dead worker
@@ -60,9 +53,9 @@ class _Process:
 
     def receive(self, timeout: float | None) -> Any:
         deadline = None if timeout is None else time.monotonic() + timeout
-        while not self._poll.poll(100) and self._popen.poll() is None:
+        while not self._poll.poll(100) and self._child.is_alive:
             if deadline is not None and time.monotonic() > deadline:
-                self._popen.send_signal(signal.SIGUSR1)  # has it write down where it is
+                self._child.send_signal(signal.SIGUSR1)  # has it write down where it is
                 time.sleep(0.2)
                 raise self._failure(f"gave no answer within {timeout:g} s")
         self._is_busy = False
@@ -71,12 +64,7 @@ class _Process:
                 raise EOFError
             succeeded, result = self._connection.recv()
         except (EOFError, OSError):
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self._popen.wait(1)
-            code = self._popen.returncode or 0
-            raise self._failure(
-                f"died of {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
-            ) from None
+            raise self._failure(self._child.how_it_ended()) from None
         if not succeeded:
             raise WorkerError(f"The worker of {self._envs} raised an exception:\n\n{result}")
         return result
@@ -93,14 +81,11 @@ class _Process:
         )
 
     def kill(self) -> None:
-        if self._popen.poll() is None:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self._popen.pid, signal.SIGKILL)
-            self._popen.wait()
+        self._child.kill()
         self._is_busy = False
 
     def close(self) -> None:
-        if self._popen.poll() is None and not self._is_busy:
+        if self._child.is_alive and not self._is_busy:
             with contextlib.suppress(WorkerError):
                 self.send("close")
                 self.receive(_SECONDS_TO_CLOSE)
@@ -136,14 +121,18 @@ class WorkerEnvs(Envs):
     ) -> None:
         if os.name != "posix":
             raise SettingError("Worker processes need Linux or macOS. Use gymnasium.vector.AsyncVectorEnv here.")
-        if isinstance(env, str):
-            make_one(env).close()  # for a clear error here, and a spec that works where the id isn't registered
-            env = functools.partial(gym.make, gym.spec(env.rpartition(":")[2]))
-        self._factories = [env] * (n_envs or n_workers or 1) if callable(env) else list(env)
+        if n_envs is not None and n_envs < 1:
+            raise SettingError(f"n_envs must be at least 1, not {n_envs}.")
+        if timeout is not None and timeout <= 0:
+            raise SettingError(f"timeout must be above 0, or None, not {timeout}.")
+        source = _factory_for(env) if isinstance(env, str) else env
+        self._factories = [source] * (n_envs or n_workers or 1) if callable(source) else list(source)
         count = len(self._factories)
         n_workers = min(count, os.cpu_count() or 1) if n_workers is None else n_workers
-        if not 1 <= n_workers <= count or n_envs not in (None, count) or (timeout is not None and timeout <= 0):
-            raise SettingError(f"{count} envs need from 1 to {count} workers, not {n_workers}, and a positive timeout.")
+        if n_envs not in (None, count):
+            raise SettingError(f"n_envs is {n_envs}, but the list has {count} functions. Leave it out.")
+        if not 1 <= n_workers <= count:
+            raise SettingError(f"{count} envs need from 1 to {count} workers, not {n_workers}.")
         self._timeout, self._restart = timeout, restart
         self._seed: int | None = None
         self._restarts = self._restarts_in_a_row = 0
@@ -159,7 +148,7 @@ class WorkerEnvs(Envs):
                 require_same("observation", other[0], observation_space)
                 require_same("action", other[1], action_space)
             super().__init__(count, observation_space, action_space, name)
-            self.recipe, shared = recipe, SharedArrays(self._memory.fileno(), self, count)
+            self.recipe, shared = recipe, worker.SharedArrays(self._memory.fileno(), self, count)
             self.frame_stack = frame_stack
             self._masks: list[tuple[Any, Any]] = []
             self.observation, self.next_observation = shared.observation, shared.next_observation
@@ -247,6 +236,12 @@ class WorkerEnvs(Envs):
 
     def close(self) -> None:
         self._finalizer()
+
+
+def _factory_for(env_id: str) -> Callable[[], gym.Env]:
+    """It works in a process where the id isn't registered. Making an env here first gives a clearer error."""
+    with contextlib.closing(make_one(env_id)) as env:
+        return functools.partial(gym.make, gym.spec(env.unwrapped.spec.id))
 
 
 def _anonymous_file() -> IO[bytes]:

@@ -4,12 +4,10 @@ A call can't run in the thread itself, since it would share the global random ge
 """
 
 import contextlib
-import multiprocessing
 import os
 import pickle
 import secrets
 import signal
-import subprocess
 import sys
 import threading
 import traceback
@@ -18,9 +16,8 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from paceline.errors import WorkerError
-from paceline.pools.lifetime import die_with
+from paceline.pools.processes import ChildProcess
 
-_PROGRAM = f"import sys; sys.path[:] = sys.argv[3:]; from {__name__} import serve; serve(*map(int, sys.argv[1:3]))"
 _THREAD_LIMITS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
 
 
@@ -33,48 +30,24 @@ class Crew:
     identity: str = field(default_factory=lambda: secrets.token_hex(8))
 
 
-class _Worker:
-    """Started afresh, never forked, and without importing the main script."""
-
+class _Worker(ChildProcess):
     def __init__(self, crew: Crew) -> None:
+        limits = dict.fromkeys(_THREAD_LIMITS, str(crew.threads))
+        super().__init__(serve, thread_lasts=True, folder=crew.folder, variables=limits)
         self.crew = crew
-        self._connection, theirs = multiprocessing.Pipe()
-        with theirs:
-            self._popen = subprocess.Popen(
-                [sys.executable, "-c", _PROGRAM, str(theirs.fileno()), str(os.getpid()), *sys.path, crew.folder],
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                cwd=crew.folder if os.path.isdir(crew.folder) else None,
-                env=os.environ | dict.fromkeys(_THREAD_LIMITS, str(crew.threads)),
-                start_new_session=True,  # a terminal's Ctrl-C reaches only the parent
-            )
-
-    @property
-    def is_alive(self) -> bool:
-        return self._popen.poll() is None
 
     def call(self, request: bytes) -> bytes:
         try:
-            self._connection.send_bytes(request)
-            while not self._connection.poll(1):  # a process that it forked may keep the pipe open
+            self.connection.send_bytes(request)
+            while not self.connection.poll(1):  # a process that it forked may keep the pipe open
                 if not self.is_alive:
                     raise EOFError
-            succeeded, reply = self._connection.recv()
+            succeeded, reply = self.connection.recv()
         except (EOFError, OSError):
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self._popen.wait(1)
-            code = self.kill()
-            ending = f"died of {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
-            raise WorkerError(f"Its worker process {ending}.") from None
+            raise WorkerError(f"Its worker process {self.how_it_ended()}.") from None
         if not succeeded:
             raise WorkerError(f"Its worker process raised an exception:\n\n{reply}")
         return reply
-
-    def kill(self) -> int:
-        if self.is_alive:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self._popen.pid, signal.SIGKILL)
-        return self._popen.wait()
 
 
 _by_thread: dict[threading.Thread, _Worker] = {}
@@ -109,11 +82,10 @@ def dismiss(crew: Crew) -> None:
             worker.kill()
 
 
-def serve(socket: int, parent: int) -> None:
-    die_with(parent, starting_thread_lasts=True)
+def serve(connection: Connection) -> None:
+    """The program of a worker."""
     # Training holds the first signal back for a checkpoint. Unwinding on a second could save a half-made step.
     signal.signal(signal.SIGTERM, lambda number, _: os._exit(128 + number))
-    connection = Connection(socket)
     with contextlib.suppress(EOFError, ConnectionError):
         while request := connection.recv_bytes():
             try:
