@@ -11,7 +11,7 @@ from scipy import stats
 from paceline.errors import SettingError
 from paceline.reporting.comparison import (
     interquartile_mean,
-    normalised,
+    normalized,
     performance_profile,
     probability_of_improvement,
 )
@@ -30,8 +30,8 @@ def test_statistics_worked_by_hand():
     assert performance_profile([[1, 2], [2, 5]], [0, 1, 2, 5]).value.tolist() == [1, 0.75, 0.25, 0]
     # On the first env 1 beats nothing, and 3 beats 2 and ties with 3. On the second, 9 beats both.
     assert probability_of_improvement([[1, 3], [9]], [[2, 3], [0, 1]]).value == (1.5 / 4 + 1) / 2
-    assert normalised([-10, 0, 30], -10, 30).tolist() == [0, 0.25, 1]
-    assert normalised([4], 4, 4).tolist() == [0.5]
+    assert normalized([-10, 0, 30], -10, 30).tolist() == [0, 0.25, 1]
+    assert normalized([4], 4, 4).tolist() == [0.5]
 
 
 def test_an_env_with_more_seeds_weighs_no_more():

@@ -4,10 +4,12 @@ import multiprocessing
 
 import numpy as np
 import pytest
+import torch
 from scipy import stats
 from stable_baselines3.common.monitor import load_results
 
-from paceline.reporting import CsvOutput, JsonLinesOutput, Logger, Monitor
+from paceline.common import monitor as sb3_style
+from paceline.reporting import ConsoleOutput, CsvOutput, JsonLinesOutput, Logger, Monitor
 from paceline.reporting.confidence import confidence_interval
 from paceline.reporting.logger import read_json_lines
 from paceline.reporting.tables import read_rows
@@ -38,6 +40,40 @@ def test_row_24_logs_go_on_after_a_kill_with_one_header_and_every_whole_row(tmp_
                 path.write_bytes(path.read_bytes() + damage)
     assert (tmp_path / "log.csv").read_text() == "a,b,c\n1,nan,nan\n2,0.5,nan\nnan,4,nan\n"
     assert read_json_lines(tmp_path / "log.jsonl") == [{"a": 1}, {"a": 2, "b": 0.5}, {"b": 4, "c": None}]
+
+
+def test_arrays_and_tensors_stay_in_their_cells(tmp_path):
+    output = CsvOutput(tmp_path / "progress.csv")
+    for row in [{"many": np.arange(99.0)}, {"one": torch.tensor(-0.5)}, {"one": np.float32(0.1)}]:
+        output.write(row, 0)
+    output.close()
+    rows = read_rows(tmp_path / "progress.csv")
+    assert (rows[0]["many"].endswith("98.]"), [row["one"] for row in rows]) == (True, ["nan", "-0.5", "0.1"])
+
+
+def test_rows_follow_a_file_that_an_editor_has_replaced(tmp_path):
+    output = CsvOutput(path := tmp_path / "progress.csv")
+    output.write({"a": 1, "b": 2}, 0)
+    (tmp_path / "saved").write_bytes(b"b;a\r\n2;1\r\n")
+    (tmp_path / "saved").replace(path)
+    output.write({"a": 3, "b": 4}, 0)
+    output.close()
+    assert path.read_text() == "b,a\n2,1\n4,3\n"
+
+
+def test_the_console_has_one_line_for_each_group(capsys):
+    ConsoleOutput().write({"eval/a": 1, "eval/large/a": np.float32(1 / 3), "eval/z": 3}, 1000)
+    assert capsys.readouterr().out.splitlines() == ["step 1,000", "  eval:    a 1, z 3", "  eval/large: a 0.3333"]
+
+
+def test_row_24_sb3_style_monitors_that_are_given_one_file_lose_no_episode(tmp_path):
+    envs = [sb3_style.Monitor(Counter((1,)), tmp_path) for _ in range(3)]
+    for env in 4 * envs:
+        env.reset()
+        env.step(0)
+    for env in envs:
+        env.close()
+    assert len(load_results(str(tmp_path))) == 12
 
 
 def play(path, keywords):

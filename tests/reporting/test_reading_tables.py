@@ -83,7 +83,7 @@ def test_rows_read_back_as_a_table_wrote_them(tmp_path):
     table.append({"Name": "=1+1", "args": '{"a": 1, "b": 2}'})
     table.close()
     assert tables.read_rows(tmp_path / "table.csv") == [{"name": "=1+1", "args": '{"a": 1, "b": 2}'}]
-    assert tables.read_comment(tmp_path / "table.csv") == "#note"
+    assert (tmp_path / "table.csv").read_text().startswith("#note\n")
 
 
 def test_a_missing_file(tmp_path):

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from paceline.errors import FileError, MissingExtraError
-from paceline.reporting.sb3_monitor import EXTENSION, Monitor, ResultsWriter, start_time
+from paceline.reporting.monitor import start_time
+from paceline.reporting.sb3_monitor import EXTENSION, Monitor, ResultsWriter
 from paceline.reporting.tables import not_a_number, number, read_header, read_rows
 
 __all__ = ["LoadMonitorResultsError", "Monitor", "ResultsWriter", "get_monitor_files", "load_results"]
@@ -43,8 +44,8 @@ def _columns(file: Path) -> dict[str, list[Any]]:
     names = {name.lower(): name for name in read_header(file, _CORE) if name} | {key: key for key in _CORE}
     columns = {name: _typed([row[key] for row in rows]) for key, name in names.items()}
     for key in _CORE:
-        for cell in (cell for cell in columns[key] if isinstance(cell, str) and number(cell) is None):
-            raise not_a_number(file, key, cell)
+        if text := [cell for cell in columns[key] if isinstance(cell, str) and number(cell) is None]:
+            raise not_a_number(file, key, text[0])
     return columns | {"r": [*map(float, columns["r"])], "t": [*map(float, columns["t"])]}
 
 

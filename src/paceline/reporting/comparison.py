@@ -12,6 +12,8 @@ from numpy.typing import ArrayLike
 
 from paceline.errors import SettingError
 
+__all__ = ["Interval", "interquartile_mean", "normalized", "performance_profile", "probability_of_improvement"]
+
 MIN_SEEDS = 5
 """With fewer on an env, the bootstrap's intervals are far too narrow to tell anything."""
 
@@ -19,6 +21,8 @@ Scores = Iterable[ArrayLike]
 
 
 class Interval(NamedTuple):
+    """An estimate, and the ends of its 95% interval."""
+
     value: Any
     low: Any
     high: Any
@@ -52,10 +56,13 @@ def probability_of_improvement(scores: Scores, rival: Scores, resamples: int = 2
     return _interval(np.mean(by_env, axis=0).round(12))  # or rounding errors could part a tie from one half
 
 
-def normalised(scores: ArrayLike, low: float, high: float) -> np.ndarray:
+def normalized(scores: ArrayLike, low: float, high: float) -> np.ndarray:
     """`low` becomes 0 and `high` 1. If they are equal, the env tells nothing, and every score becomes one half."""
     scores = np.asarray(scores, float)
     return (scores - low) / (high - low) if high != low else np.full_like(scores, 0.5)
+
+
+normalised = normalized  # until docs/studies.md has the new name
 
 
 def _checked(scores: Scores) -> list[np.ndarray]:

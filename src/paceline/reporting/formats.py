@@ -5,6 +5,8 @@ import os
 from pathlib import Path
 from typing import IO, Any, ClassVar
 
+import numpy as np
+
 from paceline.reporting.logger import CsvOutput, JsonLinesOutput, TensorBoardOutput, select
 
 FilePath = str | os.PathLike[str]
@@ -71,7 +73,7 @@ class HumanOutputFormat(KVWriter, SeqWriter):
         for group, keys in itertools.groupby(sorted(values), lambda key: key[: key.find("/") + 1]):
             rows += [(group, "")] if group else []
             for key in keys:
-                text = f"{values[key]:.3g}" if isinstance(values[key], float) else str(values[key])
+                text = f"{values[key]:.3g}" if isinstance(values[key], float | np.floating) else str(values[key])
                 rows.append((self._cut(f"   {key[len(group) :]}" if group else key), self._cut(text)))
         if rows:
             left, right = (max(map(len, column)) for column in zip(*rows, strict=True))

@@ -3,12 +3,10 @@
 import contextlib
 import functools
 import glob
-import itertools
 import json
 import math
-import sys
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -39,7 +37,7 @@ class Logger:
         self.name_to_count: dict[str, int] = _ZeroIfMissing()
         self.name_to_excluded: dict[str, tuple[str, ...]] = {}
         self.level = INFO
-        self.last_outputs: list[Any] = []
+        self._last_outputs: list[Any] = []
         """Those that the last `learn` added for itself. They get what is dumped until the next."""
         self._folder = folder
         self._written: set[str] = set()
@@ -80,7 +78,7 @@ class Logger:
 
     def dump(self, step: int = 0, keep: str | None = None) -> None:
         """Keys that start with `keep` can still be read afterwards, but aren't written again."""
-        if (self.outputs or self.last_outputs) and self.level < DISABLED:
+        if (self.outputs or self._last_outputs) and self.level < DISABLED:
             self._write({key: value for key, value in self.name_to_value.items() if key not in self._written}, step)
         kept = {key: value for key, value in self.name_to_value.items() if key.startswith(keep)} if keep else {}
         for each in (self.name_to_value, self.name_to_count, self.name_to_excluded):
@@ -88,12 +86,27 @@ class Logger:
         self.name_to_value.update(kept)
         self._written = set(kept)
 
-    def mark_as_written(self, prefix: str) -> None:
+    def _mark_as_written(self, prefix: str) -> None:
         self._written.update(key for key in self.name_to_value if key.startswith(prefix))
+
+    # Until the other packages have moved to the private names.
+    mark_as_written = _mark_as_written
+    last_outputs = property(lambda self: self._last_outputs, lambda self, value: setattr(self, "_last_outputs", value))
+
+    @contextlib.contextmanager
+    def _also_writing_to(self, outputs: list[Any]) -> Iterator[None]:
+        """For the outputs of one `learn`, which are closed when it ends."""
+        self.outputs, self._last_outputs = self.outputs + outputs, []
+        try:
+            yield
+        finally:
+            self.outputs, self._last_outputs = [each for each in self.outputs if each not in outputs], outputs
+            for output in outputs:
+                output.close()
 
     def _write(self, values: dict[str, Any], step: int) -> None:
         excluded = {key: self.name_to_excluded.get(key, ()) for key in values}
-        for output in (*self.outputs, *self.last_outputs) if values else ():
+        for output in (*self.outputs, *self._last_outputs) if values else ():
             if is_a(output, "KVWriter"):
                 output.write(dict(values), excluded, step)
             elif row := select(values, excluded, *getattr(output, "formats", ())):
@@ -101,7 +114,7 @@ class Logger:
 
     def log(self, *words: Any, level: int = INFO) -> None:
         """A line of text, for the outputs that take one."""
-        for output in (*self.outputs, *self.last_outputs) if level >= self.level else ():
+        for output in (*self.outputs, *self._last_outputs) if level >= self.level else ():
             if hasattr(output, "write_sequence"):
                 output.write_sequence([str(word) for word in words])
 
@@ -140,10 +153,12 @@ class ConsoleOutput:
 
     def write(self, values: dict[str, Any], step: int) -> None:
         lines = [f"step {step:,}"]
-        for group, keys in itertools.groupby(sorted(values), lambda key: key.rpartition("/")[0]):
-            cells = [f"{key.rpartition('/')[2]} {_short(values[key])}" for key in keys]
-            lines.append(f"  {group + ':':9}{', '.join(cells)}")
-        print("\n".join(lines), file=sys.stdout, flush=True)
+        cells_by_group: dict[str, list[str]] = {}
+        for key in sorted(values):
+            group, _, name = key.rpartition("/")
+            cells_by_group.setdefault(group, []).append(f"{name} {_short(values[key])}")
+        lines += [f"  {group + ':':8} {', '.join(cells)}" for group, cells in cells_by_group.items()]
+        print("\n".join(lines), flush=True)
 
     def write_sequence(self, words: list[str]) -> None:
         print(*words, flush=True)
@@ -153,10 +168,12 @@ class ConsoleOutput:
 
 
 def _short(value: Any) -> str:
-    return f"{value:.4g}" if isinstance(value, float) else str(value)
+    return f"{value:.4g}" if isinstance(value, float | np.floating) else str(value)
 
 
 class CsvOutput(Table):
+    """A CSV file, which gains a column for each new key. An existing file is continued, without any torn row."""
+
     formats = ("csv",)
 
     def __init__(self, path: str | Path, keep_rows: int | None = None) -> None:
@@ -194,6 +211,8 @@ class JsonLinesOutput:
 
 def _plain(value: Any) -> Any:
     value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
@@ -207,6 +226,8 @@ def read_json_lines(path: str | Path) -> list[dict[str, Any]]:
 
 
 class TensorBoardOutput:
+    """Events for TensorBoard in `folder`. It needs the `tensorboard` extra."""
+
     formats = ("tensorboard",)
 
     def __init__(self, folder: str | Path, purge_after: int | None = None) -> None:

@@ -1,6 +1,5 @@
 """SB3's monitor format: a line of JSON, then the return, length and time of each episode."""
 
-import contextlib
 import json
 import os
 import time
@@ -11,7 +10,7 @@ from typing import Any
 
 import gymnasium as gym
 
-from paceline.reporting.tables import SharedTable, read_comment
+from paceline.reporting.tables import SharedTable, read_monitor_header
 
 
 def monitor_header(env_id: str) -> str:
@@ -20,6 +19,12 @@ def monitor_header(env_id: str) -> str:
 
 def monitor_row(total_reward: float, length: int, seconds: float) -> dict[str, Any]:
     return {"r": round(total_reward, 6), "l": length, "t": round(seconds, 6)}
+
+
+def start_time(path: Path, default: Any) -> Any:
+    """When a monitor file's clock began, in seconds since the epoch."""
+    start = read_monitor_header(path).get("t_start")
+    return start if isinstance(start, int | float) else default
 
 
 class Monitor(gym.Wrapper):
@@ -43,8 +48,7 @@ class Monitor(gym.Wrapper):
         if path is not None:
             name = env.spec.id if env.spec else type(env.unwrapped).__name__
             self._table = SharedTable(Path(path), monitor_header(name))
-            with contextlib.suppress(ValueError, LookupError):  # times go on from the file's own start
-                self._start = json.loads((read_comment(Path(path)) or "")[1:])["t_start"]
+            self._start = start_time(Path(path), self._start)  # times go on from the file's own start
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         self._total, self._length = 0.0, 0

@@ -9,7 +9,8 @@ import json
 import math
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from numbers import Number
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -36,25 +37,25 @@ class MissingHeaderError(FileError):
 class Table:
     """A CSV file under one complete header. Every row reaches the operating system at once.
 
-    An existing file is continued, without any torn row. A new key makes it gain a column.
+    An existing file is continued, without any torn row. A new key makes it gain a column. If something else
+    replaces the file, such as another writer or an editor, rows go to the new one.
     """
 
     def __init__(self, path: Path, keep_rows: int | None = None, comment: str | None = None) -> None:
         """`keep_rows` drops later rows. `comment` is a first line, starting with #, for a file that has none."""
-        self._path = path
-        old_comment, self._keys, rows = _parse(path) if path.exists() else (None, [], [])
-        self._comment = old_comment or comment
-        self._rewrite(rows[:keep_rows])
+        self._path, self._comment = path.absolute(), comment
+        self._open(keep_rows=keep_rows)
 
     def __len__(self) -> int:
         return self._length
 
     def append(self, values: dict[str, Any]) -> None:
         values = {_cell(key): value for key, value in values.items()}
-        if new_keys := [key for key in values if key not in self._keys]:
+        if self._file.closed:
+            raise FileError(f"{self._path} has been closed, with the env or logger that wrote it.")
+        if values.keys() - self._keys or self._was_replaced():
             self._file.close()
-            self._keys += new_keys
-            self._rewrite([row + [MISSING] * len(new_keys) for row in _parse(self._path)[2]])
+            self._open(with_keys=values)
         self._file.write(_line([_cell(values.get(key)) for key in self._keys]))
         self._file.flush()
         self._length += 1
@@ -65,13 +66,28 @@ class Table:
     def close(self) -> None:
         self._file.close()
 
-    def _rewrite(self, rows: list[list[str]]) -> None:
+    def _was_replaced(self) -> bool:
+        try:
+            return not os.path.samestat(self._path.stat(), self._identity)
+        except FileNotFoundError:  # its folder may have been renamed, and the open file is still the right one
+            return False
+
+    def _open(self, keep_rows: int | None = None, with_keys: Iterable[str] = ()) -> None:
+        before = self._path.read_bytes() if self._path.exists() else None
+        sheet = _as_sheet(self._path, _decoded(before or b""))
+        comment, keys, rows = sheet.comment, sheet.keys, _whole_rows(sheet)
+        added = [key for key in with_keys if key not in keys]
+        self._comment, self._keys = comment or self._comment, keys + added
+        rows = [row + [MISSING] * len(added) for row in rows[:keep_rows]]
         lines = [f"{self._comment}\n"] if self._comment else []
         lines += map(_line, [self._keys, *rows] if self._keys else [])
-        with atomic_writer(self._path) as stream:
-            stream.write("".join(lines).encode())
+        content = "".join(lines).encode()
+        # A file that is in order stays, or its writers would take turns at replacing it.
+        if content != before:
+            with atomic_writer(self._path) as stream:
+                stream.write(content)
         self._file = self._path.open("a", encoding="utf-8", newline="")
-        self._length = len(rows)
+        self._identity, self._length = os.fstat(self.fileno()), len(rows)
 
 
 class SharedTable(Table):
@@ -79,15 +95,12 @@ class SharedTable(Table):
 
     def __init__(self, path: Path, comment: str | None = None) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
-        self._lock = filelock.FileLock(path.with_name(f".{path.name}.lock"))
+        self._lock = filelock.FileLock(path.absolute().with_name(f".{path.name}.lock"))
         with self._lock:
             super().__init__(path, comment=comment)
 
     def append(self, values: dict[str, Any]) -> None:
         with self._lock:
-            if not os.path.samestat(os.fstat(self.fileno()), self._path.stat()):  # another writer has rewritten it
-                self._file.close()
-                self._keys, self._file = _parse(self._path)[1], self._path.open("a", encoding="utf-8", newline="")
             super().append(values)
 
 
@@ -99,9 +112,12 @@ def _line(cells: list[Any]) -> str:
 
 def _cell(value: Any) -> Any:
     """Text stays on one line, and gets a quote in front if a spreadsheet would run it as a formula."""
-    if not isinstance(value, str):
+    if not isinstance(value, Number) and math.prod(getattr(value, "shape", [0])) == 1:
+        value = value.item()  # of a tensor or an array
+    if value is None or isinstance(value, Number):
         return MISSING if value is None else value
-    return " ".join((f"'{value}" if value.startswith(_FORMULA_STARTS) else value).splitlines())
+    text = str(value)
+    return " ".join((f"'{text}" if text.startswith(_FORMULA_STARTS) else text).splitlines())
 
 
 def read_rows(path: Path, needs: Sequence[str] = ()) -> list[dict[str, str]]:
@@ -141,11 +157,6 @@ def read_header(path: Path, needs: Sequence[str] = ()) -> list[str]:
     return [_text(key) for key in _read_sheet(path, needs).keys]
 
 
-def read_comment(path: Path) -> str | None:
-    """The first line, if it starts with #."""
-    return _read_sheet(path).comment
-
-
 def read_monitor_header(path: Path) -> dict[str, Any]:
     """The JSON above the header of a monitor file, also as a spreadsheet quotes, splits and pads it."""
     lines = _read_text(path).splitlines()[:_MAX_LINES_ABOVE_HEADER]
@@ -183,22 +194,22 @@ class _Sheet(NamedTuple):
     """Those below the header, without a torn last one."""
 
 
-def _parse(path: Path) -> tuple[str | None, list[str], list[list[str]]]:
-    """The comment, the header and the whole rows."""
-    sheet = _read_sheet(path)
-    return sheet.comment, sheet.keys, _whole_rows(sheet)
-
-
 def _read_text(path: Path) -> str:
     if not path.is_file():
         raise MissingFileError(f"There is no file {path}.")
-    data = path.read_bytes()
+    return _decoded(path.read_bytes())
+
+
+def _decoded(data: bytes) -> str:
     is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     return data.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace")
 
 
 def _read_sheet(path: Path, needs: Sequence[str] = ()) -> _Sheet:
-    text = _read_text(path)
+    return _as_sheet(path, _read_text(path), needs)
+
+
+def _as_sheet(path: Path, text: str, needs: Sequence[str] = ()) -> _Sheet:
     lines = text.splitlines()
     if "\0" in text:
         # A crash can leave a run of NUL bytes in place of a row's end: what came before it on that line is torn.

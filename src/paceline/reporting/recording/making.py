@@ -6,6 +6,7 @@ from typing import Any
 
 import gymnasium as gym
 
+from paceline.envs import make_envs
 from paceline.errors import EnvError
 from paceline.reporting.recording import sources
 from paceline.reporting.recording.wrapper import RecordEpisodes
@@ -23,8 +24,6 @@ def make_recorded(
     lazy: bool = False,
 ) -> gym.Env:
     """A registered env, in a render mode that suits `format`, under `RecordEpisodes`."""
-    from paceline.envs import make_envs  # for its errors; the wrapper alone doesn't need it
-
     env = make_showing(lambda kwargs: only_env(make_envs(env_id, **kwargs)), env_kwargs, sources.sources_for(format))
     try:
         return RecordEpisodes(env, folder, every, format=format, env_index=env_index, n_envs=n_envs, lazy=lazy)

@@ -42,7 +42,7 @@ def _across_envs(sections: list[Section]) -> Section | None:
     for section in sections:
         groups = [group for group in _methods(section) if group.label in labels]
         if (found := standings(section, groups)) and found.tracks.keys() == labels:
-            shared[section.env] = found.normalised(), {group.label: section.colours[group] for group in groups}
+            shared[section.env] = found.normalized(), {group.label: section.colours[group] for group in groups}
     if len(shared) < 2:
         return None
     colours = next(iter(shared.values()))[1]

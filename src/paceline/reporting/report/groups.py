@@ -8,9 +8,9 @@ from typing import Any
 from paceline.reporting.report.runs import Run
 from paceline.reporting.report.text import setting, shorten
 
-_NOT_SETTINGS = ("seed", "run", "layers", "format_version")
+_NOT_SETTINGS = ("seed", "run", "layers", "format_version", "verbose", "tensorboard_log")
 _MAX_SETTINGS_IN_LABEL = 3
-_ALGORITHM_NAMES = {"droq": "DroQ", "qrdqn": "QR-DQN"}
+_ALGORITHM_NAMES = {"droq": "DroQ", "maskableppo": "MaskablePPO", "qrdqn": "QR-DQN", "recurrentppo": "RecurrentPPO"}
 
 
 @dataclass(eq=False)

@@ -15,6 +15,7 @@ import numpy as np
 
 from paceline.errors import FileError, MissingFileError, SettingError
 from paceline.reporting import tables
+from paceline.reporting.monitor import start_time
 from paceline.reporting.report import old_logs
 from paceline.reporting.report.text import counted, natural_order, setting
 
@@ -183,12 +184,12 @@ def _read_monitors(paths: list[Path]) -> Columns:
     files = {path: columns for path in paths if (columns := _read_episodes(path))}
     if len(files) < 2:
         return next(iter(files.values()), {})
-    starts = {path: tables.read_monitor_header(path).get("t_start") for path in files}
+    starts = {path: start_time(path, None) for path in files}
     for path, start in starts.items():
-        if not isinstance(start, int | float) or np.isnan(files[path].get("t", np.nan)).any():
+        if start is None or np.isnan(files[path].get("t", np.nan)).any():
             raise FileError(f"{path} can't be joined to the other monitor files without t_start and each row's t.")
     for path, columns in files.items():
-        columns["t"] = columns["t"] + (starts[path] - min(starts.values()))  # type: ignore[operator,type-var]
+        columns["t"] = columns["t"] + (starts[path] - min(starts.values()))
     shared = [key for key in next(iter(files.values())) if all(key in columns for columns in files.values())]
     joined = {key: np.concatenate([columns[key] for columns in files.values()]) for key in shared}
     order = np.argsort(joined["t"], kind="stable")

@@ -45,11 +45,11 @@ class Standings(NamedTuple):
         every = np.concatenate([track.scores for tracks in self.tracks.values() for track in tracks])
         return every.min(), every.max()
 
-    def normalised(self) -> "Standings":
+    def normalized(self) -> "Standings":
         low, high = self.extremes()
         return self._replace(
             tracks={
-                label: [each._replace(scores=comparison.normalised(each.scores, low, high)) for each in tracks]
+                label: [each._replace(scores=comparison.normalized(each.scores, low, high)) for each in tracks]
                 for label, tracks in self.tracks.items()
             }
         )
