@@ -2,6 +2,7 @@
 
 from paceline.policies import inherited as inherited  # a file can only name classes that are already defined
 from paceline.policies.actor_critic import ActorCriticPolicy
+from paceline.policies.critics import CriticPolicy
 from paceline.policies.deterministic import TD3Policy
 from paceline.policies.encoders import (
     BaseFeaturesExtractor,
@@ -12,6 +13,7 @@ from paceline.policies.encoders import (
     SymbolEncoder,
 )
 from paceline.policies.fractal import FractalPolicy
+from paceline.policies.networks import NetworkPolicy
 from paceline.policies.noise import (
     ActionNoise,
     NoisyPolicy,
@@ -28,12 +30,14 @@ __all__ = [
     "ActorCriticPolicy",
     "BaseFeaturesExtractor",
     "CombinedExtractor",
+    "CriticPolicy",
     "DQNPolicy",
     "Decision",
     "FlattenExtractor",
     "FractalPolicy",
     "ImpalaCNN",
     "NatureCNN",
+    "NetworkPolicy",
     "NoisyPolicy",
     "NormalActionNoise",
     "OrnsteinUhlenbeckActionNoise",
