@@ -193,6 +193,8 @@ def _joined(pieces: list[np.ndarray]) -> np.ndarray:
 @contextlib.contextmanager
 def atomic_writer(path: Path) -> Iterator[IO[bytes]]:
     """`path` gets all that the block writes, or stays as it was."""
+    if path.is_dir():
+        raise FileError(f"{path} is a folder. Name a file.")
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
     try:

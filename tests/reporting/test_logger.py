@@ -7,9 +7,10 @@ import pytest
 import torch
 from scipy import stats
 from stable_baselines3.common.monitor import load_results
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from paceline.common import monitor as sb3_style
-from paceline.reporting import ConsoleOutput, CsvOutput, JsonLinesOutput, Logger, Monitor
+from paceline.reporting import ConsoleOutput, CsvOutput, JsonLinesOutput, Logger, Monitor, TensorBoardOutput
 from paceline.reporting.confidence import confidence_interval
 from paceline.reporting.logger import read_json_lines
 from paceline.reporting.tables import read_rows
@@ -44,11 +45,11 @@ def test_row_24_logs_go_on_after_a_kill_with_one_header_and_every_whole_row(tmp_
 
 def test_arrays_and_tensors_stay_in_their_cells(tmp_path):
     output = CsvOutput(tmp_path / "progress.csv")
-    for row in [{"many": np.arange(99.0)}, {"one": torch.tensor(-0.5)}, {"one": np.float32(0.1)}]:
+    for row in [{"#many": np.arange(99.0)}, {"one": torch.tensor(-0.5)}, {"one": np.float32(0.1)}]:
         output.write(row, 0)
     output.close()
     rows = read_rows(tmp_path / "progress.csv")
-    assert (rows[0]["many"].endswith("98.]"), [row["one"] for row in rows]) == (True, ["nan", "-0.5", "0.1"])
+    assert (rows[0]["#many"].endswith("98.]"), [row["one"] for row in rows]) == (True, ["nan", "-0.5", "0.1"])
 
 
 def test_rows_follow_a_file_that_an_editor_has_replaced(tmp_path):
@@ -59,6 +60,15 @@ def test_rows_follow_a_file_that_an_editor_has_replaced(tmp_path):
     output.write({"a": 3, "b": 4}, 0)
     output.close()
     assert path.read_text() == "b,a\n2,1\n4,3\n"
+
+
+def test_tensorboard_passes_over_what_it_cannot_show(tmp_path):
+    output = TensorBoardOutput(tmp_path)
+    shown = {"number": np.float32(2), "flag": True, "tensor": torch.ones(1, requires_grad=True), "many": [1, 2]}
+    output.write(shown | {"names": ["a", "b"], "ragged": [[1], []], "empty": [], "dict": {}, "none": None}, 0)
+    output.close()
+    tags = EventAccumulator(str(tmp_path)).Reload().Tags()
+    assert [*tags["scalars"], *tags["histograms"]] == list(shown)
 
 
 def test_the_console_has_one_line_for_each_group(capsys):

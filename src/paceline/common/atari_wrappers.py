@@ -109,10 +109,11 @@ class MaxAndSkipEnv(gym.Wrapper):
         for left in reversed(range(self._skip)):
             observation, reward, terminated, truncated, info = self.env.step(action)
             total += float(reward)
-            frames.append(np.array(observation) if left == 1 else observation)
+            frames.append(np.array(observation) if left == 1 else observation)  # the game may reuse its array
             if terminated or truncated:
                 break
-        return np.maximum(frames[-1], frames[-2:][0]), total, terminated, truncated, info
+        before = frames[-2] if len(frames) > 1 else observation
+        return np.maximum(before, observation), total, terminated, truncated, info
 
 
 class ClipRewardEnv(gym.RewardWrapper):
@@ -156,15 +157,17 @@ class AtariWrapper(gym.Wrapper):
         clip_reward: bool = True,
         action_repeat_probability: float = 0.0,
     ) -> None:
-        layers: list[tuple[Any, ...]] = [
-            (action_repeat_probability > 0, StickyActionEnv, action_repeat_probability),
-            (noop_max > 0, NoopResetEnv, noop_max),
-            (frame_skip > 1, MaxAndSkipEnv, frame_skip),
-            (terminal_on_life_loss, EpisodicLifeEnv),
-            ("FIRE" in env.unwrapped.get_action_meanings(), FireResetEnv),  # type: ignore[attr-defined]
-            (True, WarpFrame, screen_size, screen_size),
-            (clip_reward, ClipRewardEnv),
-        ]
-        for is_wanted, wrapper, *arguments in layers:
-            env = wrapper(env, *arguments) if is_wanted else env
+        if action_repeat_probability > 0:
+            env = StickyActionEnv(env, action_repeat_probability)
+        if noop_max > 0:
+            env = NoopResetEnv(env, noop_max)
+        if frame_skip > 1:
+            env = MaxAndSkipEnv(env, frame_skip)
+        if terminal_on_life_loss:
+            env = EpisodicLifeEnv(env)
+        if "FIRE" in env.unwrapped.get_action_meanings():  # type: ignore[attr-defined]
+            env = FireResetEnv(env)
+        env = WarpFrame(env, screen_size, screen_size)
+        if clip_reward:
+            env = ClipRewardEnv(env)
         super().__init__(env)

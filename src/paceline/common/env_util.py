@@ -41,7 +41,7 @@ class _Maker:
             env, None if folder is None else os.path.join(folder, f"{rank}.{Monitor.EXT}"), **self.monitor_kwargs
         )
         if seed is not None:
-            env.action_space.seed(seed + (rank << 32))
+            env.action_space.seed(seed + (rank << 32))  # not seed + rank, which neighbouring seeds would share
         return self.wrap(env) if self.wrap else env
 
 
@@ -86,5 +86,16 @@ def make_atari_env(
     monitor_kwargs: Arguments = None,
 ) -> Any:
     """`make_vec_env` with an `AtariWrapper`."""
-    others = env_kwargs, vec_env_cls, vec_env_kwargs, monitor_kwargs, wrapper_kwargs
-    return make_vec_env(env_id, n_envs, seed, start_index, monitor_dir, AtariWrapper, *others)
+    return make_vec_env(
+        env_id,
+        n_envs,
+        seed,
+        start_index,
+        monitor_dir,
+        wrapper_class=AtariWrapper,
+        wrapper_kwargs=wrapper_kwargs,
+        env_kwargs=env_kwargs,
+        vec_env_cls=vec_env_cls,
+        vec_env_kwargs=vec_env_kwargs,
+        monitor_kwargs=monitor_kwargs,
+    )

@@ -126,7 +126,7 @@ class _Watcher:
         arrays = {"observations": live.observation, "new_observations": envs.observation, "actions": live.action}
         arrays |= {"rewards": live.reward, "dones": envs.terminated | envs.truncated}
         step = self._lasting | map_tree(np.copy, arrays) | {"infos": infos_of(envs)}
-        for i in sorted(+self._owed):
+        for i in [i for i, count in self._owed.items() if count > 0]:
             own = {"i": i, "reward": step["rewards"][i], "done": step["dones"][i], "info": step["infos"][i]}
             self._callback(step | own, {})
         self._owed.subtract(episode.env_index for episode in finished)

@@ -56,6 +56,6 @@ def plot_results(
     task_name: str,
     figsize: tuple[int, int] = (8, 2),
 ) -> None:
-    frames = [load_results(folder) for folder in ([dirs] if isinstance(dirs, str) else dirs)]
+    frames = [load_results(folder) for folder in ([dirs] if isinstance(dirs, str | os.PathLike) else dirs)]
     kept = frames if num_timesteps is None else [frame[frame["l"].cumsum() <= num_timesteps] for frame in frames]
     plot_curves([ts2xy(frame, x_axis) for frame in kept], x_axis, task_name, figsize)

@@ -27,12 +27,16 @@ _REPLACEMENTS = {
 
 
 class _Refusing(type):
+    """Of a class that can't be called, subclassed, checked against or asked for an attribute."""
+
+    _message: str
+
     def __init__(cls, name: str, bases: tuple[type, ...], namespace: dict[str, Any]) -> None:
         if bases:
             cls._refuse()
 
     def _refuse(cls, *_: Any, **__: Any) -> NoReturn:
-        raise SettingError(vars(cls.__mro__[-2])["_message"])
+        raise SettingError(cls._message)
 
     __call__ = __instancecheck__ = _refuse
 

@@ -20,6 +20,7 @@ def in_layout(envs: Envs, model: Space) -> Envs:
 class _Turned(Envs):
     def __init__(self, inner: Envs, observation_space: Space) -> None:
         super().__init__(inner.num_envs, observation_space, inner.action_space, inner.name)
+        # The rewards, end flags and all else are the inner batch's own arrays.
         vars(self).update({name: getattr(inner, name) for name in vars(self) if name not in _ABOUT_OBSERVATIONS})
         self._inner, layout = inner, self.observation_layout
         targets = [*layout.flatten(self.observation), *layout.flatten(self.next_observation)]

@@ -27,7 +27,7 @@ class MaskLayout:
     def flatten(self, mask: Any, rows: int = 1) -> np.ndarray:
         """From one array, or from arrays nested as the space is. The result is [rows, size]."""
         try:
-            flags = np.asarray(mask) if type(mask) is np.ndarray else np.concatenate([*_arrays(mask, self._space)])
+            flags = mask if type(mask) is np.ndarray else np.concatenate([*_arrays(mask, self._space)])
         except (KeyError, TypeError, ValueError):
             flags = np.zeros(0)
         if flags.size != rows * self.size or not (flags.dtype == bool or ((flags == 0) | (flags == 1)).all()):
@@ -43,9 +43,12 @@ class MaskLayout:
 
 
 def _arrays(mask: Any, space: Any) -> Iterator[np.ndarray]:
+    """The flat pieces of a nested mask, in the order of the space. A Box has none."""
     if isinstance(mask, dict):
-        for key, part in space.spaces.items() if isinstance(space, spaces.Dict) else ():
-            yield from () if isinstance(part, spaces.Box) else _arrays(mask.get(key), part)
+        parts = space.spaces if isinstance(space, spaces.Dict) else {}
+        for key, part in parts.items():
+            if not isinstance(part, spaces.Box):
+                yield from _arrays(mask.get(key), part)
     elif isinstance(mask, list | tuple) and not (mask and np.isscalar(mask[0])):
         by_part = isinstance(space, spaces.Tuple) and isinstance(mask, tuple) and len(mask) == len(space)
         for i, part in enumerate(mask):

@@ -109,8 +109,8 @@ class OldAgent:
 
 def widths(weights: Weights, prefix: str) -> list[int]:
     """Of the linear layers of the `nn.Sequential` called `prefix`, in which every other module is an activation."""
-    layers = (weights.get(f"{prefix}.{i}.weight") for i in itertools.count(0, 2))
-    return [len(each) for each in itertools.takewhile(lambda each: each is not None, layers)]  # type: ignore[arg-type]
+    names = (f"{prefix}.{i}.weight" for i in itertools.count(0, 2))
+    return [len(weights[name]) for name in itertools.takewhile(weights.__contains__, names)]
 
 
 def renamed(weights: Weights, prefixes: dict[str, str | None]) -> Weights:

@@ -53,6 +53,7 @@ def _parts(saved: Inert) -> tuple[str, str, dict[str, Any], tuple[Any, ...]]:
 
 def _operand(pattern: re.Pattern[bytes], code: tuple[Any, ...], enclosed: dict[str, Any]) -> float | None:
     """c, if the function has that bytecode and c is a number."""
+    # The fields of a code object differ between versions, but the bytecode is the first bytes, before the literals.
     position = next((i for i, field in enumerate(code) if isinstance(field, bytes)), None)
     if position is None or not (found := pattern.fullmatch(code[position])):
         return None

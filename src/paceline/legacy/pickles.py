@@ -189,7 +189,7 @@ class _Simplifier:
             length = len(value) if isinstance(value, str | bytes | bytearray) else 0
             return value, _BYTES_PER_OBJECT + length, 0
         if id(value) not in self._done and depth <= MAX_NESTING:
-            self._done[id(value)] = Inert("pickle", "cycle"), _BYTES_PER_OBJECT, 0
+            self._done[id(value)] = Inert("pickle", "cycle"), _BYTES_PER_OBJECT, 0  # for its parts that lead back to it
             self._done[id(value)] = self._rebuild(value, depth)
         if depth > MAX_NESTING or depth + self._done[id(value)][2] > MAX_NESTING:
             raise TooLargeError(f"The file holds a pickle that is nested more than {MAX_NESTING} deep.")
@@ -198,9 +198,8 @@ class _Simplifier:
     def _rebuild(self, value: Any, depth: int) -> tuple[Any, int, int]:
         is_inert = isinstance(value, Inert)
         parts = (value.args, value.state, value.items) if is_inert else value
-        parts, size, height = parts.values() if isinstance(parts, dict) else parts, _BYTES_PER_OBJECT, 0
-        simple = []
-        for part in parts:
+        simple, size, height = [], _BYTES_PER_OBJECT, 0
+        for part in parts.values() if isinstance(parts, dict) else parts:
             part, its_size, its_height = self.visit(part, depth + 1)
             simple.append(part)
             size, height = size + its_size, max(height, its_height + 1)

@@ -19,36 +19,35 @@ def read(saved: Inert) -> dict[str, Any]:
     if "observations" not in state:
         raise FileError("Paceline can't open the hindsight replay of SB3 before version 1.8.")
     length, n_envs = state["rewards"].shape
-    both = rebuild_space(state["observation_space"]), rebuild_space(state["action_space"])
-    observations, successors = state["observations"], state.get("next_observations")
-    rows = np.roll(np.arange(length), -state["pos"]) if state["full"] else np.arange(length)[: state["pos"]]
-    following = rows
-    if state.get("optimize_memory_usage"):  # the oldest observation has given way to the newest successor
-        rows = rows[1:] if state["full"] else rows
-        successors, following = observations, (rows + 1) % length
-    done = state["dones"] != 0
-    timed_out = done & (state.get("timeouts", 0) != 0)
-    columns = [state["rewards"], done & ~timed_out, timed_out]
-
-    layout = Layout(both[0], "observation")
+    observation_space, action_space = rebuild_space(state["observation_space"]), rebuild_space(state["action_space"])
+    layout = Layout(observation_space, "observation")
 
     def parts(tree: Any) -> list[np.ndarray]:
         pairs = zip(layout.flatten(tree), layout.leaves.values(), strict=True)
         return [array.reshape(length, n_envs, *leaf.shape) for array, leaf in pairs]
 
-    actions = _as_the_env_got_them(state["actions"], both[1]).reshape(length, n_envs, *both[1].shape)  # type: ignore[misc]
-    before, after = [*parts(observations), actions, *columns], parts(successors)
-    replay = Replay(length * n_envs, *both, n_envs)
+    rows = np.roll(np.arange(length), -state["pos"]) if state["full"] else np.arange(length)[: state["pos"]]
+    if state.get("optimize_memory_usage"):
+        rows = rows[1:] if state["full"] else rows  # the oldest observation has given way to the newest successor
+        successors, successor_rows = parts(state["observations"]), (rows + 1) % length
+    else:
+        successors, successor_rows = parts(state["next_observations"]), rows
+    actions = _as_the_env_got_them(state["actions"], action_space).reshape(length, n_envs, *action_space.shape or ())
+    done = state["dones"] != 0
+    timed_out = done & (state.get("timeouts", 0) != 0)
+    columns = [*parts(state["observations"]), actions, state["rewards"], done & ~timed_out, timed_out]
+
+    replay = Replay(length * n_envs, observation_space, action_space, n_envs)
     step = replay.store.blank_transition()
     push = replay.store.attach(step, np.ones(n_envs, bool))
     targets = [*layout.flatten(step.observation), step.action, step.reward, step.terminated, step.truncated]
-    present = list(zip(targets, before, strict=True))
-    future = list(zip(layout.flatten(step.next_observation), after, strict=True))
-    for row, next_row in zip(rows.tolist(), following.tolist(), strict=True):
+    present = list(zip(targets, columns, strict=True))
+    future = list(zip(layout.flatten(step.next_observation), successors, strict=True))
+    for row, successor_row in zip(rows.tolist(), successor_rows.tolist(), strict=True):
         for target, source in present:
             target[:] = source[row]
         for target, source in future:
-            target[:] = source[next_row]
+            target[:] = source[successor_row]
         push()
     replay.store.cut()
     content = replay.describe() | {"origin": "SB3"}

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from paceline import archive
+from paceline.errors import FileError
 from paceline.legacy import sb2_policies
 from paceline.legacy.agents import OldAgent
 from paceline.legacy.documents import Document
@@ -60,7 +61,9 @@ def read_zip(members: dict[str, bytes]) -> OldAgent:
 
 def read(data: Mapping[str, Any], parameters: dict[str, Any] | list[Any]) -> OldAgent:
     """Before version 2.6 the parameters have no names."""
-    name = [algorithm for setting, algorithm in _SIGNS.items() if setting in data][0]  # noqa: RUF015
+    name = next((algorithm for setting, algorithm in _SIGNS.items() if setting in data), None)
+    if name is None:
+        raise FileError("The file is of Stable-Baselines 2, but its settings fit none of the algorithms known here.")
     spaces = rebuild_space(data["observation_space"]), rebuild_space(data["action_space"])
     agent = OldAgent(f"Stable-Baselines 2's {name}", _OURS.get(name, name), *spaces)
     if agent.algorithm:

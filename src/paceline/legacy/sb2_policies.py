@@ -46,6 +46,7 @@ class _Variables:
 
     def layer(self) -> _Layer:
         weight, bias, norm = self.array().T, self.array(), None
+        # Two more vectors and then another layer's matrix: those two are a layer normalisation.
         if self.next_has(1) and len(self._arrays) > 2 and self._arrays[2].ndim > 1:
             offset, gain = self.array(), self.array()
             norm, self.has_norms = (gain, offset), True
@@ -131,13 +132,18 @@ def _put(agent: OldAgent, prefix: str, part: Weights | _Layer | list[_Layer]) ->
     if isinstance(part, _Layer):
         part = {"weight": part.weight, "bias": part.bias}
     elif isinstance(part, list):
-        modules = [each for layer in part for each in (layer[:2], *([layer.norm] if layer.norm else []), ())]
-        part = {
-            f"{i}.{name}": x
-            for i, pair in enumerate(modules)
-            for name, x in zip(["weight", "bias"], pair, strict=False)
-        }
+        part = _sequential(part)
     agent.weights |= {f"{prefix}.{name}": array for name, array in part.items()}
+
+
+def _sequential(layers: list[_Layer]) -> Weights:
+    weights, index = {}, 0
+    for layer in layers:
+        for weight, bias in filter(None, [(layer.weight, layer.bias), layer.norm]):
+            weights |= {f"{index}.weight": weight, f"{index}.bias": bias}
+            index += 1
+        index += 1  # the activation
+    return weights
 
 
 def _widths(layers: list[_Layer]) -> list[int]:
@@ -162,12 +168,15 @@ def _depths(kwargs: dict[str, Any], arrays: Weights) -> tuple[int, int, int]:
 
 def _actor_critic(agent: OldAgent, variables: _Variables, depths: tuple[int, int, int]) -> None:
     """The actor's and the critic's layers alternate."""
-    extractor, shared = variables.extractor(), variables.layers(depths[0])
+    shared_depth, actor_depth, critic_depth = depths
+    extractor, shared = variables.extractor(), variables.layers(shared_depth)
     actor: list[_Layer] = []
     critic: list[_Layer] = []
-    for i in range(max(depths[1:])):
-        actor += variables.layers(i < depths[1])
-        critic += variables.layers(i < depths[2])
+    for i in range(max(actor_depth, critic_depth)):
+        if i < actor_depth:
+            actor.append(variables.layer())
+        if i < critic_depth:
+            critic.append(variables.layer())
     _put(agent, "features_extractor", extractor)
     _put(agent, "features_extractor.shared_net", shared)
     _put(agent, "mlp_extractor.policy_net", actor)
@@ -189,9 +198,10 @@ def _q_values(agent: OldAgent, variables: _Variables, arrays: Weights) -> None:
     agent.weights["exploration_rate"] = variables.array().astype(np.float32).reshape(())
     shapes = [each.shape for each in arrays.values() if each.ndim == 2]
     is_convolutional = variables.next_has(4)
-    online = shapes[is_convolutional : len(shapes) // 2]
+    online = shapes[1 if is_convolutional else 0 : len(shapes) // 2]  # without the CNN's own linear layer
     dueling = agent.settings["dueling"] = online[-1][1] == 1 and len(online) > 1
-    depth = len(online) - 2 if is_convolutional and dueling else len(online) // (1 + dueling) - 1
+    branches = 2 if dueling else 1
+    depth = len(online) - 2 if is_convolutional and dueling else len(online) // branches - 1  # of hidden layers
     for net in ("q_net", "q_net_target"):
         _put(agent, f"{net}.features_extractor", variables.extractor())
         advantages = variables.layers(1 if is_convolutional else depth + 1)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from paceline.errors import FileError
 from paceline.experience import HerReplayBuffer
 from paceline.legacy import sb3_policies, tensors
 from paceline.legacy.agents import OldAgent, Weights
@@ -42,7 +43,7 @@ def read(members: dict[str, bytes]) -> OldAgent:
 
 
 def _algorithm(data: Document, weights: Weights) -> str:
-    """A file doesn't name it."""
+    """A file doesn't name its algorithm, so this goes by the settings and weights that only some have."""
 
     def has(prefix: str) -> bool:
         return any(name.startswith(prefix) for name in weights)
@@ -62,7 +63,10 @@ def _algorithm(data: Document, weights: Weights) -> str:
         "SAC": has("critic_target."),
         "CrossQ": has("actor.latent_pi."),
     }
-    return [name for name, holds in signs.items() if holds][0]  # noqa: RUF015
+    for name, holds in signs.items():
+        if holds:
+            return name
+    raise FileError("The file is of SB3, but of an algorithm that neither SB3 nor sb3-contrib has.")
 
 
 def _take_settings(agent: OldAgent, data: Document, version: tuple[int, ...]) -> None:

@@ -244,14 +244,23 @@ class TensorBoardOutput:
                 value.add_to(self.writer, key, step)
             elif isinstance(value, str):
                 self.writer.add_text(key, value, step)
-            elif (size := math.prod(np.shape(value))) > 1:
-                self.writer.add_histogram(key, np.asarray(value) if isinstance(value, list | tuple) else value, step)
-            elif size and (isinstance(value, int | float) or hasattr(value, "item")):
-                self.writer.add_scalar(key, value.item() if hasattr(value, "item") else value, step)
+            elif (numbers := _as_numbers(value)).size == 1:
+                self.writer.add_scalar(key, numbers.item(), step)
+            elif numbers.size:
+                self.writer.add_histogram(key, numbers, step)
         self.writer.flush()
 
     def close(self) -> None:
         self.writer.close()
+
+
+def _as_numbers(value: Any) -> np.ndarray:
+    """Empty for anything but a number, or an array, tensor or list of them."""
+    with contextlib.suppress(ValueError):  # a ragged list
+        array = np.asarray(value.detach().double().cpu() if hasattr(value, "detach") else value)
+        if array.dtype.kind in "biuf":
+            return array.astype(float)
+    return np.empty(0)
 
 
 def latest_run(root: str | Path, name: str) -> int:

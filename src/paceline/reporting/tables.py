@@ -23,7 +23,7 @@ from paceline.errors import FileError, MissingFileError
 MISSING = "nan"
 """Written where a row has no value, because viskit would plot an empty cell as 0."""
 
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_SPECIAL_STARTS = ("=", "+", "-", "@", "\t", "\r", "#")  # of a spreadsheet's formula, and of a comment
 _DELIMITERS = ",;\t|"
 _NO_VALUE = ("", "na", "n/a", "#n/a", "null", "none")
 _WORDS = dict.fromkeys(_NO_VALUE, math.nan) | {"true": 1.0, "false": 0.0}
@@ -111,13 +111,13 @@ def _line(cells: list[Any]) -> str:
 
 
 def _cell(value: Any) -> Any:
-    """Text stays on one line, and gets a quote in front if a spreadsheet would run it as a formula."""
+    """Text stays on one line, and gets a quote in front if it would be taken for a formula or a comment."""
     if not isinstance(value, Number) and math.prod(getattr(value, "shape", [0])) == 1:
         value = value.item()  # of a tensor or an array
     if value is None or isinstance(value, Number):
         return MISSING if value is None else value
     text = str(value)
-    return " ".join((f"'{text}" if text.startswith(_FORMULA_STARTS) else text).splitlines())
+    return " ".join((f"'{text}" if text.startswith(_SPECIAL_STARTS) else text).splitlines())
 
 
 def read_rows(path: Path, needs: Sequence[str] = ()) -> list[dict[str, str]]:
@@ -182,7 +182,7 @@ def not_a_number(path: Path, key: str, cell: str) -> FileError:
 
 
 def _text(cell: str) -> str:
-    return cell[1:] if cell.startswith("'") and cell[1:].startswith(_FORMULA_STARTS) else cell
+    return cell[1:] if cell.startswith("'") and cell[1:].startswith(_SPECIAL_STARTS) else cell
 
 
 class _Sheet(NamedTuple):

@@ -78,6 +78,8 @@ class RunFolder(Callback):
 
     def _acquire(self) -> None:
         """The lock goes with its process, however that ends."""
+        if self.path.is_file():
+            raise FileError(f"{self.path} is a file, and a run needs a folder. Choose another name.")
         self.path.mkdir(parents=True, exist_ok=True)
         try:
             self._lock.acquire()

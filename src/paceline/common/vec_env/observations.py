@@ -77,24 +77,25 @@ class VecCheckNan(VecEnvWrapper):
 
     def reset(self) -> Tree:
         self._observations = self.venv.reset()
-        self._check("the env's reset", observations=self._observations)
+        self._check("the env's reset", None, observations=self._observations)
         return self._observations
 
     def step_async(self, actions: Any) -> None:
-        self._check("the model, after the observations {0._observations}", actions=actions)
+        self._check("the model, after the observations", self._observations, actions=actions)
         self._actions = actions
         self.venv.step_async(actions)
 
     def step_wait(self) -> VecEnvStepReturn:
         self._observations, rewards, dones, infos = self.venv.step_wait()
-        self._check("the env, after the actions {0._actions}", observations=self._observations, rewards=rewards)
+        self._check("the env, after the actions", self._actions, observations=self._observations, rewards=rewards)
         return self._observations, rewards, dones, infos
 
-    def _check(self, source: str, **values: Any) -> None:
+    def _check(self, source: str, given: Any, **values: Any) -> None:
+        """`source` made these values from what it was `given`."""
         found = [complaint for name, value in values.items() for complaint in self._complaints(name, value)]
         if not found:
             return
-        message = f"{', '.join(found)}. It came from {source.format(self)}."
+        message = f"{', '.join(found)}. It came from {source}{'' if given is None else f' {given}'}."
         if self.raise_exception:
             raise EnvError(message)
         if not (self.warn_once and self._has_warned):

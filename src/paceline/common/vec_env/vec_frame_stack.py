@@ -60,6 +60,7 @@ class StackedObservations:
         return self._layout.nest(stack.copy() for stack in self._stacks)
 
     def _pushed(self, stacks: list[Any], frames: Tree) -> list[np.ndarray]:
+        """Each stack without its oldest frame, and with the new one at its end."""
         pushed = []
         for stack, frame, axis in zip(stacks, self._layout.flatten(frames), self._axes, strict=True):
             kept = stack[..., stack.shape[axis] // self.n_stack :, *[slice(None)] * (-1 - axis)]

@@ -21,6 +21,7 @@ class VecMonitor(VecEnvWrapper):
     """
 
     sees_raw_rewards = True
+    """Tells `VecEnvs` that this isn't SB3's own, whose returns it has to correct."""
 
     def __init__(
         self, venv: Any, filename: str | os.PathLike[str] | None = None, info_keywords: Sequence[str] = ()

@@ -21,6 +21,7 @@ class VecEnvs(Envs):
         self.venv, self._bottom = venv, [*layers_of(venv)][-1]
         is_ours = isinstance(self._bottom, EnvsView) and self._bottom.num_envs == venv.num_envs
         self._inner: Envs | None = self._bottom.batch if is_ours else None
+        """Our own batch below the wrappers, if that is what they wrap."""
         self.envs = getattr(self._bottom, "envs", [self._bottom])
         spec = getattr(self.envs[0], "spec", None)
         name = self._inner.name if self._inner else getattr(spec, "id", type(self._bottom).__name__)
@@ -36,6 +37,7 @@ class VecEnvs(Envs):
         self._normalizer = normalizer_of(venv)
         above = itertools.takewhile(lambda layer: layer is not self._normalizer, layers_of(venv))
         self._records_are_rescaled = any(is_a(x, "VecMonitor") and not hasattr(x, "sees_raw_rewards") for x in above)
+        """Whether SB3's own VecMonitor is outside the VecNormalize, where it sums the rescaled rewards."""
         self.keeps_raw_observation = False
         self.raw_observation: Tree = None
         """What the last action was taken on, before the VecNormalize, if that is kept."""

@@ -69,6 +69,7 @@ class _Owned(Envs):
 
 class _Serial(_Owned, SerialEnvs):
     def on_handle(self, function: Callable[[Any], Any], index: int) -> Any:
+        """The result of `function` on one env's `_Handle`, wherever that lives."""
         return function(self.envs[index])
 
 
@@ -84,6 +85,8 @@ class _Workers(_Owned, WorkerEnvs):
 
 
 class _OwnBatch(EnvsView):
+    """A VecEnv that has made its envs itself, each under a `_Handle`."""
+
     batch: _Serial | _Workers
 
     def __init__(self, batch: _Serial | _Workers) -> None:
@@ -142,6 +145,7 @@ def _checked(env_fns: Any) -> list[Factory]:
 
 
 def _pickled_registry() -> dict[str, bytes]:
+    """Each id's spec and entry point, for `_make_in_worker`. A class of the main script travels by value."""
     specs = {}
     for name, spec in gym.registry.items():
         with contextlib.suppress(pickle.PicklingError, TypeError, AttributeError):
@@ -160,7 +164,8 @@ def _make_in_worker(make: Factory, specs: dict[str, bytes]) -> _Handle:
         if not isinstance(error.__cause__ or error, gym.error.UnregisteredEnv):
             raise
     for name in specs.keys() - gym.registry.keys():
-        spec, spec.entry_point = pickle.loads(specs[name])
+        spec, entry_point = pickle.loads(specs[name])
+        spec.entry_point = entry_point
         gym.registry[name] = spec
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*Overriding environment")  # its package may register it again
