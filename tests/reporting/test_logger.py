@@ -12,7 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from paceline.common import monitor as sb3_style
 from paceline.reporting import ConsoleOutput, CsvOutput, JsonLinesOutput, Logger, Monitor, TensorBoardOutput
 from paceline.reporting.confidence import confidence_interval
-from paceline.reporting.logger import read_json_lines
+from paceline.reporting.outputs import read_json_lines
 from paceline.reporting.tables import read_rows
 from tests.probes import Counter
 

@@ -26,7 +26,7 @@ from paceline import (
     resume,
 )
 from paceline.errors import DivergedError, FileError
-from paceline.reporting.logger import read_json_lines
+from paceline.reporting.outputs import read_json_lines
 from paceline.reporting.tables import read_numbers
 from tests.probes import ALGORITHMS, OFF_POLICY, Counter, name_of, small, usual_env, weights
 

@@ -137,7 +137,8 @@ def _put(agent: OldAgent, prefix: str, part: Weights | _Layer | list[_Layer]) ->
 
 
 def _sequential(layers: list[_Layer]) -> Weights:
-    weights, index = {}, 0
+    weights: Weights = {}
+    index = 0
     for layer in layers:
         for weight, bias in filter(None, [(layer.weight, layer.bias), layer.norm]):
             weights |= {f"{index}.weight": weight, f"{index}.bias": bias}

@@ -7,7 +7,8 @@ from typing import IO, Any, ClassVar
 
 import numpy as np
 
-from paceline.reporting.logger import CsvOutput, JsonLinesOutput, TensorBoardOutput, select
+from paceline.reporting.logger import select
+from paceline.reporting.outputs import CsvOutput, JsonLinesOutput, TensorBoardOutput
 
 FilePath = str | os.PathLike[str]
 

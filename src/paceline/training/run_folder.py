@@ -13,8 +13,8 @@ import filelock
 from paceline import archive
 from paceline.errors import DivergedError, FileError, SettingError, WorkerError, suggest
 from paceline.reporting.episodes import Episode
-from paceline.reporting.logger import CsvOutput, JsonLinesOutput, TensorBoardOutput
 from paceline.reporting.monitor import monitor_header, monitor_row
+from paceline.reporting.outputs import CsvOutput, JsonLinesOutput, TensorBoardOutput
 from paceline.reporting.tables import Table
 from paceline.training.callbacks import Callback
 from paceline.training.checkpoints import Checkpoints

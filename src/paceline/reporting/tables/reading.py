@@ -1,29 +1,22 @@
-"""The CSV files of a run: appended to safely, and read whatever a kill or a spreadsheet did to them."""
+"""Reads a CSV file, whatever a kill or a spreadsheet did to it."""
 
 import codecs
 import contextlib
 import csv
-import io
 import itertools
 import json
 import math
-import os
 import re
-from collections.abc import Iterable, Sequence
-from numbers import Number
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import filelock
 import numpy as np
 
-from paceline.archive import atomic_writer
 from paceline.errors import FileError, MissingFileError
 
-MISSING = "nan"
-"""Written where a row has no value, because viskit would plot an empty cell as 0."""
-
-_SPECIAL_STARTS = ("=", "+", "-", "@", "\t", "\r", "#")  # of a spreadsheet's formula, and of a comment
+SPECIAL_STARTS = ("=", "+", "-", "@", "\t", "\r", "#")
+"""Those of a spreadsheet's formula and of a comment. Text that starts so is written with a quote in front."""
 _DELIMITERS = ",;\t|"
 _NO_VALUE = ("", "na", "n/a", "#n/a", "null", "none")
 _WORDS = dict.fromkeys(_NO_VALUE, math.nan) | {"true": 1.0, "false": 0.0}
@@ -32,92 +25,6 @@ _MAX_LINES_ABOVE_HEADER = 20
 
 class MissingHeaderError(FileError):
     pass
-
-
-class Table:
-    """A CSV file under one complete header. Every row reaches the operating system at once.
-
-    An existing file is continued, without any torn row. A new key makes it gain a column. If something else
-    replaces the file, such as another writer or an editor, rows go to the new one.
-    """
-
-    def __init__(self, path: Path, keep_rows: int | None = None, comment: str | None = None) -> None:
-        """`keep_rows` drops later rows. `comment` is a first line, starting with #, for a file that has none."""
-        self._path, self._comment = path.absolute(), comment
-        self._open(keep_rows=keep_rows)
-
-    def __len__(self) -> int:
-        return self._length
-
-    def append(self, values: dict[str, Any]) -> None:
-        values = {_cell(key): value for key, value in values.items()}
-        if self._file.closed:
-            raise FileError(f"{self._path} has been closed, with the env or logger that wrote it.")
-        if values.keys() - self._keys or self._was_replaced():
-            self._file.close()
-            self._open(with_keys=values)
-        self._file.write(_line([_cell(values.get(key)) for key in self._keys]))
-        self._file.flush()
-        self._length += 1
-
-    def fileno(self) -> int:
-        return self._file.fileno()
-
-    def close(self) -> None:
-        self._file.close()
-
-    def _was_replaced(self) -> bool:
-        try:
-            return not os.path.samestat(self._path.stat(), self._identity)
-        except FileNotFoundError:  # its folder may have been renamed, and the open file is still the right one
-            return False
-
-    def _open(self, keep_rows: int | None = None, with_keys: Iterable[str] = ()) -> None:
-        before = self._path.read_bytes() if self._path.exists() else None
-        sheet = _as_sheet(self._path, _decoded(before or b""))
-        comment, keys, rows = sheet.comment, sheet.keys, _whole_rows(sheet)
-        added = [key for key in with_keys if key not in keys]
-        self._comment, self._keys = comment or self._comment, keys + added
-        rows = [row + [MISSING] * len(added) for row in rows[:keep_rows]]
-        lines = [f"{self._comment}\n"] if self._comment else []
-        lines += map(_line, [self._keys, *rows] if self._keys else [])
-        content = "".join(lines).encode()
-        # A file that is in order stays, or its writers would take turns at replacing it.
-        if content != before:
-            with atomic_writer(self._path) as stream:
-                stream.write(content)
-        self._file = self._path.open("a", encoding="utf-8", newline="")
-        self._identity, self._length = os.fstat(self.fileno()), len(rows)
-
-
-class SharedTable(Table):
-    """A table that several processes append to, each row under a lock."""
-
-    def __init__(self, path: Path, comment: str | None = None) -> None:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        self._lock = filelock.FileLock(path.absolute().with_name(f".{path.name}.lock"))
-        with self._lock:
-            super().__init__(path, comment=comment)
-
-    def append(self, values: dict[str, Any]) -> None:
-        with self._lock:
-            super().append(values)
-
-
-def _line(cells: list[Any]) -> str:
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerow(cells)
-    return text.getvalue()
-
-
-def _cell(value: Any) -> Any:
-    """Text stays on one line, and gets a quote in front if it would be taken for a formula or a comment."""
-    if not isinstance(value, Number) and math.prod(getattr(value, "shape", [0])) == 1:
-        value = value.item()  # of a tensor or an array
-    if value is None or isinstance(value, Number):
-        return MISSING if value is None else value
-    text = str(value)
-    return " ".join((f"'{text}" if text.startswith(_SPECIAL_STARTS) else text).splitlines())
 
 
 def read_rows(path: Path, needs: Sequence[str] = ()) -> list[dict[str, str]]:
@@ -152,6 +59,12 @@ def read_columns(path: Path, needs: Sequence[str] = ()) -> dict[str, np.ndarray]
     return columns
 
 
+def parse(path: Path, data: bytes) -> tuple[str | None, list[str], list[list[str]]]:
+    """The comment, the header and the whole rows in the `data` of `path`, with their cells as written."""
+    sheet = _as_sheet(path, _decoded(data))
+    return sheet.comment, sheet.keys, _whole_rows(sheet)
+
+
 def read_header(path: Path, needs: Sequence[str] = ()) -> list[str]:
     """The names of the columns, in their own letter case."""
     return [_text(key) for key in _read_sheet(path, needs).keys]
@@ -182,7 +95,8 @@ def not_a_number(path: Path, key: str, cell: str) -> FileError:
 
 
 def _text(cell: str) -> str:
-    return cell[1:] if cell.startswith("'") and cell[1:].startswith(_SPECIAL_STARTS) else cell
+    """Without the quote that kept it from being a formula."""
+    return cell[1:] if cell.startswith("'") and cell[1:].startswith(SPECIAL_STARTS) else cell
 
 
 class _Sheet(NamedTuple):
