@@ -1,4 +1,5 @@
 import errno
+import functools
 import json
 import random
 import signal
@@ -293,3 +294,11 @@ def test_real_kills():
     script = Path(__file__).parents[2] / "benchmarks" / "kill.py"
     result = subprocess.run([sys.executable, script, "--kills", "3", "--only", "dqn"], capture_output=True, text=True)
     assert (result.returncode, "identical" in result.stdout) == (0, True), result.stdout + result.stderr
+
+
+def test_params_hold_no_address_that_would_part_the_seeds_of_one_setting(tmp_path):
+    rate = functools.partial(lambda start, left: start * left, 1e-3)
+    small(A2C, Counter(), learning_rate=rate, engine="eager").learn(5, RunFolder(tmp_path, log_formats="jsonl"))
+    assert json.loads((tmp_path / "params.json").read_text())["learning_rate"].endswith("<lambda>>, 0.001)")
+    with pytest.raises(FileError, match="is a file"):
+        small(A2C, Counter()).learn(5, out=tmp_path / "progress.jsonl")

@@ -5,11 +5,11 @@ import io
 import math
 import os
 from collections.abc import Iterable
-from numbers import Number
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import filelock
+import numpy as np
 
 from paceline.archive import atomic_writer
 from paceline.errors import FileError
@@ -35,13 +35,13 @@ class Table:
         return self._length
 
     def append(self, values: dict[str, Any]) -> None:
-        values = {_cell(key): value for key, value in values.items()}
+        values = {_text_cell(key): value for key, value in values.items()}
         if self._file.closed:
             raise FileError(f"{self._path} has been closed, with the env or logger that wrote it.")
         if values.keys() - self._keys or self._was_replaced():
             self._file.close()
             self._open(with_keys=values)
-        self._file.write(_line([_cell(values.get(key)) for key in self._keys]))
+        self._writer.writerow([_cell(values.get(key)) for key in self._keys])
         self._file.flush()
         self._length += 1
 
@@ -63,15 +63,16 @@ class Table:
         added = [key for key in with_keys if key not in keys]
         self._comment, self._keys = comment or self._comment, keys + added
         rows = [row + [MISSING] * len(added) for row in rows[:keep_rows]]
-        lines = [f"{self._comment}\n"] if self._comment else []
-        lines += map(_line, [self._keys, *rows] if self._keys else [])
-        content = "".join(lines).encode()
+        text = io.StringIO()
+        text.write(f"{self._comment}\n" if self._comment else "")
+        _csv_writer(text).writerows([self._keys, *rows] if self._keys else [])
+        content = text.getvalue().encode()
         # A file that is in order stays, or its writers would take turns at replacing it.
         if content != before:
             with atomic_writer(self._path) as stream:
                 stream.write(content)
         self._file = self._path.open("a", encoding="utf-8", newline="")
-        self._identity, self._length = os.fstat(self.fileno()), len(rows)
+        self._writer, self._identity, self._length = _csv_writer(self._file), os.fstat(self.fileno()), len(rows)
 
 
 class SharedTable(Table):
@@ -88,17 +89,19 @@ class SharedTable(Table):
             super().append(values)
 
 
-def _line(cells: list[Any]) -> str:
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerow(cells)
-    return text.getvalue()
+def _csv_writer(file: IO[str]) -> Any:
+    return csv.writer(file, lineterminator="\n")
 
 
 def _cell(value: Any) -> Any:
-    """Text stays on one line, and gets a quote in front if it would be taken for a formula or a comment."""
-    if not isinstance(value, Number) and math.prod(getattr(value, "shape", [0])) == 1:
-        value = value.item()  # of a tensor or an array
-    if value is None or isinstance(value, Number):
-        return MISSING if value is None else value
+    if isinstance(value, int | float | np.number):
+        return value
+    if math.prod(getattr(value, "shape", [0])) == 1:  # a tensor or an array of one element
+        return _cell(value.item())
+    return MISSING if value is None else _text_cell(value)
+
+
+def _text_cell(value: Any) -> str:
+    """It stays on one line, and gets a quote in front if it would be taken for a formula or a comment."""
     text = str(value)
     return " ".join((f"'{text}" if text.startswith(SPECIAL_STARTS) else text).splitlines())
