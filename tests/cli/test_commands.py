@@ -8,6 +8,7 @@ import sys
 import time
 import warnings
 
+import gymnasium as gym
 import pytest
 
 from paceline import A2C, PPO, cli
@@ -104,6 +105,10 @@ def test_a_budget_of_episodes_and_no_overwriting(paceline, tmp_path):
         ("train ppo CartPole-v1 --seed -1", "seed must be"),
         ("train ppo CartPole-v1 --env-arg gravity=1", "gravity"),
         ("train ppo CartPole-v1 --allow nowhere", "--allow nowhere failed"),
+        ("train ppo CartPole-v1 --allow /somewhere/mine.py", "below the current folder"),
+        ("train ppo Mine-v7", "--allow MODULE"),
+        ("train ppo CartPole-v1 --workers 0", "workers must be"),
+        ("sweep ppo --env CartPole-v1 --seeds 2 --out out --set seed=3", "--first-seed"),
         ("train td3 CartPole-v1", "These can: A2C, DQN"),
         ("train ppo CartPole-v1 --patience 3", "need --eval-every"),
         ("train ppo CartPole-v1 --log jsnol", "Did you mean 'jsonl'?"),
@@ -141,6 +146,14 @@ def test_a_recorded_run_resumes_and_is_overwritten_only_when_asked(paceline, tmp
     assert recordings() == [0, 4, 8, 12, 16]
     assert paceline(f"{train} --steps 5 --record-every 2 --overwrite")[0] == 0
     assert recordings() == [0, 2, 4]
+
+
+def test_recording_makes_only_one_env_more_than_it_needs(paceline, monkeypatch):
+    made, make = [], gym.make
+    monkeypatch.setattr(gym, "make", lambda *args, **kwargs: made.append(kwargs) or make(*args, **kwargs))
+    options = "--set n_envs=3 --set engine=eager --record-every 1 --record-format ttyrec"
+    assert paceline(f"train a2c FrozenLake-v1 --steps 15 {options}")[0] == 0
+    assert made == [{}, *[{"render_mode": "ansi"}] * 3]  # the first tells which modes there are
 
 
 def test_wrappers_are_made_again_by_every_command(paceline, tmp_path):
@@ -198,6 +211,23 @@ def test_a_users_module_is_imported_only_when_allowed(tmp_path):
     failed = in_new_process("train a2c my_env:Mine-v0 --env-arg pay=nan", tmp_path)
     assert "error: Mine-v0 (env 0) gave nan in reward at step 1" in failed.stderr
     assert "Traceback" not in failed.stderr
+
+
+def test_advice_names_the_users_module_and_their_fault_is_not_buried(paceline, tmp_path, monkeypatch):
+    monkeypatch.setattr(gym.envs.registration, "registry", dict(gym.registry))
+    monkeypatch.setattr(gym, "registry", gym.envs.registration.registry)
+    (tmp_path / "my_envs").mkdir()
+    (tmp_path / "my_envs" / "mine.py").write_text(MY_ENV.replace("self.pay, True", "1 / self.pay, True"))
+    train = "train a2c Mine-v0 --allow my_envs/mine.py --steps 5 --set Engine=eager --quiet"
+    advice = paceline(f"{train} --env-arg pay=4")[1].partition("Next: paceline ")[2]
+    assert advice == "evaluate runs/a2c-Mine-v0-1 --allow my_envs.mine\n"
+    assert "return 0.2" in paceline(f"{advice} --episodes 1")[1]
+    code, _, err = paceline(f"{train} --env-arg pay=0")
+    assert (code, err.count("File "), "mine.py" in err, "ZeroDivisionError" in err) == (1, 1, True, True)
+
+    (tmp_path / "needy.py").write_text("import nowhere")
+    assert "it imports nowhere, which is missing" in paceline("evaluate runs --allow needy")[2]
+    assert "such as runs/a2c-Mine-v0-1/model.zip" in paceline("evaluate runs")[2]
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs SIGINT")

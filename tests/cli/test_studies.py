@@ -12,6 +12,9 @@ def test_sweep_prints_each_combination_and_fails_if_a_run_did(paceline):  # noqa
     code, output, errors = paceline(command)
     assert code == 0
     assert "[4/4]" in errors
+    assert "a2c on CartPole-v1: 16 steps from default settings" in errors
+    assert "run the sweep or tune command" in paceline("resume out")[2]
+    assert "such as out/CartPole-v1/a2c/seed-5/model.zip" in paceline("evaluate out")[2]
     assert "over 2 seeds (too few for an interval)" in output
     assert [(row["env"], row["seed"]) for row in read_rows(Path("out/scores.csv"))] == [
         (env, seed) for env in ("CartPole-v1", hazards.ID) for seed in "56"

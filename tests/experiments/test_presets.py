@@ -70,3 +70,7 @@ def test_values_as_people_type_them(text, expected):
 def test_what_cannot_be_read_is_refused(text):
     with pytest.raises(SettingError):
         parse_assignments([text])
+
+
+def test_a_hash_sign_in_a_value_starts_no_comment():
+    assert parse_assignments(["tag=run#1", "file=a.b#c"]) == {"tag": "run#1", "file": "a.b#c"}

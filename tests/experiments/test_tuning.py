@@ -9,7 +9,7 @@ from paceline import NormalActionNoise, Schedule, from_config
 from paceline.algorithms import ALGORITHMS
 from paceline.errors import FileError, MissingExtraError, SettingError
 from paceline.experiments.runs import Run
-from paceline.experiments.studies import sweep, tune, tuning
+from paceline.experiments.studies import best_file, sweep, tune, tuning
 from paceline.experiments.studies.jobs import Job
 from paceline.experiments.studies.search_spaces import DEFAULT_SPACES, read_space
 from paceline.experiments.studies.setups import Setup
@@ -132,8 +132,8 @@ def test_the_file_holds_classes_schedules_noise_and_tuples():
         "env_kwargs": {"g": (1, "1e3")},
     }
     setup = Setup.of(Run("td3", "Pendulum-v1", settings=settings), None, 1, 1)
-    tuning._write_config(Path("best.yml"), setup, "")
-    assert Setup.of(tuning.read_config("best.yml").run({}), None, 1, 1).identity == setup.identity
+    best_file.write(Path("best.yml"), setup, "")
+    assert Setup.of(best_file.read_config("best.yml").run({}), None, 1, 1).identity == setup.identity
 
 
 @pytest.mark.parametrize(

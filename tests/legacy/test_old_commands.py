@@ -19,7 +19,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 from paceline import PPO, Agent, Policy, Replay, archive
 from paceline.common import vec_env
 from paceline.errors import FileError, SpaceError
-from paceline.experiments import opening, runs
+from paceline.experiments import converting, opening
 from paceline.legacy import normalization
 from paceline.reporting.report.runs import STEPS, find_runs, read_run
 from tests.cli.test_commands import paceline  # noqa: F401
@@ -68,8 +68,10 @@ def test_only_the_commands_take_the_statistics_beside_a_file(paceline, tmp_path)
     assert before == {file: file.read_bytes() for file in before}
 
     Path("vec_normalize.pkl").rename("elsewhere")
-    with pytest.warns(UserWarning, match="trained under VecNormalize.*--stats"):
-        opening.open_policy(Path("old.zip"))
+    Path("stats.pkl").write_bytes(Path("elsewhere").read_bytes())
+    for line in ("evaluate old", "export old old.onnx", "convert old bare"):
+        code, _, err = paceline(line)
+        assert (code, "trained under VecNormalize" in err, "Perhaps they are in stats.pkl" in err) == (1, True, True)
     assert paceline("convert elsewhere stats")[0] == 0
     assert json.loads(paceline(f"evaluate old --env Pendulum-v1 --stats stats.zip {brief}")[1]) == scores[0]
 
@@ -155,8 +157,8 @@ def test_a_replay_converts(paceline):  # noqa: F811
 def test_an_atari_agent_gets_the_usual_preprocessing(tmp_path):
     env = Noise(spaces.Box(0, 255, (84, 84, 4), np.uint8), spaces.Discrete(6))
     made_by_sb3(sb3.A2C, env, "CnnPolicy").save(file := tmp_path / "PongNoFrameskip-v4.zip")
-    opening.convert(file, new := tmp_path / "new.zip", env=None, stats=None, no_stats=False, settings={})
-    plan = runs.plan_for(new, None, {})
+    converting.convert(file, new := tmp_path / "new.zip", env=None, stats=None, no_stats=False, settings={})
+    plan = opening.plan_for(new, None, {})
     assert (plan.id, [each.name for each in plan.wrappers]) == (file.stem, ["AtariPreprocessing", "FrameStack"])
 
 

@@ -1,7 +1,10 @@
-"""The `paceline` command. Each command imports what it needs when it runs, so that help is instant."""
+"""Internal. The `paceline` command. Each command imports what it needs when it runs, so that help is instant."""
 
 import sys
+import traceback
 import warnings
+from pathlib import Path
+from types import TracebackType
 from typing import Annotated
 
 import typer
@@ -18,16 +21,15 @@ from paceline.cli.tune import tune
 from paceline.errors import PacelineError
 from paceline.version import __version__
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command()(train)
-app.command()(resume)
-app.command()(evaluate)
-app.command()(play)
-app.command()(sweep)
-app.command()(tune)
-app.command()(report)
-app.command()(convert)
-app.command()(export)
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for _command in (train, resume, evaluate, play, sweep, tune, report, convert, export):
+    app.command()(_command)
 
 
 def _show_version(wanted: bool) -> None:
@@ -50,3 +52,19 @@ def main() -> None:
     except (PacelineError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(1)
+    except Exception as error:
+        if (start := _users_part(error.__traceback__)) is None:
+            raise
+        traceback.print_exception(type(error), error, start)
+        sys.exit(1)
+
+
+def _users_part(trace: TracebackType | None) -> TracebackType | None:
+    """From the first frame of a file in the current folder. The dozens before it would bury the user's own fault."""
+    ours = Path(__file__).parents[1], Path(sys.prefix), Path(sys.base_prefix)
+    while trace:
+        file = Path(trace.tb_frame.f_code.co_filename)
+        if file.is_relative_to(Path.cwd()) and not any(map(file.is_relative_to, ours)):
+            break
+        trace = trace.tb_next
+    return trace

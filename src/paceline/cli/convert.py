@@ -4,14 +4,8 @@ from typing import Annotated
 import typer
 
 from paceline.cli import options
-from paceline.cli.options import flag
+from paceline.cli.options import flag, repeatable
 from paceline.errors import FileError
-
-Stats = Annotated[
-    Path | None,
-    typer.Option(metavar="FILE", help="VecNormalize's statistics. Default: those in the file, or beside an old one."),
-]
-NoStats = Annotated[bool, flag("--no-stats", "Use no statistics of VecNormalize.")]
 
 
 def convert(
@@ -20,18 +14,18 @@ def convert(
     env: Annotated[
         str | None, typer.Option(metavar="ID", help="The env to note. Default: from the name or the monitor files.")
     ] = None,
-    stats: Stats = None,
-    no_stats: NoStats = False,
-    assignments: Annotated[
-        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Replace a saved setting. Repeatable.")
-    ] = None,
+    stats: options.Stats = None,
+    no_stats: options.NoStats = False,
+    settings: Annotated[list[str] | None, repeatable("--set", "KEY=VALUE", "Replace a saved setting.")] = None,
     overwrite: Annotated[bool, flag("--overwrite", "Replace NEW_FILE if it exists.")] = False,
     allow: options.Allowed = None,
 ) -> None:
-    """Turn a file of Stable-Baselines into one of Paceline. The old file stays as it is."""
+    """Turn a file of Stable-Baselines into one of Paceline.
+
+    The old file stays as it is.
+    """
     from paceline import archive
-    from paceline.experiments import opening
-    from paceline.experiments.values import parse_assignments
+    from paceline.experiments import converting
 
     old, new = archive.find(old), archive.destination(new)
     if new.exists() and any(each and each.exists() and new.samefile(each) for each in (old, stats)):
@@ -39,5 +33,5 @@ def convert(
     if new.exists() and not overwrite:
         raise FileError(f"{new} exists. Give another name, or add --overwrite.")
     options.import_modules(allow)
-    settings = parse_assignments(assignments or [])
-    print(f"Wrote {new}: {opening.convert(old, new, env=env, stats=stats, no_stats=no_stats, settings=settings)}.")
+    changes = options.read_settings(settings)
+    print(f"Wrote {new}: {converting.convert(old, new, env=env, stats=stats, no_stats=no_stats, settings=changes)}.")

@@ -5,7 +5,7 @@ import typer
 
 
 def report(
-    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="A run's folder, or a folder of runs.")],
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN", help="A run's folder, or a folder of runs.")],
     out: Annotated[
         Path, typer.Option(metavar="FILE", help="A page ending in .html, or a picture ending in .png.")
     ] = Path("report.html"),

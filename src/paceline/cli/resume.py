@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from paceline.cli import options
+from paceline.cli import messages, options
 
 
 def resume(
@@ -16,7 +16,7 @@ def resume(
     """Continue a run from its newest checkpoint."""
     from paceline import experiments
 
-    options.import_modules(allow)
-    with options.resumable(run):
+    modules = options.import_modules(allow)
+    with messages.resumable(messages.command("resume", run, allow=modules)):
         agent = experiments.resume(run, total_timesteps=steps, progress_bar=not quiet, grow=grow)
-    options.report_ending(agent, run)
+    messages.report_ending(agent, run, modules)

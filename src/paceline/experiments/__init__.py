@@ -1,4 +1,4 @@
-"""From an algorithm's and an env's name to a folder of results."""
+"""Internal. From an algorithm's and an env's name to a folder of results."""
 
 from paceline.experiments.configs import from_config
 from paceline.experiments.resuming import resume

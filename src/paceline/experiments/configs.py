@@ -26,12 +26,26 @@ class Config:
     env: str
     settings: dict[str, Any]
     use_preset: bool
+    file: str = ""
 
     def run(self, changes: dict[str, Any], use_preset: bool | None = None, **options: Any) -> runs.Run:
         """`changes` are laid over the settings, and `options` are those of `Run`."""
         use_preset = self.use_preset if use_preset is None else use_preset
         settings = values.merge(self.settings, changes)
         return runs.Run(self.algorithm, self.env, settings=settings, use_preset=use_preset, **options)
+
+    def source_of(self, run: runs.Run) -> str:
+        """In words, what the run's settings start from."""
+        return " and ".join(filter(None, ["its preset" if run.preset else "", self.file])) or "default settings"
+
+
+def config_for(file: str | os.PathLike[str] | None, algorithm: str | None, env: str | None) -> Config:
+    """The file's settings, or without one the preset."""
+    if file is not None:
+        return read_config(file, algorithm, env)
+    if not (algorithm and env):
+        raise SettingError("Name an algorithm and an env, such as ppo and CartPole-v1, or a settings file that does.")
+    return Config(runs.algorithm_named(algorithm), env, {}, use_preset=True)
 
 
 def read_config(file: str | os.PathLike[str], algorithm: str | None = None, env: str | None = None) -> Config:
@@ -51,7 +65,7 @@ def read_config(file: str | os.PathLike[str], algorithm: str | None = None, env:
         algorithm = runs.algorithm_named(algorithm or str(its_algorithm))
         runs.require_known(algorithm, settings, [*_RUN_KEYS, *zoo.KEYS])
         env = env or require_no_import(str(its_env).strip(), "name it in the command")
-        return Config(algorithm, env, settings, convert("preset", use_preset or False, FLAG))
+        return Config(algorithm, env, settings, convert("preset", use_preset or False, FLAG), os.fspath(file))
     except SettingError as error:
         raise type(error)(f"{file}: {error}") from None
 

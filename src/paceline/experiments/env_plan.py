@@ -1,6 +1,7 @@
 """The envs of a run, as plain data from which they can be made again."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -37,30 +38,28 @@ class EnvPlan:
     restart_workers: bool = False
     record_every: Any = None
     record_format: str | None = None
-    _hint: str = ""
 
     def __post_init__(self) -> None:
-        self.n_envs = convert("n_envs", self.n_envs, Whole(1, MAX_ENVS))
         self.workers = convert("workers", self.workers, Either(NONE, Whole(1)))
+        self.n_envs = convert("n_envs", self.n_envs, Whole(1, MAX_ENVS))
         self.record_every = convert("record_every", self.record_every, Either(NONE, Whole(1)))
         self.wrappers = wrapping.read(self.wrappers)
         self.kwargs = atari.arguments_below(self.wrappers) | self.kwargs
 
     @classmethod
-    def from_settings(cls, env_id: str, settings: dict[str, Any], changes: dict[str, Any], **options: Any) -> Self:
-        """`changes` are laid over the `env_kwargs` among the settings."""
+    def from_settings(cls, env_id: str, settings: dict[str, Any], **options: Any) -> Self:
+        """Unless the settings say how many envs, each worker gets one."""
         kwargs = convert("env_kwargs", settings.get("env_kwargs"), KWARGS) or {}
         depth = convert("frame_stack", settings.get("frame_stack"), Either(NONE, Whole(1, wrapping.MAX_FRAMES)))
         wrappers = wrapping.read(settings.get("env_wrapper"), depth)
-        return cls(env_id, kwargs | changes, wrappers, settings.get("n_envs", 1), **options)
+        return cls(env_id, kwargs, wrappers, settings.get("n_envs", options.get("workers") or 1), **options)
 
     @classmethod
     def from_file(cls, recipe: dict[str, Any], changes: dict[str, Any] | None = None, **options: Any) -> Self:
         """`changes` are laid over the saved arguments."""
         env_id, changes = require_no_import(str(recipe["id"]), "use --env"), changes or {}
         kwargs = recipes.decode({name: value for name, value in recipe["kwargs"].items() if name not in changes})
-        hint = " If a module of yours registers it, add --allow MODULE."
-        return cls(env_id, kwargs | changes, recipes.decode(recipe.get("wrappers")), _hint=hint, **options)
+        return cls(env_id, kwargs | changes, recipes.decode(recipe.get("wrappers")), **options)
 
     def options(self) -> dict[str, Any]:
         """What the recipe and the count of envs leave open."""
@@ -76,25 +75,30 @@ class EnvPlan:
         if not (self.workers or recordings):
             with self._hinting():
                 return make_wrapped(self.id, self.n_envs, self.wrappers, **self.kwargs)
-        with wrapping.wrap(self.make_bare(self.kwargs), self.wrappers) as trial:  # for a clear error, and the full id
-            spec = gym.spec(trial.unwrapped.spec.id)  # type: ignore[union-attr]
-        factories = [functools.partial(self._make_env, spec, recordings, i) for i in range(self.n_envs)]
-        if self.workers:
-            return WorkerEnvs(factories, None, self.workers, timeout=self.worker_timeout, restart=self.restart_workers)
-        return make_envs(factories)
+        first = self._make_one(recordings, 0)  # it tells the full id, and the render mode that recordings need
+        made: Any = first.unwrapped.spec
+        mode = {"render_mode": made.kwargs["render_mode"]} if recordings and "render_mode" in made.kwargs else {}
+        settled = dataclasses.replace(self, id=made.id, kwargs=self.kwargs | mode)
+        makers = [functools.partial(settled._make_one, recordings, i, gym.spec(made.id)) for i in range(self.n_envs)]
+        if not self.workers:
+            return make_envs([first, *makers[1:]])
+        first.close()
+        return WorkerEnvs(makers, None, self.workers, timeout=self.worker_timeout, restart=self.restart_workers)
 
     def make_bare(self, kwargs: dict[str, Any]) -> gym.Env:
         """One env without the wrappers, which is what recordings and viewers show."""
         with self._hinting():
             return only_env(make_wrapped(self.id, **kwargs))
 
-    def _make_env(self, spec: EnvSpec, recordings: Path | None, index: int) -> gym.Env:
-        ids.register(spec.id)
-        gym.registry.setdefault(spec.id, spec)  # a worker hasn't imported the module that registers it
+    def _make_one(self, recordings: Path | None, index: int, spec: EnvSpec | None = None) -> gym.Env:
+        if spec:  # a worker hasn't imported the module that registers it
+            ids.register(spec.id)
+            gym.registry.setdefault(spec.id, spec)
         if recordings is None:
-            return wrapping.wrap(gym.make(spec.id, **self.kwargs), self.wrappers)
+            return wrapping.wrap(self.make_bare(self.kwargs), self.wrappers)
         every, format = self.record_every, self.record_format
-        env = make_recorded(spec.id, self.kwargs, recordings, every, format, index, self.n_envs, lazy=True)
+        with self._hinting():
+            env = make_recorded(self.id, self.kwargs, recordings, every, format, index, self.n_envs, lazy=True)
         return wrapping.wrap(env, self.wrappers)
 
     @contextlib.contextmanager
@@ -102,6 +106,7 @@ class EnvPlan:
         try:
             yield
         except EnvError as error:
-            if self.id in gym.registry:
+            if ":" in self.id or self.id in gym.registry or not isinstance(error.__cause__, gym.error.UnregisteredEnv):
                 raise
-            raise EnvError(f"{error}{self._hint}") from error
+            hint = "If a module of yours registers it, import that first (on the command line: --allow MODULE)."
+            raise EnvError(f"{error} {hint}") from error

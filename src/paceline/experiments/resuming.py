@@ -1,5 +1,6 @@
 """Continues a run from its newest checkpoint."""
 
+import contextlib
 import dataclasses
 import os
 import warnings
@@ -11,12 +12,14 @@ from paceline import algorithms, archive  # noqa: F401 (a file's algorithm is fo
 from paceline.envs import EnvLike
 from paceline.errors import EnvError, FileError, SettingError
 from paceline.experiments.env_plan import EnvPlan
-from paceline.training import Agent, Callback, Evaluator, RunFolder, Variant, growth, model_file
+from paceline.training import Agent, Callback, Evaluator, Variant, growth, model_file, run_folder
 from paceline.training.callbacks import as_callbacks
 from paceline.training.checkpoints import warn_of_other_numerics
 from paceline.training.kinds import Whole
 from paceline.training.settings import convert
 from paceline.training.team import launched_ranks
+
+STUDY_MANIFEST = "study.json"
 
 
 def resume(
@@ -39,40 +42,33 @@ def resume(
         grow: Adds a level to a fractal network first.
         overrides: Replace saved settings, such as a schedule function, which was saved as a table.
     """
-    if not Path(path, "checkpoints").is_dir():
-        raise FileError(f"{path} has no checkpoint to resume from. Give the folder of a run.")
-    finder = RunFolder(path)
-    if not launched_ranks()[0]:  # the other ranks only read
-        finder.acquire()
-    try:
-        file, content = finder.checkpoints.read_newest()
+    if Path(path, STUDY_MANIFEST).exists():
+        raise FileError(f"{path} holds a study. To go on, run the sweep or tune command that started it again.")
+    with run_folder.reopening(path) as (folder, file, content):
         with archive.blaming(file):
             run, agent = content["run"], model_file.build(Agent, file, content, overrides)
-            folder = RunFolder(path, **run["folder"])
-            folder.lock, folder.notes = finder.lock, run["notes"]
             if total_timesteps is not None:
                 _extend(agent, convert("steps", total_timesteps, Whole(1)))
             callbacks = _callbacks(as_callbacks(callback), run, eval_env)
             plan = None if env is not None else _plan(content["env"], "env", agent.n_envs, run["notes"].get("env", {}))
         agent.set_env(plan.make(None if launched_ranks()[0] else Path(path)) if plan else env)
-        with archive.blaming(file):
-            if "replay" in content:
-                agent.replay_buffer.restore_from(content.pop("replay"))
-            agent.last_run = Path(path).resolve(), run["rows"]
-            warn_of_other_numerics(content["numerics"], agent)
-            if tables := sorted(set(content["tabulated"]) - set(overrides)):
-                warnings.warn(
-                    f"{', '.join(tables)} follows a table of its function. Pass it again to be exact.", stacklevel=2
-                )
-        try:
+        with contextlib.closing(agent.sampler.envs) if plan else contextlib.nullcontext():
+            with archive.blaming(file):
+                _restore(agent, content, overrides)
+                agent.last_run = Path(path).resolve(), run["rows"]
             if grow:
                 growth.grow(agent)
             return agent.learn(None, [*callbacks, folder], run["log_interval"], None, False, progress_bar)
-        finally:
-            if plan:
-                agent.sampler.envs.close()
-    finally:
-        finder.lock.release()
+
+
+def _restore(agent: Agent, content: dict[str, Any], overrides: dict[str, Any]) -> None:
+    """What had to wait for the envs."""
+    model_file.restore_wrapper_statistics(agent, content)
+    if "replay" in content:
+        agent.replay_buffer.restore_from(content.pop("replay"))
+    warn_of_other_numerics(content["numerics"], agent)
+    if tables := sorted(set(content["tabulated"]) - set(overrides)):
+        warnings.warn(f"{', '.join(tables)} follows a table of its function. Pass it again to be exact.", stacklevel=3)
 
 
 def _extend(agent: Agent, steps: int) -> None:

@@ -1,8 +1,7 @@
-"""A training run from names, and the files that it leaves."""
+"""A training run, from the names of its algorithm and its env."""
 
-import hashlib
+import contextlib
 import itertools
-import os
 import re
 import secrets
 from collections.abc import Iterable
@@ -10,16 +9,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from paceline import archive
 from paceline.algorithms import ALGORITHMS
-from paceline.envs import Envs, atari
-from paceline.errors import EnvError, FileError, SettingError, UnknownSettingError, suggest
+from paceline.errors import SettingError, UnknownSettingError, suggest
 from paceline.experiments import presets, values
 from paceline.experiments.env_plan import EnvPlan
-from paceline.policies import Policy, recipes
-from paceline.training import Agent, Callback, OnPolicyAgent, RunFolder
+from paceline.training import Agent, Callback, Evaluator, OnPolicyAgent, RunFolder
 from paceline.training.kinds import NONE, Either, Whole
-from paceline.training.settings import convert
+from paceline.training.settings import Settings, convert
 
 DEFAULT_STEPS = 100_000
 _OTHER_NAMES = {"ppolstm": "recurrentppo", "ppomask": "maskableppo"}
@@ -39,7 +35,8 @@ def require_known(algorithm: str, settings: Iterable[str], others: Iterable[str]
     """`others` are further keys that may have been meant."""
     cls = ALGORITHMS[algorithm]
     known = [*cls.Settings.kinds(), *EnvPlan.SETTINGS, "policy", "steps"]
-    for name in sorted(set(settings) - set(known)):
+    if unknown := set(settings) - set(known):
+        name = min(unknown)
         raise UnknownSettingError(f"{cls.__name__} has no setting {name!r}. {suggest(name, [*known, *others])}")
 
 
@@ -53,80 +50,56 @@ class Run:
     episodes: Any = None
     seed: int | None = None
     settings: dict[str, Any] = field(default_factory=dict)
-    env_kwargs: dict[str, Any] = field(default_factory=dict)
     use_preset: bool = True
+    env_options: dict[str, Any] = field(default_factory=dict)
+    """Those of `EnvPlan` for workers and recordings, which don't change the result."""
 
     def __post_init__(self) -> None:
         self.algorithm = algorithm_named(self.algorithm)
         self.preset = presets.find(self.algorithm, self.env) if self.use_preset else {}
         self.settings = values.merge(self.preset, self.settings)
-        preset_steps = self.settings.pop("steps", DEFAULT_STEPS)
+        usual_steps, usual_seed = self.settings.pop("steps", DEFAULT_STEPS), self.settings.pop("seed", None)
         if self.steps is None and self.episodes is None:
-            self.steps = preset_steps
+            self.steps = usual_steps
         budget = Either(NONE, Whole(1))
         self.steps, self.episodes = convert("steps", self.steps, budget), convert("episodes", self.episodes, budget)
-        seed = self.settings.pop("seed", None)
-        self.seed = next(each for each in (self.seed, seed, secrets.randbelow(2**31)) if each is not None)
+        self.seed = next(each for each in (self.seed, usual_seed, secrets.randbelow(2**31)) if each is not None)
 
-    def plan(self, **options: Any) -> EnvPlan:
-        return EnvPlan.from_settings(self.env, self.settings, self.env_kwargs, **options)
+    @property
+    def policy(self) -> Any:
+        return self.settings.get("policy", "MlpLstmPolicy" if self.algorithm == "recurrentppo" else "MlpPolicy")
 
-    def make_agent(self, folder: Path | None = None, **env_options: Any) -> Agent:
-        """`env_options` are those of `EnvPlan`. Nothing is written to `folder` before training starts."""
-        self._plan, cls = self.plan(**env_options), ALGORITHMS[self.algorithm]
-        settings = {name: value for name, value in self.settings.items() if name not in EnvPlan.SETTINGS}
-        policy = settings.pop("policy", "MlpLstmPolicy" if self.algorithm == "recurrentppo" else "MlpPolicy")
-        require_known(self.algorithm, settings)
-        cls.Settings.create(cls.__name__, settings | {"seed": self.seed})  # a mistake should not wait for the envs
-        return cls(policy, self._plan.make(folder), seed=self.seed, **settings)
+    @property
+    def agent_settings(self) -> dict[str, Any]:
+        return {name: value for name, value in self.settings.items() if name not in (*EnvPlan.SETTINGS, "policy")}
+
+    def checked_settings(self) -> Settings:
+        """The agent's, but for the seed. This needs no env, so that a mistake doesn't wait for one."""
+        require_known(self.algorithm, self.settings)
+        cls = ALGORITHMS[self.algorithm]
+        return cls.Settings.create(cls.__name__, self.agent_settings)
+
+    def plan(self) -> EnvPlan:
+        return EnvPlan.from_settings(self.env, self.settings, **self.env_options)
+
+    def make_agent(self, folder: Path | None = None) -> Agent:
+        """Any recordings will go into the run's `folder`. Nothing is written there before training starts."""
+        self.checked_settings()
+        return ALGORITHMS[self.algorithm](self.policy, self.plan().make(folder), seed=self.seed, **self.agent_settings)
+
+    def make_evaluator(self, interval: Any, episodes: Any, **options: Any) -> Evaluator:
+        return Evaluator(self.plan().for_evaluation().make, interval, episodes, **options)
 
     def unused_folder(self) -> Path:
-        stem = re.sub(r"[^\w.-]+", "-", f"{self.algorithm}-{self.env}")
+        stem = re.sub(r"[^\w.-]+", "-", f"{self.algorithm}-{self.env.rpartition(':')[2]}")
         return next(path for n in itertools.count(1) if not (path := Path("runs", f"{stem}-{n}")).exists())
 
     def train(self, agent: Agent, folder: RunFolder, callbacks: list[Callback], show_progress: bool = False) -> None:
-        folder.notes = {"env": self._plan.options()}
+        folder._notes = {"env": self.plan().options()}
         interval = agent.default_log_interval
         if isinstance(agent, OnPolicyAgent):
             interval = max(1, _STEPS_PER_LOG_ROW // agent.rollout.capacity)
-        try:
+        with contextlib.closing(agent.sampler.envs):
             agent.learn(
                 self.steps, [*callbacks, folder], interval, progress_bar=show_progress, total_episodes=self.episodes
             )
-        finally:
-            agent.sampler.envs.close()
-
-
-def model_path(run_or_file: Path) -> Path:
-    if not run_or_file.is_dir():
-        return run_or_file
-    if not (run_or_file / "model.zip").is_file():
-        raise FileError(f"{run_or_file} holds no model.zip. Give a run's folder, or a model or policy file.")
-    return run_or_file / "model.zip"
-
-
-def model_label(file: Path, policy: Policy) -> str:
-    """The file's name and a digest of its weights, so that results from before and after more training stay apart."""
-    digest = hashlib.sha256(b"".join(tensor.numpy().tobytes() for tensor in policy.state_dict().values()))
-    return f"{file.stem} {digest.hexdigest()[:6]}"
-
-
-def plan_for(file: os.PathLike[str], env: str | None, env_kwargs: dict[str, Any]) -> EnvPlan:
-    """The env that a model was trained on. `env_kwargs` are laid over its arguments.
-
-    `env` names another one, which gets only `env_kwargs`, and the same wrappers. If the file doesn't
-    tell those, an Atari game gets the standard ones.
-    """
-    with archive.reading(file, "model", "policy", "checkpoint") as content:
-        recipe = content.get("env")
-        if env is not None:
-            is_game = atari.is_atari(env) and "obs_type" not in env_kwargs
-            usual = atari.STANDARD if is_game else None
-            return EnvPlan(env, env_kwargs, recipes.decode(recipe.get("wrappers")) if recipe else usual)
-        if not recipe:
-            raise EnvError(f"{file} doesn't say how to make its env. Name one with --env.")
-        return EnvPlan.from_file(recipe, env_kwargs)
-
-
-def env_for(file: os.PathLike[str], env: str | None, env_kwargs: dict[str, Any]) -> Envs:
-    return plan_for(file, env, env_kwargs).make()

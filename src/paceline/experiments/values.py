@@ -1,7 +1,7 @@
 """Reads a setting as people type it: a Python literal or one of a few known names. Nothing is evaluated."""
 
 import ast
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -32,13 +32,10 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
     result: dict[str, Any] = {}
     for assignment in assignments:
         path, equals, text = assignment.partition("=")
-        *outer, name = keys = split_key(path)
+        keys = split_key(path)
         if not equals or not all(keys):
             raise SettingError(f"{assignment!r} must have the form KEY=VALUE, such as gamma=0.98.")
-        nested = {name: parse(name, text)}
-        for key in reversed(outer):
-            nested = {key: nested}
-        result = merge(result, nested)
+        result = merge(result, nested({".".join(keys): parse(keys[-1], text)}))
     return result
 
 
@@ -46,10 +43,31 @@ def split_key(path: str) -> list[str]:
     return [key.strip().replace("-", "_") for key in path.split(".")]
 
 
+def by_full_key(mapping: Mapping[Any, Any]) -> dict[str, Any]:
+    """With each key in its one spelling. A setting's name takes any letter case, and what lies within it doesn't."""
+    found = {}
+    for key, value in mapping.items():
+        first, *inner = split_key(str(key))
+        if not all([first, *inner]) or (full := ".".join([first.lower(), *inner])) in found:
+            raise SettingError(f"{key!r} is no setting's name, or is given twice.")
+        found[full] = value
+    return found
+
+
+def nested(by_key: Mapping[str, Any]) -> dict[str, Any]:
+    """`{"a.b": 1}` as `{"a": {"b": 1}}`."""
+    settings: dict[str, Any] = {}
+    for key, value in by_key.items():
+        for name in reversed(key.split(".")):
+            value = {name: value}
+        settings = merge(settings, value)
+    return settings
+
+
 def merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     """`changes` laid over `base`, within nested dicts too."""
-    nested = {k: merge(base[k], v) for k, v in changes.items() if isinstance(v, dict) and isinstance(base.get(k), dict)}
-    return base | changes | nested
+    inner = {k: merge(base[k], v) for k, v in changes.items() if isinstance(v, dict) and isinstance(base.get(k), dict)}
+    return base | changes | inner
 
 
 def parse_within(name: str, value: Any) -> Any:
@@ -68,7 +86,8 @@ def parse(name: str, text: str) -> Any:
     text = text.strip()
     try:
         tree = ast.parse(text, mode="eval").body
-        return _value(name, tree) if not isinstance(tree, ast.BinOp) else text  # such as a path
+        is_text = isinstance(tree, ast.BinOp) or (isinstance(tree, ast.Name | ast.Attribute) and "#" in text)
+        return text if is_text else _value(name, tree)  # such as data/prices, or run#1, which is no comment
     except (SyntaxError, RecursionError, MemoryError):
         if text.startswith(("[", "(", "{", "dict(")):
             raise SettingError(f"The value of {name} can't be read: {text[:100]}. Is a bracket missing?") from None

@@ -1,5 +1,6 @@
 """A policy as one ONNX file: its `act`, traced, with only what the action depends on."""
 
+import copy
 import json
 import os
 from collections.abc import Iterable, Iterator
@@ -10,16 +11,21 @@ import numpy as np
 from gymnasium import spaces
 
 from paceline import archive
-from paceline.errors import FileError, MissingExtraError
+from paceline.envs.vec.base import normalizer_of
+from paceline.envs.vec.normalization import describe_normalizer
+from paceline.errors import FileError, MissingExtraError, SettingError
 from paceline.policies.onnx_tracing import EPISODE_START, MASK, NEXT, STATE, FlatPolicy, trace
 from paceline.policies.policy import Policy
+from paceline.policies.wrapper_statistics import move_into
 from paceline.spaces import category_counts
 from paceline.version import __version__
 
 FORMAT_VERSION = 1
 
 
-def export(policy: Policy, file: str | os.PathLike[str], deterministic: bool = True) -> dict[str, Any]:
+def export(
+    policy: Policy, file: str | os.PathLike[str], deterministic: bool = True, stats: Any = None
+) -> dict[str, Any]:
     """Writes the file, and gives the description of its inputs and outputs that it holds as metadata."""
     path = Path(file)
     if path.suffix.lower() != ".onnx" or path.is_dir():  # nor can it replace the model that it came from
@@ -29,7 +35,7 @@ def export(policy: Policy, file: str | os.PathLike[str], deterministic: bool = T
     except ImportError as error:
         raise MissingExtraError("Exporting to ONNX", "onnx") from error
 
-    flat = FlatPolicy(policy, deterministic)
+    flat = FlatPolicy(_with_statistics(policy, stats), deterministic)
     model = trace(flat)
     _keep_what_acts(model.graph, flat.action_leaves)
     optimizer.remove_unused_nodes(model)
@@ -42,6 +48,26 @@ def export(policy: Policy, file: str | os.PathLike[str], deterministic: bool = T
     with archive.atomic_writer(path) as stream:
         stream.write(ir.to_proto(model).SerializeToString())
     return description
+
+
+def _with_statistics(policy: Policy, stats: Any) -> Policy:
+    """Neither choice is a safe default: the caller may feed the file raw observations, or normalise them first."""
+    if stats is None and any(getattr(part, "was_normalized", False) for part in policy.modules()):
+        raise SettingError(
+            "This policy was trained under VecNormalize, whose statistics it doesn't hold. Pass that wrapper or its "
+            "file as stats= to put them in the ONNX file, or stats=False if you will normalise the observations."
+        )
+    if stats is None or stats is False:
+        return policy
+    if isinstance(stats, str | os.PathLike):
+        with archive.reading(stats, "normalization") as content:
+            statistics = content
+    elif (wrapper := normalizer_of(stats)) is not None:
+        statistics = describe_normalizer(wrapper)
+    else:
+        raise SettingError(f"stats must be a VecNormalize, the path of its file, or False, not {stats!r:.100}.")
+    move_into(policy := copy.deepcopy(policy), statistics)
+    return policy
 
 
 def _keep_what_acts(graph: Any, actions: Iterable[str]) -> None:

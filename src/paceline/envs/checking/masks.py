@@ -26,10 +26,12 @@ def legal_action(space: Any, mask: Any, source: str, when: str, findings: Findin
     try:
         (flags,) = layout.flatten(mask)
     except SpaceError:
+        is_row = isinstance(mask, list | tuple) or getattr(mask, "ndim", 0) == 1
+        found = f"has {len(mask)} values" if is_row and len(mask) != layout.size else f"is {mask!r:.80}"
         return wrong(
             "form",
-            f"is {mask!r:.80}, but {space} needs {layout.size} flags. Give True or False for each choice of each "
-            "discrete component, in order.",
+            f"{found}, but {space} needs {layout.size} flags. Give True or False for each choice of each discrete "
+            "component, in order.",
         )
     if layout.is_stuck(flags[None]).any():
         return wrong("empty", "allows no action. End the episode there, or add an action that passes.")

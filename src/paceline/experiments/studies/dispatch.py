@@ -6,10 +6,10 @@ import functools
 import itertools
 import warnings
 from collections.abc import Iterable, Iterator
-from typing import Any, Self
+from typing import Any, Self, TypedDict
 
 from paceline import pools
-from paceline.errors import SettingError, WorkerError
+from paceline.errors import SettingError, UnknownSettingError, WorkerError
 from paceline.experiments.studies.display import Display
 from paceline.experiments.studies.folders import StudyFolder
 from paceline.experiments.studies.jobs import Job, Outcome, WorkerOptions
@@ -22,6 +22,21 @@ _MAX_PROCESSES = 1024
 _SECONDS_BETWEEN_LOOKS = 0.25
 
 
+class Execution(TypedDict, total=False):
+    """Where and how a study's runs train."""
+
+    processes: int | None
+    """Runs at a time. By default they fill the cores. With 0, they train in this process."""
+    threads: int
+    """For each run."""
+    scheduler: str | None
+    """The address of a Dask scheduler, whose workers then train."""
+    checkpoint_every: float | str | None
+    allow: Iterable[str]
+    """Modules for the workers to import."""
+    progress_bar: bool
+
+
 class _Signalled(Exception):
     pass
 
@@ -29,25 +44,18 @@ class _Signalled(Exception):
 class Dispatcher:
     """Use it within `with`. However the block ends, live runs get to checkpoint, unless a second signal comes."""
 
-    def __init__(
-        self,
-        folder: StudyFolder,
-        *,
-        processes: Any,
-        threads: Any,
-        scheduler: str | None,
-        checkpoint_every: Any,
-        allow: Iterable[str],
-        progress_bar: bool,
-    ) -> None:
-        self._processes = convert("processes", processes, Either(NONE, Whole(0, _MAX_PROCESSES)))
-        if scheduler is not None and processes is not None:
+    def __init__(self, folder: StudyFolder, execution: Execution) -> None:
+        if unknown := min(execution.keys() - Execution.__optional_keys__, default=None):
+            raise UnknownSettingError(f"A study takes no {unknown!r}. An agent's settings go in settings={{...}}.")
+        self.folder, self._scheduler = folder, execution.get("scheduler")
+        self._processes = convert("processes", execution.get("processes"), Either(NONE, Whole(0, _MAX_PROCESSES)))
+        if self._scheduler is not None and self._processes is not None:
             raise SettingError("On a cluster, its workers decide how many runs train at once. Leave processes out.")
-        self.folder, self._scheduler, self._progress_bar = folder, scheduler, progress_bar
+        self._progress_bar = execution.get("progress_bar", False)
         self._options = WorkerOptions(
-            convert("threads", threads, Whole(1, _MAX_PROCESSES)),
-            convert("checkpoint_every", checkpoint_every, Either(NONE, Whole(1))),
-            tuple(allow),
+            convert("threads", execution.get("threads", 1), Whole(1, _MAX_PROCESSES)),
+            convert("checkpoint_every", execution.get("checkpoint_every"), Either(NONE, Whole(1))),
+            tuple(execution.get("allow", ())),
         )
         self._keys = itertools.count()
         self._pending: dict[int, tuple[Job, int]] = {}
@@ -125,7 +133,7 @@ class Dispatcher:
         training = set(self._training())
         self.folder.stop_runs()
         if training and kind and issubclass(kind, Exception) and self._processes != 0:
-            self.display.say("Waiting for the live runs to checkpoint. Ctrl-C doesn't wait.")
+            self.display.say("Waiting for the live runs to checkpoint. Another Ctrl-C ends them at once.")
             with contextlib.suppress(WorkerError):
                 while training:
                     training -= self.pool.collect(_SECONDS_BETWEEN_LOOKS).keys()

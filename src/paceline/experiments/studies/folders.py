@@ -12,10 +12,10 @@ import filelock
 
 from paceline import archive
 from paceline.errors import FileError
+from paceline.experiments.resuming import STUDY_MANIFEST
 from paceline.experiments.studies.setups import differences
 from paceline.reporting.tables import Table
 
-_MANIFEST = "study.json"
 _FORMAT_VERSION = 1
 
 
@@ -31,7 +31,7 @@ class StudyFolder:
     def __enter__(self) -> Self:
         if self.path.exists() and not self.path.is_dir():
             raise FileError(f"{self.path} is a file. A study needs a folder.")
-        if not (self.path / _MANIFEST).exists() and any(self.path.glob("[!.]*")):
+        if not (self.path / STUDY_MANIFEST).exists() and any(self.path.glob("[!.]*")):
             raise FileError(f"{self.path} holds files, and no study. Choose an empty folder.")
         self.path.mkdir(parents=True, exist_ok=True)
         try:
@@ -46,7 +46,7 @@ class StudyFolder:
         return self
 
     def _claim(self) -> None:
-        file = self.path / _MANIFEST
+        file = self.path / STUDY_MANIFEST
         if file.exists():
             self._require_same(file)
         else:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from paceline.errors import SettingError
 from paceline.experiments import values
-from paceline.experiments.configs import Config, read_config
+from paceline.experiments.configs import config_for
 from paceline.experiments.studies import spelling
 from paceline.experiments.studies.setups import Setup
 from paceline.training.kinds import Whole
@@ -21,12 +21,13 @@ from paceline.training.settings import convert
 MAX_RUNS = 10_000
 _MAX_SEED = 2**32 - 1
 _MAX_NAME = 100
-_EVALUATIONS = 10
 
 
 class Cell(NamedTuple):
     label: str
     setup: Setup
+    source: str = ""
+    """What its settings start from, in words."""
 
     @property
     def path(self) -> Path:
@@ -44,12 +45,12 @@ def seeds_from(seeds: Any, first: Any = 0) -> list[int]:
     return chosen
 
 
-def base_config(file: str | os.PathLike[str] | None, algorithm: str | None, env: str | None) -> Config:
-    if file is not None:
-        return read_config(file, algorithm, env)
-    if not (algorithm and env):
-        raise SettingError("Name an algorithm and an env, or a settings file that does.")
-    return Config(algorithm, env, {}, use_preset=True)
+def fixed_settings(settings: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Those for every run, with the dotted keys nested."""
+    fixed = values.nested(values.by_full_key(settings or {}))
+    if "seed" in fixed:
+        raise SettingError("A study gives each run its own seed. Choose those with seeds, or --seeds and --first-seed.")
+    return fixed
 
 
 def lay_out(
@@ -71,20 +72,21 @@ def lay_out(
         raise SettingError(f"That makes {count:,} runs, and a sweep has at most {MAX_RUNS:,}. Split it up.")
     cells = []
     for env, algorithm, file in itertools.product(*sources):
-        config = base_config(file, algorithm, env)
+        config = config_for(file, algorithm, env)
         for choice in itertools.product(*axes.values()):
             chosen = dict(zip(axes, choice, strict=True))
-            run = config.run(values.merge(settings, spelling.nested(chosen)), preset, steps=steps)
-            setup = Setup.of(run, eval_every, eval_episodes, _EVALUATIONS)
+            run = config.run(values.merge(settings, values.nested(chosen)), preset, steps=steps)
+            setup = Setup.of(run, eval_every, eval_episodes)
             words = [setup.algorithm, *([Path(file).stem] if file else [])]
-            cells.append(Cell(" ".join(words + [f"{key}={spelling.text(x)}" for key, x in chosen.items()]), setup))
+            words += [f"{key}={spelling.text(value)}" for key, value in chosen.items()]
+            cells.append(Cell(" ".join(words), setup, config.source_of(run)))
     _require_distinct(cells)
     return cells
 
 
 def _axes(vary: Mapping[str, Any], settings: dict[str, Any]) -> dict[str, list[Any]]:
     axes = {}
-    for key, options in spelling.by_full_key(vary).items():
+    for key, options in values.by_full_key(vary).items():
         axes[key] = spelling.choices(key, options)
         if spelling.holds(settings, key):
             raise SettingError(f"{key} is both set and varied. Do one of the two.")

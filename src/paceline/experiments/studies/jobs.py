@@ -21,7 +21,7 @@ from paceline.errors import FileError, PacelineError
 from paceline.experiments.resuming import resume
 from paceline.experiments.studies.setups import Setup, differences
 from paceline.reporting.tables import read_rows
-from paceline.training import Callback, Evaluator, RunFolder
+from paceline.training import Callback, RunFolder
 from paceline.training.learner import seed_globally
 
 _FINISHED, _LOCK, _TRACEBACK = ".finished", ".job.lock", "error.txt"
@@ -96,7 +96,7 @@ class Job:
         else:
             run = self.setup.run(self.seed)
             agent = run.make_agent(self.folder)
-            evaluator = Evaluator(run.plan().for_evaluation().make, self.setup.eval_every, self.setup.eval_episodes)
+            evaluator = run.make_evaluator(self.setup.eval_every, self.setup.eval_episodes)
             folder = RunFolder(self.folder, options.checkpoint_every, keep=2, overwrite=True)
             run.train(agent, folder, [evaluator, steward])
         if agent.stop_reason:
@@ -150,7 +150,7 @@ class _Steward(Callback):
 
     def on_training_start(self, agent: Any) -> None:
         folder = next(each for each in agent.loop.callbacks if isinstance(each, RunFolder))
-        folder.notes["study"] = self._job.setup.identity
+        folder._notes["study"] = self._job.setup.identity
         self._beat(agent)
         self._thread = threading.Thread(target=self._keep_beating, args=[agent], daemon=True)
         self._thread.start()

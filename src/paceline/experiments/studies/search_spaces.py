@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from paceline.errors import SettingError, suggest
-from paceline.experiments import documents
+from paceline.experiments import documents, values
 from paceline.experiments.studies import spelling
 
 _SCALES = ("uniform", "log", "1-log", "int", "pow2")
@@ -93,7 +93,7 @@ Space = dict[str, Range | Choices]
 
 def read_space(source: Mapping[str, Any] | str | os.PathLike[str]) -> Space:
     if isinstance(source, Mapping):
-        return {key: _dimension(key, spec) for key, spec in spelling.by_full_key(_dotted(source)).items()}
+        return {key: _dimension(key, spec) for key, spec in values.by_full_key(_dotted(source)).items()}
     content = documents.read(Path(source))
     try:
         if not isinstance(content, dict):

@@ -7,10 +7,8 @@ from typing import Any, Self
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
-from paceline.algorithms import ALGORITHMS
 from paceline.errors import FileError, SettingError
 from paceline.experiments import runs
-from paceline.experiments.env_plan import EnvPlan
 from paceline.policies import recipes
 from paceline.reporting.report.groups import flatten
 from paceline.schedules import Schedule
@@ -31,25 +29,22 @@ class Setup:
     """The same JSON data for setups that give the same runs, however they were spelled."""
 
     @classmethod
-    def of(cls, run: runs.Run, eval_every: Any, eval_episodes: Any, usual_evaluations: int) -> Self:
+    def of(cls, run: runs.Run, eval_every: Any, eval_episodes: Any, usual_evaluations: int = 10) -> Self:
         """Checks what can be checked without an env."""
         interval = convert("eval_every", eval_every, Either(NONE, Whole(1))) or max(1, run.steps // usual_evaluations)
         if interval > run.steps:
             raise SettingError(f"A run of {run.steps:,} steps is never evaluated if eval_every is {interval:,}.")
         episodes = convert("eval_episodes", eval_episodes, Whole(1))
-        runs.require_known(run.algorithm, run.settings)
-        agent, plan = ALGORITHMS[run.algorithm], run.plan()
-        own = {name: value for name, value in run.settings.items() if name not in (*EnvPlan.SETTINGS, "policy")}
-        checked = agent.Settings.create(agent.__name__, own)
+        checked, plan = run.checked_settings(), run.plan()
         # A checkpoint holds a function as a table, so only a run that follows the table resumes exactly.
-        tables = {name: Schedule.tabulate(own[name]) for name in checked.functions()}
+        tables = {name: Schedule.tabulate(run.settings[name]) for name in checked.functions()}
         identity = {
             "algorithm": run.algorithm,
             "env": run.env.rpartition(":")[2],
             "steps": run.steps,
             "eval_every": interval,
             "eval_episodes": episodes,
-            "policy": str(run.settings.get("policy", "MlpPolicy")),
+            "policy": str(run.policy),
             "n_envs": plan.n_envs,
             "env_kwargs": plan.kwargs,
             "env_wrapper": [each.describe() for each in plan.wrappers],

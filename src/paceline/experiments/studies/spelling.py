@@ -1,7 +1,7 @@
 """Settings between the forms that a study meets: dotted keys, lists of choices, labels and settings files."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -26,17 +26,6 @@ def assignments(texts: Iterable[str]) -> dict[str, str]:
     return found
 
 
-def by_full_key(mapping: Mapping[Any, Any]) -> dict[str, Any]:
-    """With the keys as `--set` reads them."""
-    found = {}
-    for key, value in mapping.items():
-        first, *inner = values.split_key(str(key))
-        if not all([first, *inner]) or (full := ".".join([first.lower(), *inner])) in found:
-            raise SettingError(f"{key!r} is no setting's name, or is given twice.")
-        found[full] = value
-    return found
-
-
 def choices(key: str, options: Any) -> list[Any]:
     """From a list, or from text in which the commas outside brackets and quotes part the values."""
     if isinstance(options, str):
@@ -57,15 +46,6 @@ def _split(key: str, listing: str) -> list[str]:
     if depth or not all(part.strip() for part in parts):
         raise SettingError(f"The values of {key} can't be read: {listing[:100]}. Is a value or a bracket missing?")
     return parts
-
-
-def nested(by_key: Mapping[str, Any]) -> dict[str, Any]:
-    settings: dict[str, Any] = {}
-    for key, value in by_key.items():
-        for name in reversed(key.split(".")):
-            value = {name: value}
-        settings = values.merge(settings, value)
-    return settings
 
 
 def holds(settings: Any, key: str) -> bool:

@@ -3,12 +3,12 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Unpack
 
 from gymnasium.envs.registration import EnvSpec
 
-from paceline.experiments.studies import grids, spelling
-from paceline.experiments.studies.dispatch import Dispatcher
+from paceline.experiments.studies import grids
+from paceline.experiments.studies.dispatch import Dispatcher, Execution
 from paceline.experiments.studies.folders import StudyFolder
 from paceline.experiments.studies.jobs import Job, Outcome, has_begun
 
@@ -39,12 +39,7 @@ def sweep(
     preset: bool | None = None,
     eval_every: float | str | None = None,
     eval_episodes: int | str = 10,
-    checkpoint_every: float | str | None = None,
-    processes: int | None = None,
-    threads: int = 1,
-    scheduler: str | None = None,
-    allow: Iterable[str] = (),
-    progress_bar: bool = False,
+    **execution: Unpack[Execution],
 ) -> list[Result]:
     """Gives a result for each run, in the order of the arguments. Called again, it does only what is left.
 
@@ -54,17 +49,14 @@ def sweep(
         vary: A list of values for each setting to vary. Dots reach into dicts.
         configs: Settings files, each of which is tried.
         eval_every: By default a tenth of the steps.
-        processes: Runs at a time. By default they fill the cores. With 0, they train in this process.
-        threads: For each run.
-        scheduler: The address of a Dask scheduler, whose workers then train.
-        allow: Modules for the workers to import.
+        execution: `processes`, `threads`, `scheduler`, `checkpoint_every`, `allow` and `progress_bar`.
     """
     chosen = grids.seeds_from(seeds)
     cells = grids.lay_out(
         _listed(algorithms),
         _listed(envs),
         _listed(configs),
-        spelling.nested(spelling.by_full_key(settings or {})),
+        grids.fixed_settings(settings),
         vary or {},
         n_seeds=len(chosen),
         preset=preset,
@@ -73,19 +65,18 @@ def sweep(
         eval_episodes=eval_episodes,
     )
     specs = {env: setup.env_spec() for env, setup in {cell.setup.env: cell.setup for cell in cells}.items()}
-    with Dispatcher(
-        StudyFolder(Path(out), "sweep"),
-        processes=processes,
-        threads=threads,
-        scheduler=scheduler,
-        checkpoint_every=checkpoint_every,
-        allow=allow,
-        progress_bar=progress_bar,
-    ) as dispatcher:
+    with Dispatcher(StudyFolder(Path(out), "sweep"), execution) as dispatcher:
+        for start in dict.fromkeys(map(_start_of, cells)):
+            dispatcher.display.say(start)
         results = run_cells(dispatcher, {dispatcher.folder.path / cell.path: cell for cell in cells}, specs, chosen)
         rows = (each._asdict() | {"folder": str(each.folder.relative_to(dispatcher.folder.path))} for each in results)
         dispatcher.folder.write_table("scores.csv", (row | {"error": row["error"] or ""} for row in rows))
     return results
+
+
+def _start_of(cell: grids.Cell) -> str:
+    """A comparison is unfair if only one side has a preset, so that is said at once."""
+    return f"{cell.setup.algorithm} on {cell.setup.env}: {cell.setup.steps:,} steps from {cell.source}"
 
 
 def run_cells(

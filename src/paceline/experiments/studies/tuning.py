@@ -2,25 +2,19 @@
 
 import importlib.util
 import math
-import re
 import statistics
-import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Unpack
 
-import yaml
-
-from paceline import archive
-from paceline.errors import MissingExtraError, PacelineError, SettingError
+from paceline.errors import MissingExtraError, SettingError
 from paceline.experiments import values
-from paceline.experiments.configs import read_config
-from paceline.experiments.runs import algorithm_named
-from paceline.experiments.studies import grids, spelling
-from paceline.experiments.studies.dispatch import Dispatcher
+from paceline.experiments.configs import config_for
+from paceline.experiments.studies import best_file, grids, spelling
+from paceline.experiments.studies.dispatch import Dispatcher, Execution
 from paceline.experiments.studies.folders import StudyFolder
 from paceline.experiments.studies.search_spaces import DEFAULT_SPACES, Space, read_space
-from paceline.experiments.studies.setups import Setup, differences
+from paceline.experiments.studies.setups import Setup
 from paceline.experiments.studies.sweeping import AnyPath, Result, run_cells
 from paceline.training.kinds import Whole
 from paceline.training.settings import convert
@@ -63,12 +57,7 @@ def tune(
     prune: bool = True,
     eval_every: float | str | None = None,
     eval_episodes: int | str = 20,
-    checkpoint_every: float | str | None = None,
-    processes: int | None = None,
-    threads: int = 1,
-    scheduler: str | None = None,
-    allow: Iterable[str] = (),
-    progress_bar: bool = False,
+    **execution: Unpack[Execution],
 ) -> Tuned:
     """Called again, it goes on with the same study. Arguments that `sweep` has too mean the same.
 
@@ -92,28 +81,21 @@ def tune(
     chosen_seeds = grids.seeds_from(seeds)
     further = grids.seeds_from(2 * n_fresh, max(chosen_seeds) + 1) if n_fresh else []
     final_seeds, fresh_seeds = further[:n_fresh], further[n_fresh:]
-    base = grids.base_config(config, algorithm, env)
-    fixed = spelling.nested(spelling.by_full_key(settings or {}))
-    dimensions = _space(algorithm_named(base.algorithm), space, search or {}, fixed)
+    base = config_for(config, algorithm, env)
+    fixed = grids.fixed_settings(settings)
+    dimensions = _space(base.algorithm, space, search or {}, fixed)
 
     def setup_for(chosen: dict[str, Any]) -> Setup:
-        run = base.run(values.merge(fixed, spelling.nested(chosen)), preset, steps=steps)
+        run = base.run(values.merge(fixed, values.nested(chosen)), preset, steps=steps)
         return Setup.of(run, eval_every, eval_episodes, _EVALUATIONS)
 
     start = setup_for({})
     spec = start.env_spec()
-    _require_writable([start, *(setup_for({key: x}) for key, each in dimensions.items() for x in each.extremes())])
+    extremes = [setup_for({key: value}) for key, each in dimensions.items() for value in each.extremes()]
+    best_file.require_writable([start, *extremes])
     purpose = start.identity | {"seeds": chosen_seeds, "space": {key: str(each) for key, each in dimensions.items()}}
     folder = StudyFolder(Path(out), "tuning", purpose)
-    dispatcher = Dispatcher(
-        folder,
-        processes=processes,
-        threads=threads,
-        scheduler=scheduler,
-        checkpoint_every=checkpoint_every,
-        allow=allow,
-        progress_bar=progress_bar,
-    )
+    dispatcher = Dispatcher(folder, execution)
     with dispatcher, optuna_trials.opened(folder.path / "optuna.db", prune) as (study, storage):
         searching = optuna_trials.Search(study, storage, dispatcher, dimensions, setup_for, spec, chosen_seeds)
         try:
@@ -135,7 +117,7 @@ def tune(
             means = {n: _mean([each for each in final if each.label == f"trial {n}"]) for n in leaders}
             best = max(leaders, key=lambda n: -math.inf if (mean := means[n]) is None else mean)
         file = folder.path / "best.yml"
-        _write_config(file, setup_for(chosen[best]), f"The settings of trial {best}.")
+        best_file.write(file, setup_for(chosen[best]), f"The settings of trial {best}.")
         confirmation = try_out([best], "confirmation", fresh_seeds)
     return Tuned(chosen[best], file, best, leaders[best].values[0], confirmation)
 
@@ -156,34 +138,3 @@ def _space(algorithm: str, space: Any, search: Mapping[str, Any], fixed: dict[st
     if not (dimensions := {key: each for key, each in usual.items() if key not in fixed} | own):
         raise SettingError("There is nothing to search. Give a setting a range, such as learning_rate=log(1e-5,1e-2).")
     return dict(sorted(dimensions.items()))
-
-
-class _Dumper(yaml.SafeDumper):
-    def represent_tuple(self, items: tuple[Any, ...]) -> yaml.Node:
-        return self.represent_sequence("tag:yaml.org,2002:python/tuple", items)
-
-
-_Dumper.add_representer(tuple, _Dumper.represent_tuple)
-# PyYAML would leave the text 1e3 unquoted, which our reader takes for a number.
-_Dumper.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?[\d._]+([eE][-+]?\d+)?$"), "-+.0123456789")
-
-
-def _write_config(file: Path, setup: Setup, comment: str) -> None:
-    content = {key: setup.identity[key] for key in ("algorithm", "env", "steps")} | spelling.plain(setup.settings)
-    with archive.atomic_writer(file) as stream:
-        stream.write(f"# {comment}\n{yaml.dump(content, Dumper=_Dumper, sort_keys=False)}".encode())
-
-
-def _require_writable(setups: list[Setup]) -> None:
-    """The file must give what was tuned, and hours of trials shouldn't come before learning that it can't."""
-    with tempfile.TemporaryDirectory() as scratch:
-        file = Path(scratch, "best.yml")
-        for setup in setups:
-            try:
-                _write_config(file, setup, "")
-                again = Setup.of(read_config(file).run({}), setup.eval_every, setup.eval_episodes, _EVALUATIONS)
-                problem = differences(setup.identity, again.identity)
-            except (PacelineError, yaml.YAMLError) as error:
-                problem = str(error).removeprefix(f"{file}: ")
-            if problem:
-                raise SettingError(f"Tuning ends in a settings file, which can't hold these settings: {problem}")
