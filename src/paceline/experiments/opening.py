@@ -67,8 +67,8 @@ def statistics_for(
 
 def _require_no_statistics(file: Path, content: dict[str, Any]) -> None:
     """An agent without its statistics acts badly, and nothing else would show why."""
-    was_normalized = content.get("was_normalized", None if "origin" in content else False)
-    if was_normalized is False:
+    was_normalized = (content if "origin" in content else content["policy"]).get("was_normalized")
+    if not was_normalized and (was_normalized is False or "origin" not in content):  # not every old file tells
         return
     nearby = next((each for each in sorted(file.parent.glob("*.pkl")) if _holds_statistics(each)), None)
     guess = f" Perhaps they are in {nearby}." if nearby else ""
