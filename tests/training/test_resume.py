@@ -26,7 +26,9 @@ from paceline import (
     archive,
     resume,
 )
-from paceline.errors import DivergedError, FileError
+from paceline.common.env_util import make_vec_env
+from paceline.common.vec_env import VecNormalize
+from paceline.errors import DivergedError, EnvError, FileError
 from paceline.reporting.outputs import read_json_lines
 from paceline.reporting.tables import read_numbers
 from tests.probes import ALGORITHMS, OFF_POLICY, Counter, name_of, small, usual_env, weights
@@ -302,3 +304,12 @@ def test_params_hold_no_address_that_would_part_the_seeds_of_one_setting(tmp_pat
     assert json.loads((tmp_path / "params.json").read_text())["learning_rate"].endswith("<lambda>>, 0.001)")
     with pytest.raises(FileError, match="is a file"):
         small(A2C, Counter()).learn(5, out=tmp_path / "progress.jsonl")
+
+
+def test_row_18_a_run_under_vec_normalize_resumes_with_its_statistics(tmp_path):
+    first, second = VecNormalize(make_vec_env(Counter)), VecNormalize(make_vec_env(Counter), training=False)
+    small(A2C, first, engine="eager").learn(10, out=tmp_path)
+    with pytest.raises(EnvError, match="trained under VecNormalize"):
+        resume(tmp_path, Counter())
+    resume(tmp_path, second, total_timesteps=15)
+    assert (second.obs_rms.mean.tolist(), second.ret_rms.var) == (first.obs_rms.mean.tolist(), first.ret_rms.var)

@@ -1,19 +1,14 @@
-"""The statistics of `VecNormalize`: from its pickles, from beside a model, and into a policy."""
+"""The statistics of `VecNormalize`: read from its pickles, and found beside a model."""
 
 import re
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from paceline import archive
-from paceline.errors import FileError, SettingError, SpaceError
+from paceline.errors import FileError
 from paceline.legacy.pickles import Inert
-from paceline.policies import Policy
-from paceline.policies.networks import NetworkPolicy
-from paceline.policies.normalizer import Normalizer
-from paceline.spaces import Layout
 
 Statistics = dict[str, Any]
 """The attributes of a `VecNormalize`, with a dict of mean, var and count for each `RunningMeanStd`."""
@@ -72,28 +67,3 @@ def find_beside(model: Path) -> Path | None:
         if found:
             return found[0]
     return None
-
-
-def move_into(policy: Policy, statistics: Statistics) -> dict[str, Any]:
-    """Has `policy` normalise as the wrapper did. Gives the `normalize` setting that says so."""
-    if not isinstance(policy, NetworkPolicy) or len(policy.normalizer.observations):
-        raise SettingError("This policy normalises its observations itself, or has no normaliser. Pass --no-stats.")
-    options = {name: statistics[name] for name in ("norm_obs", "norm_reward", "clip_obs", "clip_reward", "epsilon")}
-    keys, saved = statistics["norm_obs_keys"], statistics["obs_rms"]
-    if keys is not None:
-        options["norm_obs_keys"] = list(keys)
-        by_name = {f"observation.{key}": saved[key] for key in keys}
-    else:
-        by_name = {"observation": saved} if statistics["norm_obs"] else {}
-    normalizer = Normalizer(policy.observation_space, **options)
-    names = list(Layout(policy.observation_space, "observation").leaves)
-    ours = {names[int(i)]: moments for i, moments in normalizer.observations.items()}
-    shapes = {name: each["mean"].shape for name, each in by_name.items()}
-    if shapes != {name: each.mean.shape for name, each in ours.items()}:
-        raise SpaceError(f"The statistics are of {shapes}, which doesn't fit the space {policy.observation_space}.")
-    returns = [] if normalizer.returns is None else [(normalizer.returns, statistics["ret_rms"])]
-    for moments, values in [*((ours[name], by_name[name]) for name in ours), *returns]:
-        moments.load_state_dict({name: torch.tensor(np.asarray(value)) for name, value in values.items()})
-    policy.normalizer = normalizer.eval()
-    policy._arguments[1]["normalize"] = options
-    return options

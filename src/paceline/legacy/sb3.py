@@ -133,8 +133,8 @@ def _take_progress(agent: OldAgent, data: Document, members: dict[str, bytes]) -
         "n_updates": data.get("_n_updates", 0),
         "tally": {"steps": int(data["num_timesteps"]), "episodes": int(data.get("_episode_num", 0)), "recent": recent},
         "budget": {"steps": float(data.get("_total_timesteps") or math.inf)},
-        # On-policy agents only keep this under VecNormalize.
-        "was_normalized": "gae_lambda" in data and data.get("_last_original_obs") is not None,
+        # On-policy agents keep this only under VecNormalize. The others always do, so their files can't tell.
+        "was_normalized": data.get("_last_original_obs") is not None if "gae_lambda" in data else None,
     }
 
 

@@ -78,8 +78,10 @@ class Evaluation:
         }
 
     def __str__(self) -> str:
-        text = f"return {self.mean_return:.1f} ± {self.std_return:.1f} (mean ± SD of {len(self.episodes)} episodes)"
-        if len(self.episodes) > 1:
+        if len(self.episodes) == 1:
+            text = f"return {self.mean_return:.1f} (1 episode)"
+        else:
+            text = f"return {self.mean_return:.1f} ± {self.std_return:.1f} (mean ± SD of {len(self.episodes)} episodes)"
             text += ", 95% interval of the mean {:.1f} to {:.1f}".format(*self.confidence_interval)
         text += f", length {self.mean_length:.1f}"
         text += "" if self.success_rate is None else f", success {self.success_rate:.0%}"

@@ -70,11 +70,7 @@ class RunFolder(Callback):
         """How many each had at the last checkpoint."""
 
     # Until the other packages have moved to the private names.
-    acquire = property(lambda self: self._acquire)
     require_usable = property(lambda self: self._require_usable)
-    checkpoints = property(lambda self: self._checkpoints)
-    notes = property(lambda self: self._notes, lambda self, value: setattr(self, "_notes", value))
-    lock = property(lambda self: self._lock, lambda self, value: setattr(self, "_lock", value))
 
     def _acquire(self) -> None:
         """The lock goes with its process, however that ends."""
