@@ -1,4 +1,4 @@
-"""A setting as a function of progress."""
+"""Internal. A setting as a function of progress."""
 
 import bisect
 import itertools

@@ -1,4 +1,4 @@
-"""Any Gymnasium space as named arrays, and as plain data for a file."""
+"""Internal. Any Gymnasium space as named arrays, and as plain data for a file."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -21,14 +21,14 @@ class Layout:
 
     def __init__(self, space: Space, name: str) -> None:
         self.space = space
-        self._paths: list[tuple[Any, ...]] = []
+        self._paths: list[tuple[str, tuple[Any, ...]]] = []
         self._categories: dict[str, tuple[Any, Any]] = {}
         self.leaves: dict[str, Any] = {}
         for path, leaf in _walk(space, name, ()):
             key = ".".join([name, *map(str, path)])
             if key in self.leaves:
                 raise SpaceError(f"Two parts of the {name} space would both be called {key}. Rename a key.")
-            self._paths.append(path)
+            self._paths.append((key, path))
             self.leaves[key] = leaf
             if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):
                 self._categories[key] = leaf.start, np.add(leaf.start, category_counts(leaf), dtype=np.int64)
@@ -43,7 +43,7 @@ class Layout:
 
     def flatten(self, tree: Tree) -> list[Any]:
         parts = []
-        for name, path in zip(self.leaves, self._paths, strict=True):
+        for name, path in self._paths:
             part = tree
             try:
                 for key in path:
@@ -57,8 +57,12 @@ class Layout:
         return _nest(self.space, iter(parts))
 
     def require_known_categories(self, name: str, array: np.ndarray, source: str = "") -> None:
-        if (bounds := self._categories.get(name)) and not ((array >= bounds[0]) & (array < bounds[1])).all():
-            raise SpaceError(f"{source}{name} = {array}, which is outside its space, {self.leaves[name]}.")
+        if (bounds := self._categories.get(name)) is None:
+            return
+        low, end = bounds
+        if not (((array >= low) & (array < end)).all() if array.ndim else low <= array.item() < end):
+            given = f"{source} gave {name}" if source else name
+            raise SpaceError(f"{given} = {array}, which is outside its space, {self.leaves[name]}.")
 
     def as_batch(self, value: Tree) -> tuple[Tree, bool]:
         """`value` as arrays with a leading batch dimension, and whether it had one already."""

@@ -11,6 +11,7 @@ from paceline import DQN, PPO, QRDQN, SAC, TD3, TQC, DroQ
 from paceline.algorithms.qrdqn import quantile_huber_loss
 from paceline.algorithms.trpo import conjugate_gradient
 from paceline.experience import Batch
+from paceline.experience.batch import ERROR
 from tests.probes import UNIT, Steady, name_of, small, usual_actions, weights
 
 
@@ -23,9 +24,13 @@ def output(layer, values):
 def batch_of(actions, rewards, discounts, importance=None):
     n, tensor = len(rewards), torch.tensor
     importance = torch.ones(n) if importance is None else tensor(importance)
-    return Batch(
-        torch.ones(n, 1), tensor(actions), tensor(rewards), torch.ones(n, 1), tensor(discounts), importance, None
-    )
+    step = torch.ones(n, 1), tensor(actions), tensor(rewards), torch.ones(n, 1), tensor(discounts)
+    return Batch(*step, importance, None, {ERROR: torch.zeros(n)})
+
+
+def errors_of_update(agent, batch):
+    agent.update(batch)
+    return batch.extras[ERROR]
 
 
 def linear(cls, actions, **settings):
@@ -37,7 +42,7 @@ def test_double_q_picks_with_the_online_network_and_values_with_the_target(doubl
     agent = linear(DQN, spaces.Discrete(2), double_q=double_q)
     output(agent.q_net.q_net[0], [2.0, 1.0])
     output(agent.q_net_target.q_net[0], [3.0, 5.0])
-    errors = agent.update(batch_of([1, 0], [1.0, 2.5], [0.5, 0.0], importance=[1.0, 0.5]))
+    errors = errors_of_update(agent, batch_of([1, 0], [1.0, 2.5], [0.5, 0.0], importance=[1.0, 0.5]))
     first = 1 + 0.5 * next_value - 1
     assert errors.tolist() == [first, 0.5]
     assert agent.train_statistics()["loss"] == pytest.approx(((first - 0.5) + 0.5 * 0.125) / 2)
@@ -65,7 +70,7 @@ def test_discrete_sac(engine):
         [*agent.critic.q_networks, *agent.critic_target.q_networks], [[1, 4], [2, 3], [8, 0], [4, 2]], strict=True
     ):
         output(layer[0], [float(value) for value in values])
-    errors = agent.update(batch_of([0], [1.0], [0.9]))
+    errors = errors_of_update(agent, batch_of([0], [1.0], [0.9]))
 
     entropy = -(0.25 * math.log(0.25) + 0.75 * math.log(0.75))
     target = 1 + 0.9 * (0.25 * 4 + 0.75 * 0 + 0.5 * entropy)

@@ -47,8 +47,8 @@ def test_q_learning(classes, env_id, networks):
     theirs.policy.load_from_vector(ours.policy.parameters_to_vector())  # the online network, then the target
     draw, store, drawn_times = ours.replay_buffer.draw, ours.replay_buffer.store, []
 
-    def noted_draw(size):
-        reader = draw(size)
+    def noted_draw(*arguments):
+        reader = draw(*arguments)
         drawn_times.append(store.written - 1 - (store.written - 1 - reader.arrays.index) % store.rows)
         return reader
 

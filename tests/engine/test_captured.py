@@ -75,7 +75,7 @@ def test_a_shape_that_depends_on_data_means_eager_execution(function):
     [
         (lambda x: torch.fft.rfft(x).abs(), "complex"),
         (lambda x: x.to_sparse().to_dense(), "sparse"),
-        (lambda x: x + x.to("meta").ndim, "CPU only"),
+        (lambda x: x + x.to("meta").ndim, "captured for cpu"),
         (lambda x: torch.add(x, 1, out=torch.empty(0)), "resizes"),
     ],
 )

@@ -231,6 +231,17 @@ def a_custom_backward_function():
 
 
 @reader
+def a_custom_function_under_another_name():
+    class Scale(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return config.scale * x
+
+    config, scale = Config(), Scale.apply
+    return lambda x: scale(x), setter(config)
+
+
+@reader
 def a_captured_method():
     class Owner(Config):
         @engine.capture
@@ -611,9 +622,14 @@ def test_verification_notices_a_change_of_state_that_begins_later(monkeypatch):
     assert (results, log) == ([2] * 5, [1] * 5)
 
 
-def test_steady_never_skips_the_guards_of_a_users_code():
+TOUCH_TORCHS_OBJECTS = [an_attribute_of_a_module, a_tensor_whose_data_is_replaced, an_attribute_of_a_tensor]
+TOUCH_TORCHS_OBJECTS += [the_rate_of_a_stock_optimizer_under_a_scheduler]
+
+
+@pytest.mark.parametrize("make", [each for each in READERS if each not in TOUCH_TORCHS_OBJECTS])
+def test_steady_never_skips_the_guards_on_what_a_users_code_keeps(make):
     with engine.steady():
-        test_a_change_from_outside_takes_effect_at_once(a_config_passed_on)
+        test_a_change_from_outside_takes_effect_at_once(make)
 
 
 def test_steady_skips_the_guards_of_library_code_until_it_is_told():

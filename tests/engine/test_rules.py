@@ -106,6 +106,7 @@ FORWARD_ONLY = {
     "zeros zeros_like new_zeros": lambda x, y: (torch.zeros(3), torch.zeros_like(x), x.new_zeros(2)),
     "ones ones_like new_ones": lambda x, y: (torch.ones(3, dtype=torch.bool), torch.ones_like(x), x.new_ones(2)),
     "full full_like new_full": lambda x, y: (torch.full([3], 2), torch.full_like(x, 0.5), x.new_full([2], -1)),
+    "arange": lambda x, y: (torch.arange(3), torch.arange(0.5, 2, 0.25) * x[0, 0], torch.arange(4).add_(1)),
     "scalar_tensor": lambda x, y: torch.scalar_tensor(3.0),
     "empty zero": lambda x, y: torch.empty(3).zero_(),
     "empty_like copy": lambda x, y: torch.empty_like(x).copy_(y[0]),

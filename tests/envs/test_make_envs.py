@@ -1,3 +1,5 @@
+import random
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -88,3 +90,10 @@ def test_the_remembered_state_of_numpys_global_generator_is_always_the_true_one(
     for change in 3 * changes:
         change()
         assert data_equivalence(generators.get_states(generators.GLOBALS)["numpy.random"], np.random.get_state(False))
+
+
+def test_the_remembered_state_of_pythons_global_generator_is_always_the_true_one():
+    changes = [random.gauss, random.gauss, lambda: None, random.random, lambda: random.seed(3), random.random]
+    for change in 200 * changes[:4] + 2 * changes:
+        change()
+        assert generators.get_states(generators.GLOBALS)["random"] == random.getstate()

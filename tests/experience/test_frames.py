@@ -3,12 +3,15 @@ import io
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
 from gymnasium import spaces
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from paceline import DQN, Replay, Sampler
 from paceline.errors import TooLargeError
+from paceline.experience.placement import ResidentObservations
+from paceline.experience.store import Store
 from tests.probes import MODES, Sampled, small, vector
 
 FRAME = spaces.Box(0, 255, (16, 16), np.uint8)
@@ -59,6 +62,33 @@ def test_row_4_compact_storage_gives_the_batches_of_plain_storage(lengths, paddi
     assert_same_batches(compact, plain)
     compact.save(file := io.BytesIO())
     assert_same_batches(Replay.load(file), plain)
+
+
+@settings(max_examples=25)
+@given(
+    st.lists(st.integers(1, 9), min_size=1, max_size=3),
+    st.sampled_from(["first", "colour", "no stack"]),
+    st.sampled_from([1, 4]),
+    st.sampled_from(MODES),
+    st.lists(st.integers(0, 25), min_size=1, max_size=6),
+)
+def test_resident_observations_follow_the_store(lengths, layout, depth, mode, spells):
+    """A spell of 0 steps clears the store."""
+    sampler = Sampler(vector([lambda n=n: stacked(n, "reset", layout) for n in lengths], mode), lambda x: [0] * len(x))
+    envs = sampler.envs
+    store = sampler.buffer = Store(9, envs.observation_space, envs.action_space, envs.num_envs, frame_stack=depth)
+    resident = ResidentObservations(store, torch.device("cpu"))
+    for steps in spells:
+        if not steps:
+            store.clear()
+        sampler.collect(steps or 2)
+        resident.catch_up()
+        slots = store.filled_slots()
+        for gather, expected in ((resident.gather, store.values), (resident.gather_successors, store.successors)):
+            gather(
+                "observation", slots, found := torch.ones(len(slots), *envs.observation_space.shape, dtype=torch.uint8)
+            )
+            np.testing.assert_array_equal(found, expected("observation", slots))
 
 
 @pytest.mark.parametrize("layout", ["first", "last", "colour"])

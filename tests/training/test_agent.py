@@ -1,4 +1,5 @@
 import copy
+import functools
 import os
 import random
 import signal
@@ -118,14 +119,18 @@ CHANGES = [
 ]
 
 
+@functools.cache
+def trained_with(cls, engine, callback=None):
+    warm_up = {} if cls is PPO else {"learning_starts": 60}
+    agent = small(cls, usual_env(cls), engine=engine, learning_rate=3e-3, **warm_up)
+    return weights(agent.learn(128 if cls is PPO else 90, callback))
+
+
 @pytest.mark.parametrize(("cls", "name", "value"), CHANGES, ids=lambda x: name_of(x) or str(x))
 def test_a_setting_changed_from_a_callback_takes_effect(cls, name, value):
-    def run(engine, callback=None):
-        agent = small(cls, usual_env(cls), engine=engine, learning_rate=3e-3)
-        return weights(agent.learn(128 if cls is PPO else 90, callback))
-
     change = At(70, lambda agent: setattr(agent, name, value))
-    unchanged, captured, eager = run("auto"), run("auto", change), run("eager", change)
+    unchanged = trained_with(cls, "auto")
+    captured, eager = trained_with(cls, "auto", change), trained_with(cls, "eager", change)
     assert (captured - eager).norm() < 0.02 * (unchanged - eager).norm()
 
 
@@ -298,6 +303,34 @@ def test_a_nan_loss_stops_training_with_the_last_good_weights():
     assert torch.equal(weights(agent), before)
 
 
+class FreezesInItsUpdate(PPO):
+    def update(self):
+        self.policy.value_net.requires_grad_(self.n_updates < 3)
+        super().update()
+
+
+class FreezesInItsStep(gym.Wrapper):
+    layer, steps = None, 0
+
+    def step(self, action):
+        self.steps += 1
+        if self.layer and self.steps == 25:
+            self.layer.requires_grad_(False)
+        return super().step(action)
+
+
+@pytest.mark.parametrize("cls", [FreezesInItsUpdate, PPO], ids=["a subclass", "an env"])
+def test_a_layer_that_is_frozen_by_other_code_than_a_callback_stands_still(cls):
+    env = FreezesInItsStep(gym.make("CartPole-v1"))
+    agent = cls("MlpPolicy", env, n_steps=8, batch_size=8, n_epochs=1, policy_kwargs={"net_arch": []}, seed=0)
+    env.layer = agent.policy.value_net if cls is PPO else None
+    agent.learn(48)
+    unfrozen = PPO(
+        "MlpPolicy", "CartPole-v1", n_steps=8, batch_size=8, n_epochs=1, policy_kwargs={"net_arch": []}, seed=0
+    )
+    assert torch.equal(agent.policy.value_net.weight, unfrozen.learn(24).policy.value_net.weight)
+
+
 def test_ctrl_c_waits_for_the_end_of_an_update():
     class Interrupted(PPO):
         def update(self):
@@ -341,7 +374,7 @@ def test_observation_spaces_train_save_load_and_predict(cls, kind, tmp_path):
         (lambda: PPO("MlpPolicy", "CartPole-v1", gamma=1.5), SettingError, "gamma must be a number from 0 to 1"),
         (lambda: PPO("MlpPolicy", "CartPole-v1", n_steps=2.5), SettingError, "n_steps must be a whole number"),
         (lambda: PPO("MlpPolicy", "CartPole-v1", ent_coef=np.nan), SettingError, "ent_coef"),
-        (lambda: PPO("MlpPolicy", "CartPole-v1", device="cuda"), SettingError, "CPU only"),
+        (lambda: PPO("MlpPolicy", "CartPole-v1", device="gpu"), SettingError, "'cpu', 'cuda' or"),
         (lambda: PPO("MlpPolicy", "CartPole-v1", use_sde=True), SettingError, "continuous"),
         (lambda: PPO("MlpPolcy", "CartPole-v1"), SettingError, "Did you mean 'MlpPolicy'"),
         (lambda: PPO("MlpPolicy", "Cartpole-v1"), PacelineError, "Did you mean 'CartPole-v1'"),

@@ -26,6 +26,8 @@ class A2CSettings(DataParallelSettings):
 
 
 class A2C(DataParallelAgent):
+    """Advantage Actor-Critic: one gradient step on each short rollout."""
+
     Settings = A2CSettings
     default_log_interval = 100
 

@@ -17,5 +17,7 @@ class DDPGSettings(TD3Settings):
 
 
 class DDPG(TD3):
+    """Deep Deterministic Policy Gradient: TD3 with one critic, no delay and no target noise."""
+
     Settings = DDPGSettings
     default_policy_kwargs: ClassVar[dict[str, Any]] = {"n_critics": 1}

@@ -36,6 +36,8 @@ class DQNSettings(OffPolicySettings):
 
 
 class DQN(OffPolicyAgent):
+    """Deep Q-Network, for Discrete actions."""
+
     Settings = DQNSettings
     policy_class = DQNPolicy
     action_spaces = {"a Discrete": is_discrete}  # noqa: RUF012
@@ -45,6 +47,7 @@ class DQN(OffPolicyAgent):
     def setup(self) -> None:
         self.q_net, self.q_net_target = self.policy.q_net, self.policy.q_net_target
         self.policy.optimizer = self.add_optimizer("policy", self.q_net.parameters())
+        self._epsilon_as_set: object = None
 
     @property
     def exploration_rate(self) -> float:
@@ -60,7 +63,10 @@ class DQN(OffPolicyAgent):
         numbers, done = self.numbers, 1 - self.progress_remaining
         start, end = numbers["exploration_initial_eps"], numbers["exploration_final_eps"]
         fallen = done / numbers["exploration_fraction"] if done < numbers["exploration_fraction"] else 1
-        self.policy.exploration_rate.fill_(start + fallen * (end - start))
+        rate, tensor = start + fallen * (end - start), self.policy.exploration_rate
+        # To fill it costs as much as a step of CartPole, and mostly it holds that value already.
+        if self._epsilon_as_set != (rate, id(tensor), tensor._version):
+            self._epsilon_as_set = rate, id(tensor), tensor.fill_(rate)._version
 
     def after_rollout(self, first_step: int) -> None:
         interval = self.now.target_update_interval
@@ -73,21 +79,21 @@ class DQN(OffPolicyAgent):
         engine.polyak_update(self.q_net, self.q_net_target, self.now.tau)
 
     @captured
-    def update(self, batch: Batch) -> Tensor:
-        loss, errors = self.loss(batch)
+    def update(self, batch: Batch) -> None:
+        loss = self.loss(batch)
         engine.minimize(loss, self.policy.optimizer, self.now.max_grad_norm)
         self.metrics.add(loss=loss)
-        return errors
 
-    def loss(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """Huber(Q(s, a) - y), with y = r + γ Q'(s', a'). Also the absolute errors."""
+    def loss(self, batch: Batch) -> Tensor:
+        """Huber(Q(s, a) - y), with y = r + γ Q'(s', a')."""
         with torch.no_grad():
             next_values = self.q_net_target(batch.next_observation)
             next_action = self.next_action(batch, next_values)
             target = self.rewards(batch) + batch.discount * next_values.gather(1, next_action[:, None]).squeeze(1)
         action = self.policy.actions.from_env(batch.action)
         values = self.q_net(batch.observation).gather(1, action[:, None]).squeeze(1)
-        return (batch.weight * F.huber_loss(values, target, reduction="none")).mean(), (values.detach() - target).abs()
+        batch.prioritize((values - target).abs())
+        return (batch.weight * F.huber_loss(values, target, reduction="none")).mean()
 
     def next_action(self, batch: Batch, target_values: Tensor) -> Tensor:
         """a' = argmax Q'(s', ·), or argmax Q(s', ·) with `double_q`, among the legal actions."""

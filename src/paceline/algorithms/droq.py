@@ -18,5 +18,7 @@ class DroQSettings(SACSettings):
 
 
 class DroQ(SAC):
+    """SAC with 20 updates a step, and dropout and layer normalisation in the critics."""
+
     Settings = DroQSettings
     default_policy_kwargs: ClassVar[dict[str, Any]] = {"dropout_rate": 0.01, "layer_norm": True}

@@ -35,6 +35,8 @@ def approximate_kl(log_ratio: Tensor) -> Tensor:
 
 
 class PPO(DataParallelAgent):
+    """Proximal Policy Optimization, with the clipped objective."""
+
     Settings = PPOSettings
 
     def update(self) -> None:

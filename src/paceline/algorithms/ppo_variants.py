@@ -14,6 +14,8 @@ class RecurrentPPOSettings(PPOSettings):
 
 
 class RecurrentPPO(PPO):
+    """PPO with memory, under sb3-contrib's name and defaults."""
+
     Settings = RecurrentPPOSettings
     default_policy_kwargs: ClassVar[dict[str, Any]] = {"memory": "lstm"}
 
@@ -24,6 +26,8 @@ class MaskablePPOSettings(PPOSettings):
 
 
 class MaskablePPO(PPO):
+    """PPO with `use_masking` on."""
+
     Settings = MaskablePPOSettings
 
     def learn(self, *args: Any, use_masking: bool = True, **kwargs: Any) -> Self:

@@ -27,7 +27,7 @@ def quantile_huber_loss(quantiles: Tensor, targets: Tensor) -> Tensor:
     `quantiles` is [..., i] and estimates the midpoints τ_i = (i + ½) / N. `targets` is [..., j].
     """
     count = quantiles.shape[-1]
-    levels = (torch.tensor(range(count)) + 0.5)[:, None] / count
+    levels = (torch.arange(count, device=quantiles.device) + 0.5)[:, None] / count
     estimates, targets = torch.broadcast_tensors(quantiles.unsqueeze(-1), targets.unsqueeze(-2))
     weights = torch.where(targets < estimates, 1 - levels, levels)
     return (weights * F.huber_loss(estimates, targets, reduction="none")).mean(dim=-1)
@@ -39,18 +39,20 @@ def of_action(quantiles: Tensor, action: Tensor) -> Tensor:
 
 
 class QRDQN(DQN):
+    """DQN that learns quantiles of the return."""
+
     Settings = QRDQNSettings
     policy_class = QRDQNPolicy
 
     def default_optimizer(self) -> tuple[type[torch.optim.Optimizer], dict[str, Any]]:
         return torch.optim.Adam, {"eps": 0.01 / self.settings.batch_size}
 
-    def loss(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """Algorithm 1. Also the absolute errors of the mean."""
+    def loss(self, batch: Batch) -> Tensor:
+        """Algorithm 1."""
         with torch.no_grad():
             next_quantiles = self.q_net_target(batch.next_observation)
             next_quantiles = of_action(next_quantiles, self.next_action(batch, next_quantiles.mean(dim=1)))
             targets = self.rewards(batch)[:, None] + batch.discount[:, None] * next_quantiles
         quantiles = of_action(self.q_net(batch.observation), self.policy.actions.from_env(batch.action))
-        loss = (batch.weight * quantile_huber_loss(quantiles, targets).sum(dim=1)).mean()
-        return loss, (quantiles.detach() - targets).mean(dim=1).abs()
+        batch.prioritize((quantiles - targets).mean(dim=1).abs())
+        return (batch.weight * quantile_huber_loss(quantiles, targets).sum(dim=1)).mean()

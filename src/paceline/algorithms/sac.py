@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from paceline import engine
 from paceline.experience import Batch
@@ -43,6 +43,8 @@ class SACSettings(ActorCriticSettings):
 
 
 class SAC(OffPolicyAgent):
+    """Soft Actor-Critic, for a bounded Box or a Discrete."""
+
     Settings = SACSettings
     policy_class = SACPolicy
     action_spaces = {"a bounded Box of floats": is_bounded, "a Discrete": is_discrete}  # noqa: RUF012
@@ -53,24 +55,24 @@ class SAC(OffPolicyAgent):
         self.actor, self.critic, self.critic_target = self.policy.actor, self.policy.critic, self.policy.critic_target
         self.add_actor_and_critic_optimizers()
         initial = float(str(self.settings.ent_coef).partition("auto_")[2] or 1)
-        self.log_ent_coef = self.variables["log_ent_coef"] = nn.Parameter(torch.tensor(math.log(initial)))
+        self.log_ent_coef = self.add_variable("log_ent_coef", math.log(initial))
         self.ent_coef_optimizer = self.add_optimizer("ent_coef", [self.log_ent_coef], plain=True)
 
         self.is_discrete, size = is_discrete(self.action_space), self.policy.actions.size
         self.default_target_entropy = 0.5 * math.log(size) if self.is_discrete else -float(size)
 
-    def update(self, batch: Batch) -> Tensor:
+    def update(self, batch: Batch) -> None:
         with_actor = (self.n_updates + 1) % self.now.policy_delay == 0
         with_target = self.n_updates % self.now.target_update_interval == 0
-        return self.gradient_step(batch, with_actor, with_target)
+        self.gradient_step(batch, with_actor, with_target)
 
     @captured
-    def gradient_step(self, batch: Batch, with_actor: bool, with_target: bool) -> Tensor:
+    def gradient_step(self, batch: Batch, with_actor: bool, with_target: bool) -> None:
         """Algorithm 1."""
         learns_alpha = isinstance(self.now.ent_coef, str)
         alpha = self.log_ent_coef.detach().exp() if learns_alpha else self.now.ent_coef
 
-        critic_loss, errors = self.critic_loss(batch, alpha)
+        critic_loss = self.critic_loss(batch, alpha)
         engine.minimize(critic_loss, self.critic.optimizer)
         self.metrics.add(critic_loss=critic_loss, ent_coef=alpha)
 
@@ -85,10 +87,9 @@ class SAC(OffPolicyAgent):
 
         if with_target:
             engine.polyak_update(self.critic, self.critic_target, self.now.tau)
-        return errors
 
-    def critic_loss(self, batch: Batch, alpha: Tensor) -> tuple[Tensor, Tensor]:
-        """J_Q = E[½ (Q(s, a) - (r + γ V(s')))²] for each critic, equation 5. Also the absolute errors."""
+    def critic_loss(self, batch: Batch, alpha: Tensor) -> Tensor:
+        """J_Q = E[½ (Q(s, a) - (r + γ V(s')))²] for each critic, equation 5."""
         with torch.no_grad():
             q, entropy = self.expected_q_and_entropy(self.critic_target, batch.next_observation)
             target = self.rewards(batch) + batch.discount * (q + alpha * entropy)  # V by equation 3
@@ -98,7 +99,8 @@ class SAC(OffPolicyAgent):
         else:
             values = self.critic(batch.observation, action)
         errors = torch.stack(values).squeeze(2) - target
-        return 0.5 * (batch.weight * errors.square().sum(dim=0)).mean(), errors.detach().abs().mean(dim=0)
+        batch.prioritize(errors.abs().mean(dim=0))
+        return 0.5 * (batch.weight * errors.square().sum(dim=0)).mean()
 
     def actor_loss(self, batch: Batch, alpha: Tensor) -> tuple[Tensor, Tensor]:
         """J_π = E[α log π(a|s) - Q(s, a)] with a ~ π, equation 7. Also the entropy in each state."""

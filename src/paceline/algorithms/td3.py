@@ -23,6 +23,8 @@ class TD3Settings(ActorCriticSettings):
 
 
 class TD3(OffPolicyAgent):
+    """Twin Delayed DDPG: a deterministic actor, and the smaller of two critics."""
+
     Settings = TD3Settings
     policy_class = TD3Policy
     action_spaces = {"a bounded Box of floats": is_bounded}  # noqa: RUF012
@@ -34,13 +36,13 @@ class TD3(OffPolicyAgent):
         self.critic, self.critic_target = self.policy.critic, self.policy.critic_target
         self.add_actor_and_critic_optimizers()
 
-    def update(self, batch: Batch) -> Tensor:
-        return self.gradient_step(batch, (self.n_updates + 1) % self.now.policy_delay == 0)
+    def update(self, batch: Batch) -> None:
+        self.gradient_step(batch, (self.n_updates + 1) % self.now.policy_delay == 0)
 
     @captured
-    def gradient_step(self, batch: Batch, with_actor: bool) -> Tensor:
+    def gradient_step(self, batch: Batch, with_actor: bool) -> None:
         """Algorithm 1."""
-        critic_loss, errors = self.critic_loss(batch)
+        critic_loss = self.critic_loss(batch)
         engine.minimize(critic_loss, self.critic.optimizer)
         self.metrics.add(critic_loss=critic_loss)
 
@@ -50,10 +52,9 @@ class TD3(OffPolicyAgent):
             self.metrics.add(actor_loss=actor_loss)
             engine.polyak_update(self.critic, self.critic_target, self.now.tau)
             engine.polyak_update(self.actor, self.actor_target, self.now.tau)
-        return errors
 
-    def critic_loss(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """(Q_i(s, a) - y)², with y = r + γ min_i Q'_i(s', π'(s') + clipped noise). Also the absolute errors."""
+    def critic_loss(self, batch: Batch) -> Tensor:
+        """(Q_i(s, a) - y)², with y = r + γ min_i Q'_i(s', π'(s') + clipped noise)."""
         now = self.now
         with torch.no_grad():
             next_action = self.actor_target(batch.next_observation)
@@ -63,7 +64,8 @@ class TD3(OffPolicyAgent):
             target = self.rewards(batch) + batch.discount * next_value.squeeze(1)
         values = self.critic(batch.observation, self.policy.actions.from_env(batch.action))
         errors = torch.stack(values).squeeze(2) - target
-        return (batch.weight * errors.square().sum(dim=0)).mean(), errors.detach().abs().mean(dim=0)
+        batch.prioritize(errors.abs().mean(dim=0))
+        return (batch.weight * errors.square().sum(dim=0)).mean()
 
     def actor_loss(self, batch: Batch) -> Tensor:
         """-Q_1(s, π(s)), whose gradient is the deterministic policy gradient."""

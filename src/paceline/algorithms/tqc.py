@@ -24,6 +24,8 @@ class TQCSettings(SACSettings):
 
 
 class TQC(SAC):
+    """SAC whose critics learn quantiles, of which the highest are dropped."""
+
     Settings = TQCSettings
     policy_class = TQCPolicy
     action_spaces = {"a bounded Box of floats": is_bounded}  # noqa: RUF012
@@ -35,7 +37,7 @@ class TQC(SAC):
         if self.settings.top_quantiles_to_drop_per_net >= self.policy.n_quantiles:
             raise SettingError(f"top_quantiles_to_drop_per_net must be below n_quantiles, {self.policy.n_quantiles}.")
 
-    def critic_loss(self, batch: Batch, alpha: Tensor) -> tuple[Tensor, Tensor]:
+    def critic_loss(self, batch: Batch, alpha: Tensor) -> Tensor:
         """Regresses each critic on y_i = r + γ (z_(i) - α log π(a'|s')), for the lowest z of all critics."""
         kept = (self.policy.n_quantiles - self.now.top_quantiles_to_drop_per_net) * self.policy.n_critics
         with torch.no_grad():
@@ -44,8 +46,8 @@ class TQC(SAC):
             soft_atoms = atoms.sort().values[:, :kept] - alpha * log_prob[:, None]
             targets = self.rewards(batch)[:, None] + batch.discount[:, None] * soft_atoms
         quantiles = torch.stack(self.critic(batch.observation, self.policy.actions.from_env(batch.action)), dim=1)
-        loss = (batch.weight * quantile_huber_loss(quantiles, targets.unsqueeze(1)).mean(dim=(1, 2))).mean()
-        return loss, (quantiles.detach().mean(dim=(1, 2)) - targets.mean(dim=1)).abs()
+        batch.prioritize((quantiles.mean(dim=(1, 2)) - targets.mean(dim=1)).abs())
+        return (batch.weight * quantile_huber_loss(quantiles, targets.unsqueeze(1)).mean(dim=(1, 2))).mean()
 
     def actor_loss(self, batch: Batch, alpha: Tensor) -> tuple[Tensor, Tensor]:
         """E[α log π(a|s) - the mean of all atoms], with nothing dropped."""

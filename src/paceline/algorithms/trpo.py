@@ -56,6 +56,8 @@ def flat_gradient(y: Tensor, weights: Sequence[Tensor], create_graph: bool = Fal
 
 
 class TRPO(OnPolicyAgent):
+    """Trust Region Policy Optimization: natural gradient steps within a limit on the KL divergence."""
+
     Settings = TRPOSettings
 
     def optimized_parameters(self) -> list[nn.Parameter]:

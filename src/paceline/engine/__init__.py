@@ -2,6 +2,7 @@
 
 from paceline.engine.averages import Averages
 from paceline.engine.captured import Captured, EagerWarning, capture
+from paceline.engine.devices import raise_failed_checks
 from paceline.engine.optim import Adam, AdamW, RMSprop, make_optimizer, minimize, polyak_update  # noqa: F401
 from paceline.engine.primitives import check, uncaptured
 from paceline.engine.random import Generator
@@ -21,5 +22,6 @@ __all__ = [
     "check",
     "minimize",
     "polyak_update",
+    "raise_failed_checks",
     "uncaptured",
 ]

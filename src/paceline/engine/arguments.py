@@ -1,6 +1,7 @@
 """Splits a captured function's arguments into inputs, which vary freely, and all else, which is baked in."""
 
 import copy
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -24,7 +25,13 @@ def signature(args: tuple[Any, ...], kwargs: dict[str, Any], inputs: list[Any]) 
     mode = torch.is_grad_enabled(), torch._C._is_any_autocast_enabled() and _autocast_dtype()
     if not args and not kwargs:
         return mode
-    return mode, _describe(args, inputs), kwargs and _describe(kwargs, inputs)
+    described = [id(value) if _is_opaque(value.__class__) else _describe(value, inputs) for value in args]
+    return mode, described, kwargs and _describe(kwargs, inputs)
+
+
+@functools.lru_cache(maxsize=256)
+def _is_opaque(cls: type) -> bool:
+    return not issubclass(cls, (*_NESTED, *PLAIN, np.ndarray, Tensor))
 
 
 def _autocast_dtype() -> torch.dtype | bool:
@@ -32,13 +39,15 @@ def _autocast_dtype() -> torch.dtype | bool:
 
 
 def _describe(value: Any, inputs: list[Any]) -> Any:
+    if value is True or value is False or value is None:
+        return type(value), value
     if isinstance(value, _NESTED):
         if isinstance(value, dict):
             return type(value), [(key, _describe(item, inputs)) for key, item in value.items()]
         return type(value), [_describe(item, inputs) for item in value]
     if _is_input(value):
         inputs.append(value)
-        return type(value), value.shape, value.dtype, getattr(value, "is_cpu", True)
+        return type(value), value.shape, value.dtype, getattr(value, "is_cpu", True) or value.device
     # An object's id stays its own, because the tape's guards hold on to it.
     return (type(value), value) if isinstance(value, PLAIN) else id(value)
 

@@ -7,10 +7,12 @@ _CAPACITY = 256
 
 
 class Averages:
-    def __init__(self) -> None:
+    """Means of named values, which captured code adds to and Python reads now and then."""
+
+    def __init__(self, device: torch.device | str = "cpu") -> None:
         self._rows: dict[str, int] = {}  # only ever grows, so a tape needs no guard on it
-        self._totals = torch.zeros(_CAPACITY, dtype=torch.float64)
-        self._counts = torch.zeros(_CAPACITY, dtype=torch.int64)
+        self._totals = torch.zeros(_CAPACITY, dtype=torch.float64, device=device)
+        self._counts = torch.zeros(_CAPACITY, dtype=torch.int64, device=device)
 
     def add(self, **values: Tensor) -> None:
         """Counts the mean of each tensor as one observation under its name."""
@@ -23,7 +25,8 @@ class Averages:
 
     def drain(self) -> dict[str, float]:
         """The mean under each name since the last drain."""
-        totals, counts = self._totals.numpy(), self._counts.numpy()
+        totals, counts = self._totals.cpu().numpy(), self._counts.cpu().numpy()
         means = {name: float(totals[row] / counts[row]) for name, row in self._rows.items() if counts[row]}
-        totals[:], counts[:] = 0, 0
+        self._totals.zero_()
+        self._counts.zero_()
         return means

@@ -14,11 +14,13 @@ import torch
 from torch import Tensor
 
 from paceline.engine import arguments
+from paceline.engine.devices import pending_checks
 from paceline.engine.primitives import GLOBALS_LOCK, state
 from paceline.engine.random import Generator
 from paceline.engine.recording import Recording
 from paceline.engine.recording.operations import obstacle_in
 from paceline.engine.report import Report, TapeReport
+from paceline.engine.steadiness import unsteady
 from paceline.engine.variant import Variant
 
 MAX_TAPES = 16
@@ -33,11 +35,12 @@ class EagerWarning(UserWarning):
 class Captured:
     """A function that runs on a tape. See `capture`."""
 
-    def __init__(self, function: Callable[..., Any], generator: Generator | None, eager: bool) -> None:
+    def __init__(
+        self, function: Callable[..., Any], generator: Generator | None, device: torch.device, always_eager: str | None
+    ) -> None:
         self.__wrapped__ = function
-        self._generator = generator
-        self._always_eager = eager
-        self._eager_because = "eager execution was asked for" if eager else None
+        self._generator, self._device = generator, device
+        self._always_eager = self._eager_because = always_eager
         self._variants: list[Variant] = []
         self._lock = threading.RLock()
         self._calls = self._captures = self._eager_calls = 0
@@ -53,7 +56,7 @@ class Captured:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy starts without tapes, since they point into the original's tensors."""
-        return Captured, (self.__wrapped__, self._generator, self._always_eager)
+        return Captured, (self.__wrapped__, self._generator, self._device, self._always_eager)
 
     def __repr__(self) -> str:
         return f"<captured {self._name}>"
@@ -92,7 +95,7 @@ class Captured:
             return self._run(known, inputs, args, kwargs)
         if known is None and not self._can_record(signature, inputs):
             return self._run_eagerly(args, kwargs)
-        with _without_garbage_collection():
+        with _without_garbage_collection(), unsteady():
             return self._record(known, signature, inputs, args, kwargs)
 
     def _run(self, variant: Variant, inputs: list[Tensor | np.ndarray], args: Any, kwargs: Any) -> Any:
@@ -104,7 +107,7 @@ class Captured:
     def _run_eagerly(self, args: Any, kwargs: Any) -> Any:
         self._eager_calls += 1
         given = arguments.Substitution(args, kwargs, arguments.as_tensor)
-        with self._own_torch_generator():
+        with self._own_torch_generator(), unsteady():
             result = self._call(given)
         given.hand_back_containers()
         return result
@@ -124,7 +127,8 @@ class Captured:
         given = arguments.Substitution(args, kwargs, arguments.private_copy)
         with self._own_torch_generator():
             roots = [self.__wrapped__, *arguments.objects((args, kwargs))]
-            recording = Recording(given.tensors, roots, known.guards if known and known.guards.hold() else None)
+            guards = known.guards if known and known.guards.hold() else None
+            recording = Recording(given.tensors, roots, self._device, guards)
             recording.run(lambda: self._call(given))
             if given.were_changed():
                 recording.refuse("it changes a list, a dict or a gradient among its arguments")
@@ -154,7 +158,7 @@ class Captured:
 
     def _can_record(self, signature: Any, inputs: list[Tensor | np.ndarray]) -> bool:
         for value in inputs:
-            if self._eager_because is None and (obstacle := obstacle_in(arguments.as_tensor(value))):
+            if self._eager_because is None and (obstacle := obstacle_in(arguments.as_tensor(value), self._device)):
                 self._give_up(obstacle)
         return self._eager_because is None and self._can_afford_capture(signature)
 
@@ -195,7 +199,14 @@ def _without_garbage_collection() -> Iterator[None]:
             gc.enable()
 
 
-def capture(function: Callable[..., Any], *, generator: Generator | None = None, eager: bool = False) -> Captured:
+def capture(
+    function: Callable[..., Any],
+    *,
+    generator: Generator | None = None,
+    eager: bool = False,
+    device: torch.device | str = "cpu",
+    cuda_graphs: bool = False,
+) -> Captured:
     """Gives `function` back, many times faster for small tensors, with the same results up to rounding.
 
     The first call records the function's operations, backward passes and optimiser steps included,
@@ -207,5 +218,13 @@ def capture(function: Callable[..., Any], *, generator: Generator | None = None,
     Args:
         generator: Supplies its random numbers, in place of PyTorch's global generator.
         eager: Never use a tape: the reference, and the way to use a debugger.
+        device: Where all its tensors are. On a GPU it runs eagerly, unless `cuda_graphs` is set.
     """
-    return Captured(function, generator, eager)
+    device = torch.empty(0, device=device).device
+    always_eager = "eager execution was asked for" if eager else None
+    if device.type != "cpu":
+        pending_checks(device)  # which can't be made within a graph
+        always_eager = always_eager if eager or cuda_graphs else "it is on a GPU, and CUDA graphs weren't asked for"
+    if generator:
+        generator.move_to(device)
+    return Captured(function, generator, device, always_eager)

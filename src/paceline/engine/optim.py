@@ -4,13 +4,17 @@ import inspect
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from paceline.engine import primitives
+from paceline.engine.devices import CPU, Mirror
 
 _UNSUPPORTED_OPTIONS = ("amsgrad", "maximize", "momentum", "centered")  # a group or a saved state may ask for them
+_NOT_FINITE = "the loss is NaN or infinite, so this step was not taken"
+_WAS_NOT_FINITE = "a loss was NaN or infinite, which has spoilt the weights"
 
 
 class CapturableOptimizer(Optimizer):
@@ -49,20 +53,27 @@ class CapturableOptimizer(Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else closure()
+        if any(weights.device != self._mirror.device for weights in parameters_of(self)[:1]):  # after module.to()
+            self._allocate()
         if recording := primitives.state.recording:
             recording.before_each_run(self._read_settings)
             label = f"the parameters or hooks of {type(self).__name__}"
-            recording.guard(lambda watch: watch.follow_all(watch.guard(self._structure, label)))
+            recording.guard(lambda watch: watch.follow_all(watch.guard(self._structure, label, self)))
         else:
             self._read_settings()
         with torch.no_grad():
             for group, settings in zip(self.param_groups, self._settings, strict=True):
-                for weights in group["params"]:
-                    if weights.grad is not None:
-                        state = self._state_of(weights)
-                        averages = [state[name] for name in self._averages]
-                        self._update(weights, *averages, state["step"], weights.grad, settings)
+                rows = [self._row(weights) for weights in group["params"] if weights.grad is not None]
+                self._update_group(rows, group, settings)
         return loss
+
+    def _row(self, weights: Tensor) -> tuple[Any, ...]:
+        state = self._state_of(weights)
+        return weights, *(state[name] for name in self._averages), state["step"], weights.grad
+
+    def _update_group(self, rows: list[tuple[Tensor, ...]], group: dict[str, Any], settings: Tensor) -> None:
+        for row in rows:
+            self._update(*row, settings)
 
     def _allocate(self) -> None:
         """State is made ahead of the first step: a tape can only use tensors that already exist."""
@@ -70,17 +81,18 @@ class CapturableOptimizer(Optimizer):
             for name in filter(group.get, _UNSUPPORTED_OPTIONS):
                 raise ValueError(f"{type(self).__name__} has no option {name}: use the optimiser in torch.optim")
         for weights in parameters_of(self):
-            state = self._state_of(weights)
-            state["step"] = torch.as_tensor(state["step"], dtype=torch.float32, device="cpu")
-        self._settings = [torch.tensor(self._numbers(group), dtype=torch.float64) for group in self.param_groups]
-        self._cells = [tensor.numpy() for tensor in self._settings]
+            self._state_of(weights)
+        self._mirror = Mirror(next((weights.device for weights in parameters_of(self)), CPU))
+        self._cells = [np.array(self._numbers(group), np.float64) for group in self.param_groups]
+        self._settings = [*map(self._mirror.add, self._cells)]
         self._last_read: list[tuple[float, ...]] = []
 
     def _state_of(self, weights: Tensor) -> dict[str, Tensor]:
         """Makes good what is missing after `state.clear()`, or left behind by `module.to()`."""
         state = self.state[weights]
-        if "step" not in state:
-            state["step"] = torch.zeros((), dtype=torch.float32, device="cpu")
+        step = state.get("step", 0)
+        if not isinstance(step, Tensor) or (step.dtype, step.device) != (torch.float32, weights.device):
+            state["step"] = torch.tensor(float(step), dtype=torch.float32, device=weights.device)
         for name in self._averages:
             if name not in state:
                 state[name] = torch.zeros_like(weights)
@@ -95,6 +107,7 @@ class CapturableOptimizer(Optimizer):
             return False
         for cells, group in zip(self._cells, numbers, strict=True):
             cells[:] = group
+        self._mirror.upload()
         self._last_read = numbers
         return True
 
@@ -111,6 +124,8 @@ class CapturableOptimizer(Optimizer):
 
 
 class Adam(CapturableOptimizer):
+    """As `torch.optim.Adam`, without `amsgrad` and `maximize`."""
+
     _averages = ("exp_avg", "exp_avg_sq")
     _decoupled = False
 
@@ -133,8 +148,23 @@ class Adam(CapturableOptimizer):
     def _update(self, *tensors: Tensor) -> None:
         primitives.adam_(*tensors, self._decoupled)
 
+    def _update_group(self, rows: list[tuple[Tensor, ...]], group: dict[str, Any], settings: Tensor) -> None:
+        """On a GPU, PyTorch's fused kernel takes the whole group. Only the rate is a tensor to it."""
+        if settings.is_cpu or not rows:
+            return super()._update_group(rows, group, settings)
+        if recording := primitives.state.recording:
+            recording.guard(lambda watch: watch.guard(lambda: self._numbers(group)[1:], "a setting of Adam's", self))
+        weights, means, squares, steps, grads = map(list, zip(*rows, strict=True))
+        _, beta1, beta2, eps, decay = self._numbers(group)
+        options = {"beta1": beta1, "beta2": beta2, "eps": eps, "weight_decay": decay, "amsgrad": False}
+        fused: Any = torch._fused_adamw_ if self._decoupled else torch._fused_adam_
+        torch._foreach_add_(steps, 1)
+        fused(weights, grads, means, squares, [], steps, lr=settings[0].float(), maximize=False, **options)
+
 
 class AdamW(Adam):
+    """As `torch.optim.AdamW`, without `amsgrad` and `maximize`."""
+
     _decoupled = True
 
     def __init__(
@@ -149,6 +179,8 @@ class AdamW(Adam):
 
 
 class RMSprop(CapturableOptimizer):
+    """As `torch.optim.RMSprop`, without `momentum`, `centered` and `maximize`."""
+
     _averages = ("square_avg",)
 
     def __init__(
@@ -190,7 +222,7 @@ def minimize(
     `adjust` is given the gradients before they are clipped, and may change them in place.
     An optimiser that can't be captured steps eagerly, after a captured backward pass.
     """
-    primitives.check(loss.detach().abs() < float("inf"), "the loss is NaN or infinite, so this step was not taken")
+    primitives.check(loss.detach().abs() < float("inf"), _NOT_FINITE if loss.is_cpu else _WAS_NOT_FINITE)
     parameters = parameters_of(optimizer)
     for weights in parameters:
         weights.grad = None

@@ -10,14 +10,15 @@ import torch
 from torch import Tensor
 
 from paceline.engine.codes import SPLITMIX
+from paceline.engine.devices import pending_checks
 from paceline.errors import DivergedError
 
 
 class _ThreadState(threading.local):
     recording: Any = None
     """The `Recording` in progress on this thread."""
-    steady: object = None
-    """Stands for the current stretch of `engine.steady`."""
+    steady: Any = None
+    """The current `Stretch` of `engine.steady`."""
     stream: Tensor | None = None
     """That of the innermost `Generator` that is active on this thread."""
 
@@ -40,6 +41,8 @@ def _primitive(arguments: str) -> Callable[[Callable[..., None]], Any]:
 @_primitive("Tensor(a!) out, Tensor(b!) stream")
 def uniform_(out: Tensor, stream: Tensor) -> None:
     """Fills `out` from the open interval (0, 1). `stream` holds a key and the count drawn so far."""
+    if not out.is_cpu:
+        return _uniform_on_device(out, stream)
     increment, first, second = map(np.uint64, SPLITMIX)
     key, drawn = stream.numpy().view(np.uint64)
     z = key + (drawn + np.arange(out.numel(), dtype=np.uint64)) * increment
@@ -47,6 +50,21 @@ def uniform_(out: Tensor, stream: Tensor) -> None:
     z = (z ^ (z >> np.uint64(27))) * second
     out.copy_(torch.from_numpy(((z >> np.uint64(41)) + 0.5) * 2.0**-23).view(out.shape))
     stream.numpy()[1] += out.numel()
+
+
+def _uniform_on_device(out: Tensor, stream: Tensor) -> None:
+    """The same numbers from PyTorch's integers, which are signed: products wrap alike, but shifts need a mask."""
+
+    def shifted(z: Tensor, bits: int) -> Tensor:
+        return (z >> bits) & (2 ** (64 - bits) - 1)
+
+    increment, first, second = np.array(SPLITMIX, np.uint64).view(np.int64).tolist()
+    key, drawn = stream.unbind()
+    z = key + (drawn + torch.arange(out.numel(), device=out.device)) * increment
+    z = (z ^ shifted(z, 30)) * first
+    z = (z ^ shifted(z, 27)) * second
+    out.copy_(((shifted(z, 41).float() + 0.5) * 2.0**-23).view(out.shape))
+    drawn += out.numel()
 
 
 @_primitive(
@@ -71,8 +89,14 @@ def adam_(
 
 @_primitive("Tensor(a!) weights, Tensor(b!) squares, Tensor(c!) step, Tensor grads, Tensor settings")
 def rmsprop_(weights: Tensor, squares: Tensor, step: Tensor, grads: Tensor, settings: Tensor) -> None:
-    rate, alpha, eps, decay = settings.tolist()
     step.add_(1)
+    if not weights.is_cpu:  # where reading the settings would be to wait
+        rate, alpha, eps, decay = settings.unbind()
+        grads = grads + decay * weights
+        squares.copy_(alpha * squares + (1 - alpha) * grads * grads)
+        weights.sub_(rate * grads / (squares.sqrt() + eps))
+        return
+    rate, alpha, eps, decay = settings.tolist()
     if decay:
         grads = grads.add(weights, alpha=decay)
     squares.mul_(alpha).addcmul_(grads, grads, value=1 - alpha)
@@ -81,12 +105,17 @@ def rmsprop_(weights: Tensor, squares: Tensor, step: Tensor, grads: Tensor, sett
 
 @_primitive("Tensor condition, str message")
 def require(condition: Tensor, message: str) -> None:
-    if not condition.all():
+    if not condition.is_cpu:
+        pending_checks(condition.device).note(condition, message)
+    elif not condition.all():
         raise DivergedError(message)
 
 
 def check(condition: Tensor, message: str) -> None:
-    """Raises a `ValueError` unless `condition` is true everywhere. Unlike `assert`, it can be captured."""
+    """Raises a `ValueError` unless `condition` is true everywhere. Unlike `assert`, it can be captured.
+
+    On a GPU the error waits for `raise_failed_checks`, and the code goes on.
+    """
     require(condition.bool(), message)
 
 

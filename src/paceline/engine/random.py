@@ -18,10 +18,10 @@ _lenders: list["Generator"] = []
 
 
 class Generator:
-    """The source of all random numbers that PyTorch code draws on the CPU while it is `active`.
+    """The source of all random numbers that PyTorch code draws while it is `active`.
 
     `rand`, `randn`, their `_like` forms, `normal_`, `uniform_` and dropout use a SplitMix64 stream
-    that has a kernel. For all else, PyTorch's global generator borrows a private state.
+    that has a kernel. For all else on the CPU, PyTorch's global generator borrows a private state.
     """
 
     def __init__(self, seed: int | np.random.SeedSequence | None = None) -> None:
@@ -30,6 +30,11 @@ class Generator:
         with torch.inference_mode(False):
             self._stream = torch.tensor([key, 0])
             self._torch_state = torch.Generator().manual_seed(torch_seed).get_state()
+
+    def move_to(self, device: torch.device) -> None:
+        """Its numbers are the same on any device, and are best made where they are used."""
+        with torch.inference_mode(False):
+            self._stream = self._stream.to(device)
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -60,7 +65,7 @@ class Generator:
                 torch.set_rng_state(_lenders[-1]._torch_state if _lenders else outer)
 
     def state_dict(self) -> dict[str, Tensor]:
-        return {"stream": self._stream.clone(), "torch": self._torch_state.clone()}
+        return {"stream": self._stream.to("cpu", copy=True), "torch": self._torch_state.clone()}
 
     def load_state_dict(self, saved: dict[str, Tensor]) -> None:
         self._stream.copy_(saved["stream"])
@@ -94,13 +99,13 @@ class _Rerouting(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def uniform(self, like: Tensor) -> Tensor:
-        result = torch.empty(like.shape, dtype=torch.float32)
+        result = torch.empty(like.shape, dtype=torch.float32, device=self._stream.device)
         uniform_(result, self._stream)
-        return result
+        return result.to(like.device)
 
     def normal(self, like: Tensor) -> Tensor:
         return torch.erfinv(2 * self.uniform(like) - 1) * math.sqrt(2)
 
 
 def _has_kernel(tensor: Tensor) -> bool:
-    return tensor.dtype == torch.float32 and tensor.is_cpu
+    return tensor.dtype == torch.float32

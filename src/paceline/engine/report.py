@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 from paceline.engine.codes import Kernel
+from paceline.engine.graph import Graph
 from paceline.engine.tape import Tape
 
 
@@ -25,7 +26,9 @@ class TapeReport:
     fallbacks: list[Fallback]
 
     @classmethod
-    def of(cls, tape: Tape, runs: int) -> Self:
+    def of(cls, tape: Tape | Graph, runs: int) -> Self:
+        if isinstance(tape, Graph):
+            return cls(runs, tape.operations.total(), 0, dict(tape.operations.most_common()), [])
         calls = sum(isinstance(step.kernel, Kernel) for step in tape.instructions)
         fallbacks = [Fallback(*key, count) for key, count in tape.foreign.items()]
         return cls(runs, calls, tape.arena_bytes, dict(tape.native.most_common()), fallbacks)

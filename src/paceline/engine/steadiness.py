@@ -5,31 +5,41 @@ import contextlib
 from paceline.engine.primitives import state
 
 
-def steady() -> contextlib.AbstractContextManager[None]:
-    """A promise that, in this block, Python state changes only within `unsteady` or before `recheck`.
+class Stretch:
+    """A time in which no Python code changes a module or a gradient."""
 
-    Tapes of Paceline's own code then check their guards once, not on every call.
+    __slots__ = ("gradients_set_by",)
+
+    def __init__(self) -> None:
+        self.gradients_set_by: object = None
+        """The tape that last set any `.grad`. If it runs again, they still are its own."""
+
+
+def steady() -> contextlib.AbstractContextManager[None]:
+    """A promise that, in this block, modules and tensors are changed only within `unsteady` or before `recheck`.
+
+    Tapes then check their guards on those once, not on every call. Those on a user's own objects are always checked.
     """
-    return _Stretch(object())
+    return _Block(Stretch())
 
 
 def unsteady() -> contextlib.AbstractContextManager[None]:
     """Suspends the promise of `steady`, for a user's code."""
-    return _Stretch(None)
+    return _Block(None)
 
 
 def recheck() -> None:
     """Has every tape check its guards again."""
     if state.steady is not None:
-        state.steady = object()
+        state.steady = Stretch()
 
 
-class _Stretch:
-    def __init__(self, token: object) -> None:
-        self._token = token
+class _Block:
+    def __init__(self, stretch: Stretch | None) -> None:
+        self._stretch = stretch
 
     def __enter__(self) -> None:
-        self._outer, state.steady = state.steady, self._token
+        self._outer, state.steady = state.steady, self._stretch
 
     def __exit__(self, *_: object) -> None:
-        state.steady = None if self._outer is None else object()
+        state.steady = None if self._outer is None else Stretch()

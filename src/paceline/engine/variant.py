@@ -1,4 +1,4 @@
-"""A tape, with the conditions under which it stands for a captured function."""
+"""A tape or a graph, with the conditions under which it stands for a captured function."""
 
 import operator
 from typing import Any
@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from paceline.engine.graph import Graph
 from paceline.engine.primitives import state
 from paceline.engine.recording import Recording
 from paceline.engine.tape import Tape
@@ -21,7 +22,7 @@ class Variant:
     def __init__(self, signature: Any, recording: Recording) -> None:
         trace, watch = recording.trace, recording.watch()
         self.signature = signature
-        self.tape = Tape(trace)
+        self.tape = Tape(trace) if recording.device.type == "cpu" else Graph(trace, recording.device)
         self.guards = watch.guards
         self.runs = 0
         self.is_routine = not self.tape.uses_torch_generator
@@ -49,20 +50,26 @@ class Variant:
             return False
         stretch = state.steady
         if stretch is not None and stretch is self._checked_in:
-            return True
+            return not self._has_user_code or self.guards.users.hold()
         if not self.guards.hold():
             return False
-        self._checked_in = None if self._has_user_code else stretch
+        self._checked_in = stretch
         return True
 
     def run(self, inputs: list[Tensor | np.ndarray]) -> Any:
         self.runs += 1
         if self.runs == self._verify_at:
             self.is_routine = False
-        if self._written and state.steady is None:
+        tape, stretch = self.tape, state.steady
+        if stretch is None and self._written:
             # An autograd graph that saved one of these must refuse to use it, as after eager code.
             torch.autograd.graph.increment_version(self._written)
-        return self.tape.run(inputs)
+        result = tape.run(inputs)
+        if tape.has_gradients and (stretch is None or stretch.gradients_set_by is not tape):
+            tape.set_gradients()
+            if stretch is not None:
+                stretch.gradients_set_by = tape
+        return result
 
     def overwrites(self, inputs: list[Tensor | np.ndarray]) -> bool:
         """Whether an input is also reached some other way and changed, which the tape's copy of it would miss."""

@@ -21,12 +21,13 @@ class Journal:
         self.actions = bytearray()
 
     def before_reset(self, seed: int | None) -> None:
-        self._env.unwrapped.np_random  # noqa: B018 (made on first use, which must not be within the reset)
-        self._seed, self._states = seed, generators.get_states(self._generators())
+        inner = self._env.unwrapped
+        inner.np_random  # noqa: B018 (made on first use, which must not be within the reset)
+        self._seed, self._states = seed, generators.get_states(self._generators(inner))
         self.actions.clear()
 
-    def _generators(self) -> dict[str, Any]:
-        return generators.generators_of(self._env) | (generators.GLOBALS if self._owns_globals else {})
+    def _generators(self, inner: gym.Env) -> dict[str, Any]:
+        return generators.generators_of(inner) | (generators.GLOBALS if self._owns_globals else {})
 
     def _wrappers(self) -> list[Any]:
         """Paceline's own wrappers that count episodes."""
@@ -52,6 +53,6 @@ class Journal:
         self._env.reset(seed=0)  # some envs make their generators only then
         for space in (self._env.unwrapped.observation_space, self._env.unwrapped.action_space):
             space.np_random  # noqa: B018
-        generators.set_states(self._generators(), state["generators"])
+        generators.set_states(self._generators(self._env.unwrapped), state["generators"])
         for wrapper, saved in zip(self._wrappers(), state["wrappers"], strict=False):
             wrapper.load_state_dict(saved)

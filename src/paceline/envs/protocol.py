@@ -87,13 +87,16 @@ class Envs(ABC):
         """`target[index] = observation`, without NumPy's silent broadcasting and truncation."""
         layout = self.observation_layout
         for name, array, part in zip(layout.leaves, layout.flatten(target), layout.flatten(observation), strict=True):
-            part, expected = np.asarray(part), array[index].shape
-            if part.shape != expected:
-                raise SpaceError(f"{self.name} gave {name} of shape {part.shape}, but its space says {expected}.")
-            array[index] = part if part.dtype.kind in "biuf" else 0
-            if part.dtype != array.dtype and not _survives(part, array[index]):
-                raise SpaceError(f"{self.name} gave {name} = {part}, which its space's {array.dtype} can't hold.")
-            layout.require_known_categories(name, part, f"{self.name} gave ")
+            self._write_part(name, array, index, part)
+
+    def _write_part(self, name: str, array: np.ndarray, index: Any, part: Any) -> None:
+        part, expected = np.asarray(part), array[index].shape
+        if part.shape != expected:
+            raise SpaceError(f"{self.name} gave {name} of shape {part.shape}, but its space says {expected}.")
+        array[index] = part if part.dtype.kind in "biuf" else 0
+        if part.dtype != array.dtype and not _survives(part, array[index]):
+            raise SpaceError(f"{self.name} gave {name} = {part}, which its space's {array.dtype} can't hold.")
+        self.observation_layout.require_known_categories(name, part, self.name)
 
 
 def _survives(value: np.ndarray, stored: np.ndarray) -> bool:

@@ -35,27 +35,32 @@ class SerialEnvs(Envs):
         """The info of each reset that no step has followed yet."""
         self._mask_methods: list[Callable[[], Any] | None] | None = None
         self._final_masks: list[Any] = [None] * len(envs)
-        # An observation of just this shape and dtype needs no further checks.
-        space = self.observation_space
-        self._plain = (space.shape, space.dtype) if isinstance(space, gym.spaces.Box) else None
-        self._all_stepped = False
+        layout = self.observation_layout
+        forms = [_plain_form(leaf) for leaf in layout.leaves.values()]
+        arrays = map(layout.flatten, (self.observation, self.next_observation))
+        self._leaves = [*zip(layout.leaves, forms, *arrays, strict=True)]
+        self._flags_are_stale = True
+        """Otherwise they still say that every env stepped and none ended, as most steps will."""
 
     def _reset(self, seed: int | None) -> None:
         for i in range(self.num_envs):
             self._start_episode(i, None if seed is None else seed + i)
-        self._all_stepped = False
+        self._flags_are_stale = True
 
     def _start_episode(self, i: int, seed: int | None = None) -> None:
         self._journals[i].before_reset(seed)
         result = self.envs[i].reset() if seed is None else self.envs[i].reset(seed=seed)
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
             raise EnvError(f"{self.name}.reset must return (observation, info), as in Gymnasium.")
-        self._write(self.observation, i, result[0])
+        self._observe(i, result[0], is_first=True)
         self._first_infos[i] = result[1]
 
     def step(self, action: Tree) -> list[int]:
-        if not self._all_stepped:
-            self.stepped[:] = self._all_stepped = True
+        if self._flags_are_stale:
+            self.stepped.fill(True)
+            self.terminated.fill(False)
+            self.truncated.fill(False)
+            self._flags_are_stale = False
         ended = []
         for i, env in enumerate(self.envs):
             # A copy, since the env may keep or change its action.
@@ -69,33 +74,46 @@ class SerialEnvs(Envs):
                 trail += data
             result, self._first_infos[i] = env.step(own), None
             try:
-                observation, self.reward[i], self.terminated[i], self.truncated[i], self._infos[i] = result
+                observation, self.reward[i], terminated, truncated, self._infos[i] = result
+                is_over = bool(terminated) | bool(truncated)
             except (TypeError, ValueError):
-                observation = self._unpack_unusual(i, result)
-            if type(observation) is np.ndarray and (observation.shape, observation.dtype) == self._plain:
-                self.observation[i] = self.next_observation[i] = observation
-            else:
-                self._write(self.next_observation, i, observation)
-                self._write(self.observation, i, observation)
-            if result[2] or result[3]:
+                observation, terminated, truncated = self._unpack_unusual(i, result)
+                is_over = terminated or truncated
+            self._observe(i, observation, False)
+            if is_over:
                 ended.append(i)
-                self._infos[i] = copy_info(self._infos[i])
-                if self._mask_methods and not result[2]:
-                    self._final_masks[i] = deepcopy(self._mask(i))
-                self._start_episode(i)
+                self._finish_episode(i, bool(terminated), bool(truncated))
         return ended
 
-    def _unpack_unusual(self, i: int, result: Any) -> Tree:
+    def _observe(self, i: int, observation: Tree, is_first: bool) -> None:
+        for leaf, part in enumerate(self.observation_layout.flatten(observation)):
+            name, form, current, following = self._leaves[leaf]
+            if type(part) is np.ndarray and (part.shape, part.dtype) == form:
+                current[i] = part
+            else:
+                self._write_part(name, current, i, part)
+                part = current[i]
+            if not is_first:
+                following[i] = part
+
+    def _finish_episode(self, i: int, terminated: bool, truncated: bool) -> None:
+        self.terminated[i], self.truncated[i], self._flags_are_stale = terminated, truncated, True
+        self._infos[i] = copy_info(self._infos[i])
+        if self._mask_methods and not terminated:
+            self._final_masks[i] = deepcopy(self._mask(i))
+        self._start_episode(i)
+
+    def _unpack_unusual(self, i: int, result: Any) -> tuple[Tree, bool, bool]:
         """Takes a reward or flag that comes as an array of one element."""
         try:
             observation, *numbers, self._infos[i] = result
-            self.reward[i], self.terminated[i], self.truncated[i] = (np.asarray(x).item() for x in numbers)
+            self.reward[i], terminated, truncated = (np.asarray(x).item() for x in numbers)
         except (TypeError, ValueError):
             raise EnvError(
                 f"{self.name}.step must return (observation, reward, terminated, truncated, info), "
                 f"with one number for the reward. It returned {result!r:.200}"
             ) from None
-        return observation
+        return observation, terminated, truncated
 
     def info(self, index: int) -> dict[str, Any]:
         return self._infos[index]
@@ -125,7 +143,7 @@ class SerialEnvs(Envs):
         ]
 
     def restore(self, states: list[Any]) -> list[bool]:
-        self._all_stepped = False
+        self._flags_are_stale = True
         restored = [self._repeat_episode(i, state) for i, state in enumerate(states)]
         for i in np.flatnonzero(np.logical_not(restored)).tolist():
             self._journals[i].rewind(states[i])  # the failed attempt is no episode
@@ -156,6 +174,11 @@ class SerialEnvs(Envs):
     def close(self) -> None:
         for env in self.envs:
             env.close()
+
+
+def _plain_form(leaf: gym.Space) -> tuple[Any, ...] | None:
+    """The shape and dtype of an array that needs no further check. A category always does."""
+    return (leaf.shape, leaf.dtype) if isinstance(leaf, gym.spaces.Box | gym.spaces.MultiBinary) else None
 
 
 def method_of(env: gym.Env, name: str) -> Callable[..., Any] | None:

@@ -38,7 +38,7 @@ class Frames:
 
         self._number_frames = number_frames
         self._leaf, self._depth, size = leaf, depth, frame_bytes(leaf, depth)
-        self._pixels = math.prod(leaf.shape[: _axis(leaf)])
+        self.pixels = math.prod(leaf.shape[: _axis(leaf)])
         """How many pieces of each frame are interleaved with those of the others."""
         self._most_per_step = 2 * depth * n_envs
         self._slack = slots // _SLACK + self._most_per_step
@@ -84,15 +84,15 @@ class Frames:
             return stacks
         numbers = numbers.reshape(-1, self._depth)
         pieces = self._by_piece(stacks.reshape(len(numbers), -1))
-        if self._pixels == 1:
+        if self.pixels == 1:
             np.take(self.pool, numbers, axis=0, out=pieces[:, 0], mode="clip")  # the default mode writes twice
         else:
             for i in range(self._depth):
-                pieces[:, :, i] = self.pool[numbers[:, i]].reshape(len(numbers), self._pixels, -1)
+                pieces[:, :, i] = self.pool[numbers[:, i]].reshape(len(numbers), self.pixels, -1)
         return stacks
 
     def _by_piece(self, stacks: np.ndarray) -> np.ndarray:
-        return stacks.reshape(len(stacks), -1).view(np.uint8).reshape(len(stacks), self._pixels, self._depth, -1)
+        return stacks.reshape(len(stacks), -1).view(np.uint8).reshape(len(stacks), self.pixels, self._depth, -1)
 
     def load(self, pool: np.ndarray, in_use: list[np.ndarray]) -> None:
         if any(numbers.min(initial=0) < 0 or numbers.max(initial=0) >= len(pool) for numbers in in_use):

@@ -8,10 +8,10 @@ from gymnasium import Space, spaces
 
 from paceline.envs import Envs
 from paceline.errors import EnvError, SettingError, SpaceError, suggest
-from paceline.experience.batch import Reader
 from paceline.experience.draws import Prioritized, random_numbers
 from paceline.experience.energy import trajectory_energy
 from paceline.experience.episodic import EpisodicReplay
+from paceline.experience.reader import Reader
 
 GoalFunction = Callable[[np.ndarray, np.ndarray, Any], Any]
 
@@ -32,6 +32,8 @@ class HerReplayBuffer(EpisodicReplay):
         compute_reward, compute_terminated: Functions of (achieved goal, desired goal, info), with an
             empty info. An agent takes them from its env. Without the second, end flags stay as they were.
     """
+
+    _REWRITTEN = ("observation.desired_goal",)
 
     def __init__(
         self,
@@ -105,7 +107,7 @@ class HerReplayBuffer(EpisodicReplay):
             for slot in slots[(times == stops - 1) & ~is_open]:
                 self._weigh_episode(slot)
 
-    def draw_sequences(self, count: int, length: int, burn_in: int = 0) -> NoReturn:
+    def draw_sequences(self, count: int, length: int, burn_in: int = 0, readers: Any = None) -> NoReturn:
         raise SettingError(
             "Hindsight changes the goal of single transitions, which a policy with memory can't learn from. "
             "Stack frames instead, or use plain replay."

@@ -5,13 +5,16 @@ import warnings
 from typing import Any, Self
 
 import numpy as np
+import torch
 from gymnasium import Space
 
 from paceline import archive, spaces
 from paceline.envs import Envs
 from paceline.errors import SettingError, SpaceError
-from paceline.experience.batch import Reader
 from paceline.experience.draws import Prioritized, Seed, Uniform, new_stream
+from paceline.experience.placement import Placement
+from paceline.experience.reader import Reader
+from paceline.experience.readers import Readers
 from paceline.experience.sb3_names import ReplayNames, Sample
 from paceline.experience.sequences import SequenceReader
 from paceline.experience.situation import MASK, NEXT_MASK, mask_columns
@@ -19,7 +22,6 @@ from paceline.experience.store import Store
 from paceline.experience.transition import Transition
 from paceline.spaces import Tree, map_tree
 
-_MAX_READERS = 8
 _PLAIN_FORM = {"frame_stack": 1, "use_masking": False}
 _EMPTY = "The replay is empty, so nothing can be drawn."
 
@@ -37,6 +39,8 @@ class Replay(ReplayNames):
     """
 
     _INDEX_BYTES = 0
+    _REWRITTEN: tuple[str, ...] = ()
+    """The parts of an observation that a draw changes, so that it needs them on the host."""
 
     def __init__(
         self,
@@ -75,7 +79,7 @@ class Replay(ReplayNames):
         self._draw = (
             Prioritized(self.store, self._stream, alpha) if alpha else Uniform(self.store, self._stream, replace)
         )
-        self._readers: dict[Any, Any] = {}
+        self._readers = Readers(self.store)
         self._single = self.store.blank_transition()
         self._append_single = self.store.attach(self._single, np.arange(n_envs) == 0)
         self._plain_shapes = observation_space.shape, action_space.shape, observation_space.shape
@@ -202,25 +206,31 @@ class Replay(ReplayNames):
 
     def sample(self, batch_size: int, env: Any = None) -> Sample:
         """A batch of NumPy arrays that are the caller's to keep. A VecNormalize as `env` applies to SB3's names."""
+        if not isinstance(batch_size, int | np.integer) or batch_size < 1:
+            raise SettingError(f"batch_size must be a whole number of at least 1, not {batch_size!r}.")
         sample = self.draw(batch_size).arrays.copy(Sample)
         sample.source = self, env
         return sample
 
-    def draw(self, batch_size: int) -> Reader:
+    def readers_on(self, device: torch.device, resident: bool, takes_errors: bool) -> Readers:
+        """For `draw` and `draw_sequences`, so that their tensors are on `device`."""
+        return Readers(self.store, Placement.of(self.store, device, resident, self._REWRITTEN), None, takes_errors)
+
+    def draw(self, batch_size: int, readers: Readers | None = None) -> Reader:
         """The same without copies: the reader's `arrays` and `tensors` are refilled by the next draw of this size."""
-        reader = self._readers.get(batch_size) or self._new_reader(batch_size)
         if not len(self.store):
             raise SettingError(_EMPTY)
+        reader = (self._readers if readers is None else readers)[batch_size]
         self._fill(reader)
         return reader
 
-    def draw_sequences(self, count: int, length: int, burn_in: int = 0) -> SequenceReader:
+    def draw_sequences(
+        self, count: int, length: int, burn_in: int = 0, readers: Readers | None = None
+    ) -> SequenceReader:
         """For networks with memory: `length` steps on from each of `count` picks, with `burn_in` steps before."""
-        if (key := (count, length, burn_in, self.n_steps)) not in self._readers:
-            self._keep(key, SequenceReader(self.store, count, length, None, burn_in, self.n_steps - 1))
         if not len(self.store):
             raise SettingError(_EMPTY)
-        reader = self._readers[key]
+        reader = (self._readers if readers is None else readers)[count, length, burn_in, self.n_steps - 1]
         self._draw.pick(reader.firsts, reader.weights, self.beta)
         reader.read_from_firsts(self.n_steps, self.gamma)
         return reader
@@ -231,24 +241,14 @@ class Replay(ReplayNames):
         reader.look_ahead(self.n_steps, self.gamma)
         reader.read_successors()
 
-    def _new_reader(self, batch_size: int) -> Reader:
-        if not isinstance(batch_size, int | np.integer) or batch_size < 1:
-            raise SettingError(f"batch_size must be a whole number of at least 1, not {batch_size!r}.")
-        return self._keep(batch_size, Reader(self.store, batch_size))
-
-    def _keep(self, key: Any, reader: Reader) -> Reader:
-        if len(self._readers) >= _MAX_READERS:
-            del self._readers[next(iter(self._readers))]
-        return self._readers.setdefault(key, reader)
-
     def update_priorities(self, index: Any, priorities: Any) -> None:
         """Sets the priorities of a batch's transitions, usually to their absolute TD errors plus a little."""
         if not self.is_prioritized or not isinstance(self._draw, Prioritized):
             raise SettingError("This replay has no priorities. Make it with alpha above 0.")
         self._draw.update(index, priorities)
 
-    def save(self, file: archive.File) -> None:
-        archive.write(file, "replay", self.describe())
+    def save(self, path: archive.File) -> None:
+        archive.write(path, "replay", self.describe())
 
     def describe(self) -> dict[str, Any]:
         store = self.store
@@ -263,17 +263,17 @@ class Replay(ReplayNames):
         return content | self._state()
 
     @classmethod
-    def load(cls, file: archive.File, **options: Any) -> Self:
+    def load(cls, path: archive.File, **options: Any) -> Self:
         """The saved replay. `options` replace the saved keyword arguments."""
-        with archive.reading(file, "replay") as content:
+        with archive.reading(path, "replay") as content:
             saved = content["options"] | content["class_options"].get(cls.__name__, {})
             replay = cls(*_geometry(content), **saved | options)
             replay.restore_from(content)
         return replay
 
-    def restore(self, file: archive.File) -> None:
+    def restore(self, path: archive.File) -> None:
         """Replaces this replay's transitions with a file's, which may have another capacity or number of envs."""
-        with archive.reading(file, "replay", "checkpoint") as content:
+        with archive.reading(path, "replay", "checkpoint") as content:
             self.restore_from(content.get("replay", content))
 
     def restore_from(self, content: dict[str, Any]) -> None:

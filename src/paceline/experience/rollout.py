@@ -5,15 +5,23 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+import torch
 from gymnasium import Space
 
-from paceline.experience.batch import Batch, Reader
+from paceline.engine.devices import CPU
+from paceline.experience.batch import Batch
 from paceline.experience.draws import random_numbers
-from paceline.experience.sequences import SequenceReader
+from paceline.experience.placement import Placement
+from paceline.experience.reader import Reader
+from paceline.experience.readers import Readers
 from paceline.experience.store import Extras, Store
 
 _VALUE_CHUNK = 512  # transitions valued at a time
 _LOOSE_END_CHUNK = 16  # at least
+
+
+def _fetched(tensor: torch.Tensor) -> np.ndarray:
+    return tensor.numpy(force=True)
 
 
 class Rollout:
@@ -30,6 +38,8 @@ class Rollout:
         n_envs: int,
         extras: Extras,
         stream: np.ndarray,
+        device: torch.device = CPU,
+        resident: bool = False,
     ) -> None:
         from paceline.experience import kernels
 
@@ -41,7 +51,7 @@ class Rollout:
         self.sequence_length: int | None = None
         self.fills_up = False
         """Whether an epoch repeats some transitions to make up for empty slots, so that its length never varies."""
-        self._readers: dict[tuple[int, int], Any] = {}
+        self._readers = Readers(self.store, Placement.of(self.store, device, resident), self.annotations)
         self._slots, self._loose_ends = np.zeros(0, np.int64), np.zeros(slots, np.int64)
 
     @property
@@ -59,13 +69,13 @@ class Rollout:
         ends = store.links, store.columns["terminated"], store.columns["truncated"]
         self._slots = store.filled_slots()
         for slots, reader in self._read_in_chunks(self._slots, _VALUE_CHUNK, gamma):
-            appraise(reader.tensors)
-            values[slots], self._rewards[slots] = reader.arrays.extras["value"], reader.arrays.reward
+            appraise(batch := reader.deliver())
+            values[slots], self._rewards[slots] = _fetched(batch.extras["value"]), _fetched(batch.reward)
         loose_ends = self._loose_ends[: self._kernels.find_loose_ends(self._loose_ends, *ends, store.n_envs)]
         for slots, reader in self._read_in_chunks(loose_ends, max(store.n_envs, _LOOSE_END_CHUNK), gamma):
             reader.read_successors()
-            appraise_next(reader.tensors)
-            self._next_values[slots] = reader.arrays.extras["value"]
+            appraise_next(batch := reader.deliver())
+            self._next_values[slots] = _fetched(batch.extras["value"])
         advantages = self.annotations["advantage"]
         self._kernels.generalized_advantages(
             advantages, self._rewards, values, self._next_values, *ends, store.n_envs, gamma, gae_lambda
@@ -97,7 +107,7 @@ class Rollout:
             reader = self._reader(len(chunk))
             reader.arrays.index[:] = chunk
             reader.read()
-            yield reader.tensors
+            yield reader.deliver()
 
     def _sequence_epoch(self, batch_size: int, length: int) -> Iterator[Batch]:
         """Lays the envs' steps end to end, and cuts them from a random place on, so that no cut is always the same."""
@@ -111,7 +121,7 @@ class Rollout:
         for chunk in self._chunks(np.argsort(keys), count, short_last=True):
             reader = self._reader(len(chunk), length)
             reader.read_sequences(sequences[chunk])
-            yield reader.tensors
+            yield reader.deliver()
 
     def whole(self, keep_every: int = 1) -> Batch:
         """The rollout as one batch, or a random part of it."""
@@ -120,7 +130,7 @@ class Rollout:
         reader = self._reader(self.capacity)
         reader.arrays.index[:] = self._slots
         reader.read()
-        return reader.tensors
+        return reader.deliver()
 
     @staticmethod
     def _chunks(slots: np.ndarray, size: int, short_last: bool = False) -> Iterator[np.ndarray]:
@@ -133,12 +143,4 @@ class Rollout:
         return (slots[start : start + size] for start in range(0, len(slots), size))
 
     def _reader(self, count: int, length: int = 1) -> Any:
-        if (key := (count, length)) not in self._readers:
-            if len(self._readers) >= 8:
-                del self._readers[next(iter(self._readers))]
-            self._readers[key] = (
-                SequenceReader(self.store, count, length, self.annotations)
-                if self.sequence_length
-                else Reader(self.store, count, self.annotations)
-            )
-        return self._readers[key]
+        return self._readers[(count, length, 0, 0) if self.sequence_length else count]

@@ -1,9 +1,12 @@
 """Batches for networks with memory: stretches of consecutive steps."""
 
-import numpy as np
-import torch
+from typing import Any
 
-from paceline.experience.batch import Reader
+import numpy as np
+
+from paceline.experience.batch import Batch
+from paceline.experience.placement import Placement
+from paceline.experience.reader import Reader
 from paceline.experience.situation import History, Situation
 from paceline.experience.store import Store
 from paceline.spaces import Tree
@@ -17,18 +20,11 @@ class SequenceReader(Reader):
     Its history also holds `burn_in` steps before each sequence, and `beyond` steps after it.
     """
 
-    def __init__(
-        self,
-        store: Store,
-        count: int,
-        length: int,
-        annotations: dict[str, np.ndarray] | None = None,
-        burn_in: int = 0,
-        beyond: int = 0,
-    ) -> None:
-        super().__init__(store, count * length, annotations)
+    def __init__(self, store: Store, shape: tuple[int, int, int, int], placement: Placement, *options: Any) -> None:
+        count, length, burn_in, beyond = shape
+        super().__init__(store, count * length, placement, *options)
         steps = burn_in + length + beyond
-        self._around = Reader(store, count * steps) if steps > length else None
+        self._around = Reader(store, count * steps, placement) if steps > length else None
         self._offsets = np.arange(-burn_in, length + beyond)[:, None]
         self._own = slice(burn_in, burn_in + length)
         self._starts = np.ones((steps, count), bool)
@@ -39,10 +35,15 @@ class SequenceReader(Reader):
 
         source, batch = (self._around or self).tensors, self.tensors
         observation = Situation.of(source.observation).observation
-        history = History(observation, torch.from_numpy(self._starts), source.extras, burn_in, length)
+        history = History(observation, self._mirror.add(self._starts), source.extras, burn_in, length)
         batch.observation, batch.next_observation = map(Situation.of, (batch.observation, batch.next_observation))
         batch.observation.history = batch.next_observation.history = history
-        batch.next_observation.follows = torch.from_numpy(self._follows)
+        batch.next_observation.follows = self._mirror.add(self._follows)
+
+    def deliver(self) -> Batch:
+        if self._around:
+            self._around.deliver()
+        return super().deliver()
 
     def read_sequences(self, slots: np.ndarray) -> None:
         """`slots` is [sequences, length], and all are filled. A sequence may jump from one episode to another."""

@@ -69,6 +69,7 @@ class Store:
         self.pool = {name: self.columns[name][:0].copy() for name in self.observations.leaves}
         self.layout_changes = 0
         """Goes up whenever the pool moves in memory."""
+        self.clearings = 0
         self.after_push: Callable[[], None] | None = None
         self._free = np.zeros(0, np.int32)
         self._counters = np.zeros(3, np.int64)
@@ -197,6 +198,7 @@ class Store:
         self.links[slots] = EMPTY
 
     def clear(self) -> None:
+        self.clearings += 1
         self.links[:] = EMPTY
         self._free[:] = np.arange(len(self._free) - 1, -1, -1)
         self._counters[:] = 0, 0, len(self._free)
@@ -224,9 +226,12 @@ class Store:
 
     def successors(self, name: str, slots: np.ndarray) -> np.ndarray:
         """One part of the next observation of each slot."""
+        return self._expanded(name, self.stored_successors(name, slots))
+
+    def stored_successors(self, name: str, slots: np.ndarray) -> np.ndarray:
         result, links = self.columns[name][self.after(slots)], self.links[slots]
         result[links >= 0] = self.pool[name][links[links >= 0]]
-        return self._expanded(name, result)
+        return result
 
     def values(self, name: str, slots: np.ndarray) -> np.ndarray:
         return self._expanded(name, self.columns[name][slots])

@@ -117,10 +117,10 @@ class DiscreteActions(Actions):
     def from_env(self, action: Tensor) -> Tensor:
         return action.long().reshape(-1) - self.start
 
-    def uniform(self, count: int, mask: Tensor | None = None) -> Tensor:
+    def uniform(self, count: int, device: torch.device, mask: Tensor | None = None) -> Tensor:
         if mask is not None:
-            return torch.where(mask, torch.rand(count, self.size), -1.0).argmax(dim=1)
-        return (torch.rand(count) * self.size).long().clamp(max=self.size - 1)
+            return torch.where(mask, torch.rand(count, self.size, device=device), -1.0).argmax(dim=1)
+        return (torch.rand(count, device=device) * self.size).long().clamp(max=self.size - 1)
 
 
 class JointActions(Actions):

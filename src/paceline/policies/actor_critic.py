@@ -288,4 +288,4 @@ class ActorCriticPolicy(NetworkPolicy):
         if action_masks is None:
             return Situation.of(observation)
         rows = len(self._observations.flatten(observation)[0])
-        return Situation(observation, torch.tensor(self.checked_masks(action_masks, rows)))
+        return Situation(observation, torch.tensor(self.checked_masks(action_masks, rows), device=self.device))

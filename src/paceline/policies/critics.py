@@ -80,11 +80,15 @@ class CriticPolicy(NetworkPolicy):
     _predict = forward
 
     def scale_action(self, action: np.ndarray) -> np.ndarray:
-        return self.actions.from_env(torch.as_tensor(action)).numpy().reshape(np.shape(action))
+        return (
+            self.actions.from_env(torch.as_tensor(action, device=self.device))
+            .numpy(force=True)
+            .reshape(np.shape(action))
+        )
 
     def unscale_action(self, scaled_action: np.ndarray) -> np.ndarray:
-        unit = torch.as_tensor(scaled_action).reshape(-1, self.actions.size)
-        return self.actions.unclipped(unit).numpy().reshape(np.shape(scaled_action))
+        unit = torch.as_tensor(scaled_action, device=self.device).reshape(-1, self.actions.size)
+        return self.actions.unclipped(unit).numpy(force=True).reshape(np.shape(scaled_action))
 
     def make_critics(self, actor: Network, outputs: int) -> tuple[Critic, Critic]:
         critic = Critic(self, outputs, actor.features_extractor if self.share_features_extractor else None)

@@ -29,6 +29,8 @@ class DeterministicActor(Network):
 
 
 class TD3Policy(CriticPolicy):
+    """A deterministic `actor` and a `critic`, each with a target."""
+
     default_net_arch: ClassVar[list[int]] = [400, 300]
 
     def __init__(self, observation_space: Space, action_space: Space, **common: Any) -> None:

@@ -133,8 +133,8 @@ class FractalPolicy(ActorCriticPolicy):
     def _draw_noise(self, count: int, deterministic: bool) -> dict[str, Tensor]:
         if not self._drops_paths:
             return {}
-        whole = torch.full((count, self.fractal.joins), 0.5)
-        return {_PATH: whole if deterministic else self.fractal.draw_paths(count, *self._drops)}
+        whole = torch.full((count, self.fractal.joins), 0.5, device=self.device)
+        return {_PATH: whole if deterministic else self.fractal.draw_paths(count, *self._drops, self.device)}
 
     def _encode(self, extractor: nn.Module, prepared: Tree, noise: Noise) -> Tensor:
         return extractor(prepared, noise.get(_PATH))
@@ -180,7 +180,7 @@ class FractalPolicy(ActorCriticPolicy):
                     "size may differ, and a board of floats must not be normalised."
                 )
         policy.load_state_dict(weights)
-        return policy
+        return policy.to(self.device)
 
     def grow(self) -> None:
         """Adds a level. For a policy that an agent trains, call `paceline.grow(agent)`."""
@@ -188,6 +188,7 @@ class FractalPolicy(ActorCriticPolicy):
         for extractor in (self.features_extractor, self.vf_features_extractor):
             if extractor is not None:
                 extractor.fractal.grow()
+        self.to(self.device)
         self._arguments = self._arguments[0], self._arguments[1] | {"levels": levels}
 
 

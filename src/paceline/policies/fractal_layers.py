@@ -60,20 +60,20 @@ class Fractal(nn.Module):
         long = self._branch(self._branch(x, 2 * depth, 2 * i - 1, path), 2 * depth, 2 * i, path)
         return torch.lerp(long, short, 0.5 if path is None else path[:, depth + i - 2].reshape(-1, 1, 1, 1))
 
-    def draw_paths(self, count: int, local_drop: float, global_drop: float) -> Tensor:
+    def draw_paths(self, count: int, local_drop: float, global_drop: float, device: Any = None) -> Tensor:
         """With probability `global_drop`, a path is one column, and each is as likely as another.
 
         Otherwise every join drops each branch with probability `local_drop`. If that would be both, it keeps either.
         """
         only_one = local_drop - local_drop**2 / 2
-        draws = torch.rand(count, self.joins)
+        draws = torch.rand(count, self.joins, device=device)
         local = 0.5 + 0.5 * ((draws < only_one).float() - (draws >= 1 - only_one).float())
-        share = torch.rand(count, 1) * len(self.depths)
+        share = torch.rand(count, 1, device=device) * len(self.depths)
         columns = torch.cat(
             [((share >= level) & (share < level + 1)).expand(count, depth) for level, depth in enumerate(self.depths)],
             dim=1,
         )
-        return torch.where(torch.rand(count, 1) < global_drop, columns[:, : self.joins].float(), local)
+        return torch.where(torch.rand_like(share) < global_drop, columns[:, : self.joins].float(), local)
 
     @torch.no_grad()
     def grow(self) -> None:

@@ -96,15 +96,11 @@ class NetworkPolicy(Policy):
 
     # What scripts for SB3 call.
 
-    @property
-    def device(self) -> torch.device:
-        return next(self.parameters()).device
-
     def set_training_mode(self, mode: bool) -> None:
         self.train(mode)
 
     def parameters_to_vector(self) -> np.ndarray:
-        return nn.utils.parameters_to_vector(self.parameters()).detach().numpy()
+        return nn.utils.parameters_to_vector(self.parameters()).numpy(force=True)
 
     @torch.no_grad()
     def load_from_vector(self, vector: np.ndarray) -> None:
@@ -117,7 +113,7 @@ class NetworkPolicy(Policy):
     def obs_to_tensor(self, observation: Tree) -> tuple[Tree, bool]:
         """A batch of tensors, and whether `observation` was a batch."""
         batch, was_batch = self.as_batch(observation)
-        return map_tree(torch.tensor, batch), was_batch
+        return map_tree(lambda part: torch.tensor(part, device=self.device), batch), was_batch
 
 
 def _checked_keys(keys: Sequence[str], space: Space) -> tuple[str, ...]:

@@ -45,10 +45,19 @@ class ActionNoise(Recipe):
     def _call_for_each_env(self, previous: Tensor, noise: Tensor) -> None:
         copies = _COPIES.setdefault(self, [])
         copies += (copy.deepcopy(self) for _ in range(len(noise) - 1 - len(copies)))
-        for each, before, row in zip([self, *copies], previous.numpy(), noise.numpy(), strict=False):
+        rows = noise.numpy(force=True)
+        for each, before, row in zip([self, *copies], previous.numpy(force=True), rows, strict=False):
             if not before.any():
                 each.reset()
             row[:] = np.ravel(each())
+        noise.copy_(torch.from_numpy(rows))
+
+    def _move_to(self, device: torch.device) -> None:
+        for name, value in vars(self).items():
+            if isinstance(value, ActionNoise):
+                value._move_to(device)
+            elif isinstance(value, Tensor):
+                setattr(self, name, value.to(device))
 
     def __call__(self) -> np.ndarray:
         """One env's next noise, from NumPy's global generator."""
@@ -70,12 +79,12 @@ def _as_array(name: str) -> Any:
 
     def assign(noise: Any, value: Any) -> None:
         old, new = getattr(noise, name), torch.tensor(np.asarray(value, np.float32)).reshape(-1)
-        setattr(noise, name, old.copy_(new) if len(new) in (1, len(old)) else new)
+        setattr(noise, name, old.copy_(new) if len(new) in (1, len(old)) else new.to(old.device))
         if type(noise).__module__ == __name__:
             arguments = inspect.signature(noise.__init__).bind(*noise._arguments[0], **noise._arguments[1]).arguments
             noise._arguments = (), arguments | {name: np.array(value)}
 
-    return property(lambda noise: getattr(noise, name).numpy(), assign)
+    return property(lambda noise: getattr(noise, name).numpy(force=True), assign)
 
 
 class _Gaussian(ActionNoise):
@@ -88,6 +97,8 @@ class _Gaussian(ActionNoise):
 
 
 class NormalActionNoise(_Gaussian):
+    """Drawn anew at each step, with one `mean` and `sigma` or one for each action."""
+
     def following(self, previous: Tensor) -> Tensor:
         return self.mean + self.sigma * torch.randn_like(previous)
 
@@ -124,7 +135,7 @@ class OrnsteinUhlenbeckActionNoise(_Gaussian):
 
     def __call__(self) -> np.ndarray:
         if self._last is None:
-            self._last = 0.0 if self._initial is None else self._initial.numpy()
+            self._last = 0.0 if self._initial is None else self._initial.numpy(force=True)
         shock = np.random.normal(size=max(len(self.mean), len(self.sigma)))
         self._last = self._moved(self._last, self._mu, self._sigma, shock)
         return self._last.astype(self._dtype)
@@ -163,6 +174,8 @@ class NoisyPolicy(Policy):
             raise SpaceError(f"Action noise needs a bounded Box of floats, not {policy.action_space}.")
         self.policy, self.noise = policy, noise
         self.actions = BoxActions(policy.action_space)  # type: ignore[arg-type]
+        self.to(policy.device)
+        noise._move_to(policy.device)
         if isinstance(noise, _Gaussian) and not {len(noise.mean), len(noise.sigma)} <= {1, self.actions.size}:
             raise SettingError(f"{noise} doesn't fit {self.actions.size} actions. Give one number, or one for each.")
         self._key = f"action_noise_{len(policy.carry_shapes())}"

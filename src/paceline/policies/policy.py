@@ -1,6 +1,7 @@
 """What every policy is: an observation and a carry in, an action and a carry out."""
 
 import contextlib
+import copy
 import functools
 import os
 import warnings
@@ -20,7 +21,7 @@ from paceline.experience.situation import Situation
 from paceline.experience.store import Extras
 from paceline.policies import recipes
 from paceline.policies.states import carry_of, state_of
-from paceline.spaces import Layout, Tree, turned
+from paceline.spaces import Layout, Tree, map_tree, turned
 
 Carry = dict[str, Tensor]
 """What a policy remembers from one step to the next, with a row for each env. Zeros start an episode."""
@@ -41,16 +42,23 @@ class Policy(nn.Module, recipes.Recipe):
     """Whether `act` can be given a `Situation` with action masks in place of the observations."""
     use_masking = False
     critic_only_keys: tuple[str, ...] = ()
+    _here: Tensor
 
     def __init__(self, observation_space: Space, action_space: Space) -> None:
         super().__init__()
         self.observation_space, self.action_space = observation_space, action_space
         self._observations = Layout(observation_space, "observation")
         self._actions = Layout(action_space, "action")
+        self.register_buffer("_here", torch.empty(0), persistent=False)
         self.configure_predict(seed=None)
 
     def _finish(self) -> None:
+        self._here = self._here.to(next(self.parameters(), self._here).device)  # it may wrap a policy on a GPU
         self.eval()
+
+    @property
+    def device(self) -> torch.device:
+        return self._here.device
 
     def act(self, observation: Tree, carry: Carry, deterministic: bool) -> Decision:
         """Decides for a batch of observations, given as tensors just as the env gave them."""
@@ -113,7 +121,8 @@ class Policy(nn.Module, recipes.Recipe):
                 "This policy learned under masks, so pass action_masks= or expect illegal actions.", stacklevel=3
             )
         with self.in_mode(training=False) if self.training else contextlib.nullcontext():
-            action, after = self._decide_captured(batch, carry, bool(deterministic), masks)
+            decide = self._decide_captured if self._here.is_cpu else self._decide_on_device
+            action, after = decide(batch, carry, bool(deterministic), masks)
         pairs = zip(self._actions.flatten(action), self._actions.leaves.values(), strict=True)
         arrays = (part.numpy().astype(leaf.dtype, copy=False) for part, leaf in pairs)
         action = self._actions.nest(arrays if was_batch else (array.squeeze(0) for array in arrays))
@@ -122,6 +131,13 @@ class Policy(nn.Module, recipes.Recipe):
     def _decide(self, observation: Tree, carry: Carry, deterministic: bool, masks: Tensor | None) -> tuple[Tree, Carry]:
         with torch.no_grad():
             return self.act(observation if masks is None else Situation(observation, masks), carry, deterministic)[:2]
+
+    def _decide_on_device(self, observation: Tree, carry: Any, deterministic: bool, masks: Any) -> tuple[Tree, Carry]:
+        send = functools.partial(torch.tensor, device=self.device)
+        observation, carry = map_tree(send, (observation, carry))
+        with self.generator.active():
+            decision = self._decide(observation, carry, deterministic, None if masks is None else send(masks))
+        return map_tree(Tensor.cpu, tuple(decision))
 
     def as_batch(self, observation: Tree) -> tuple[Tree, bool]:
         """As `Layout.as_batch`. Images may be in the other layout, and the critic's keys may be missing."""
@@ -140,7 +156,8 @@ class Policy(nn.Module, recipes.Recipe):
     def checked_masks(self, action_masks: Any, count: int) -> np.ndarray:
         if not self.takes_masks:
             raise SettingError(f"A {type(self).__name__} can't apply action masks.")
-        masks = self._masks.flatten(action_masks.numpy() if isinstance(action_masks, Tensor) else action_masks, count)
+        given = action_masks.numpy(force=True) if isinstance(action_masks, Tensor) else action_masks
+        masks = self._masks.flatten(given, count)
         if (stuck := self._masks.is_stuck(masks)).any():
             raise SpaceError(f"action_masks allows no action in row {stuck.argmax()}: {masks[stuck.argmax()]}.")
         return masks
@@ -156,32 +173,32 @@ class Policy(nn.Module, recipes.Recipe):
             for module, mode in before:
                 module.training = mode
 
-    def save(self, file: archive.File) -> None:
-        archive.write(file, "policy", {"policy": self.describe()})
+    def save(self, path: archive.File) -> None:
+        archive.write(path, "policy", {"policy": self.describe()})
 
-    def export(self, file: str | os.PathLike[str], deterministic: bool = True) -> dict[str, Any]:
+    def export(self, path: str | os.PathLike[str], deterministic: bool = True) -> dict[str, Any]:
         """Writes an ONNX file that acts as `predict` does, and gives a description of its inputs and outputs."""
         from paceline.policies import onnx
 
-        return onnx.export(self, file, deterministic)
+        return onnx.export(self if self._here.is_cpu else copy.deepcopy(self).cpu(), path, deterministic)
 
     def describe(self) -> dict[str, Any]:
         return {"recipe": recipes.encode(self), "weights": dict(self.state_dict())}
 
     @classmethod
-    def load(cls, file: archive.File, **overrides: Any) -> Self:
+    def load(cls, path: archive.File, device: torch.device | str = "cpu", **overrides: Any) -> Self:
         """The policy in a policy file or a model file. `overrides` replace saved constructor arguments."""
-        with archive.reading(file, "policy", "model", "checkpoint") as content:
+        with archive.reading(path, "policy", "model", "checkpoint") as content:
             recipe = content["policy"]["recipe"]
             kept = {name: value for name, value in recipe["kwargs"].items() if name not in overrides}
             found = recipes.find_class(recipe["name"], Policy)
             if not issubclass(found, cls):
-                raise FileError(f"{file} holds a {found.__name__}, not a {cls.__name__}.")
+                raise FileError(f"{path} holds a {found.__name__}, not a {cls.__name__}.")
             # Its own generator, so that the initial weights leave the global one alone.
             with engine.Generator(0).lent_to_torch(), recipes.no_larger_than(content["policy"]["weights"]):
                 policy = found(*recipes.decode(recipe["args"]), **recipes.decode(kept), **overrides)
             policy.load_weights(content["policy"]["weights"])
-        return policy
+        return policy.to("cpu" if device == "auto" else device)
 
     def load_weights(self, weights: dict[str, np.ndarray]) -> None:
         try:

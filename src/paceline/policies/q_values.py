@@ -49,6 +49,8 @@ class QNetwork(Network):
 
 
 class DQNPolicy(NetworkPolicy):
+    """A `q_net` and its `q_net_target`. Unless deterministic, it acts at random with the `exploration_rate`."""
+
     exploration_rate: Tensor
     optimizer: torch.optim.Optimizer
 
@@ -82,8 +84,9 @@ class DQNPolicy(NetworkPolicy):
         situation = Situation.of(observation, carry)
         index = self(situation)
         if not deterministic:  # each env tosses its own coin
-            explores = torch.rand(index.shape[0]) < self.exploration_rate
-            index = torch.where(explores, self.actions.uniform(index.shape[0], situation.action_mask), index)
+            count, device = index.shape[0], index.device
+            explores = torch.rand(count, device=device) < self.exploration_rate
+            index = torch.where(explores, self.actions.uniform(count, device, situation.action_mask), index)
         return Decision(self.actions.to_env(index), situation.carry or {})
 
     def forward(self, observation: Tree | Situation, deterministic: bool = True) -> Tensor:

@@ -62,6 +62,8 @@ class SoftActor(Network):
 
 
 class SACPolicy(CriticPolicy):
+    """A stochastic `actor`, with a `critic` and its `critic_target`."""
+
     def __init__(
         self,
         observation_space: Space,

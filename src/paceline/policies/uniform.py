@@ -26,5 +26,5 @@ class RandomPolicy(Policy):
         situation = Situation.of(observation)
         count = len(self._observations.flatten(situation.observation)[0])
         if isinstance(self.actions, DiscreteActions):
-            return Decision(self.actions.to_env(self.actions.uniform(count, situation.action_mask)))
-        return Decision(self.actions.to_env(2 * torch.rand(count, self.actions.size) - 1))
+            return Decision(self.actions.to_env(self.actions.uniform(count, self.device, situation.action_mask)))
+        return Decision(self.actions.to_env(2 * torch.rand(count, self.actions.size, device=self.device) - 1))

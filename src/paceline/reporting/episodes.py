@@ -45,7 +45,7 @@ class Tally:
         record = info.get("episode")
         if isinstance(record, Mapping) and "r" in record and "l" in record:
             self._lives_lost[counted.env_index] = 0
-            total, length = np.asarray(record["r"]).item(), np.asarray(record["l"]).item()
+            total, length = _number(record["r"]), _number(record["l"])
             if length != counted.length or abs(total - counted.total_reward) > _MONITOR_ROUNDING:
                 counted = counted._replace(total_reward=float(total), length=int(length))
         elif has_monitor and not counted.truncated and self._lives_lost[counted.env_index] < _MAX_LIVES:
@@ -67,6 +67,10 @@ class Tally:
             "success_rate": [episode.success for episode in recent if episode.success is not None],
         }
         return {name: statistics.fmean(values) for name, values in columns.items() if values}
+
+
+def _number(value: Any) -> Any:
+    return value if type(value) in (int, float) else np.asarray(value).item()
 
 
 def is_monitored(envs: Envs) -> bool:

@@ -11,9 +11,10 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from paceline.archive import atomic_writer
 from paceline.errors import EnvError, SettingError
-from paceline.reporting.monitor import monitor_row
-from paceline.reporting.tables import Table, read_monitor_header
+from paceline.reporting.monitor import monitor_row, start_time
+from paceline.reporting.tables import Table
 
 EXTENSION = "monitor.csv"
 
@@ -33,8 +34,8 @@ class ResultsWriter:
             path = path / EXTENSION if path.is_dir() else Path(f"{path}.{EXTENSION}")
         self._keys = ["r", "l", "t", *extra_keys]
         if override_existing or not path.exists():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(f"#{json.dumps(header or {})}\n{','.join(self._keys)}\n", encoding="utf-8")
+            with atomic_writer(path) as stream:  # Monitors that share a file can follow one that is replaced
+                stream.write(f"#{json.dumps(header or {})}\n{','.join(self._keys)}\n".encode())
         self._table = Table(path.resolve())
         start = (header or {}).get("t_start", 0)
         self._delay = start - start_time(path, start)
@@ -45,11 +46,6 @@ class ResultsWriter:
 
     def close(self) -> None:
         self._table.close()
-
-
-def start_time(path: Path, default: float) -> float:
-    start = read_monitor_header(path).get("t_start")
-    return start if isinstance(start, int | float) else default
 
 
 class Monitor(gym.Wrapper):
@@ -100,7 +96,7 @@ class Monitor(gym.Wrapper):
         result = self.env.step(action)
         try:
             _, reward, terminated, truncated, info = result
-            self._total += reward if type(reward) is float else float(np.asarray(reward).item())
+            self._total += float(reward if isinstance(reward, float) else np.asarray(reward).item())
         except (TypeError, ValueError):
             return result  # whoever unpacks it says what is wrong
         self.total_steps += 1

@@ -1,11 +1,14 @@
 """Runs a policy on the sampler's arrays: reads the observation, writes the action, keeps the carry."""
 
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
 from paceline import engine
+from paceline.engine.devices import Mirror
 from paceline.envs import Envs
 from paceline.errors import SettingError, SpaceError
 from paceline.experience import Transition
@@ -16,10 +19,10 @@ from paceline.spaces import map_tree
 
 
 def make_actor(
-    policy: Any, envs: Envs, step: Transition, deterministic: bool, generator: engine.Generator, eager: bool
+    policy: Any, envs: Envs, step: Transition, deterministic: bool, **capture_options: Any
 ) -> "PolicyActor | ForeignActor":
     if isinstance(policy, Policy):
-        return PolicyActor(policy, envs, step, deterministic, generator, eager)
+        return PolicyActor(policy, envs, step, deterministic, **capture_options)
     if not (hasattr(policy, "predict") or callable(policy)):
         raise SettingError(
             f"{policy!r} is no policy. Pass a Policy, a function of observations, or an object with predict."
@@ -27,41 +30,65 @@ def make_actor(
     return ForeignActor(policy, envs, step, deterministic)
 
 
-class _EnvTensors:
-    """The sampler's arrays as tensors. Before an action, the flags and reward are still the last step's."""
+class _OnEnvTensors:
+    """Captured code that reads the sampler's arrays. Before an action, the flags and reward are the last step's."""
 
-    def __init__(self, envs: Envs, step: Transition) -> None:
-        self.observation = map_tree(torch.from_numpy, step.observation)
-        self.reward = torch.from_numpy(step.reward)
+    function: engine.Captured
+
+    def __init__(self, envs: Envs, step: Transition, device: torch.device) -> None:
+        self._inputs, self._outputs, self._memory = Mirror(device), Mirror(device), Mirror(device)
+        self.observation = map_tree(self._inputs.add, step.observation)
         self.terminated, self.truncated, self.stepped = map(
-            torch.from_numpy, (envs.terminated, envs.truncated, envs.stepped)
+            self._inputs.add, (envs.terminated, envs.truncated, envs.stepped)
         )
+        self._remembered: dict[str, np.ndarray] = {}
+
+    def _runner(self) -> Callable[[], None]:
+        return self._run_on_device if self._inputs.is_apart else self.function
+
+    def _run_on_device(self) -> None:
+        self._inputs.upload()
+        self.function()
+
+    def _remember(self, name: str, zeros: np.ndarray) -> torch.Tensor:
+        self._remembered[name] = zeros
+        return self._memory.add(zeros)
+
+    @contextlib.contextmanager
+    def memory(self) -> Iterator[dict[str, np.ndarray]]:
+        """What it carries from step to step, to read or to write."""
+        self._memory.download()
+        yield self._remembered
+        self._memory.upload()
 
     def in_mid_episode(self) -> torch.Tensor:
         return self.stepped & ~(self.terminated | self.truncated)
 
 
-class PolicyActor(_EnvTensors):
+class PolicyActor(_OnEnvTensors):
     def __init__(
-        self,
-        policy: Policy,
-        envs: Envs,
-        step: Transition,
-        deterministic: bool,
-        generator: engine.Generator,
-        eager: bool,
+        self, policy: Policy, envs: Envs, step: Transition, deterministic: bool, **capture_options: Any
     ) -> None:
-        super().__init__(envs, step)
+        super().__init__(envs, step, policy.device)
         self.policy, self.deterministic = policy, deterministic
-        self.layout, self.action = envs.action_layout, map_tree(torch.from_numpy, step.action)
-        self.extras = {name: torch.from_numpy(step.extras[name]) for name in policy.extras()}
+        self.layout, self.action = envs.action_layout, map_tree(self._outputs.add, step.action)
+        self.extras = {name: self._outputs.add(step.extras[name]) for name in policy.extras()}
         if MASK in step.extras:
             if not policy.takes_masks:
                 raise SettingError(f"A {type(policy).__name__} can't apply action masks.")
-            self.observation = Situation(self.observation, torch.from_numpy(step.extras[MASK]))
-        shapes = policy.carry_shapes() | policy.learning_carry_shapes()
-        self.carry = {name: torch.zeros(envs.num_envs, *shape) for name, shape in shapes.items()}
-        self.act = engine.capture(self.decide, generator=generator, eager=eager)
+            self.observation = Situation(self.observation, self._inputs.add(step.extras[MASK]))
+        self.carry = {
+            name: self._remember(f"carry.{name}", np.zeros((envs.num_envs, *shape), np.float32))
+            for name, shape in (policy.carry_shapes() | policy.learning_carry_shapes()).items()
+        }
+        self.function = engine.capture(self.decide, device=policy.device, **capture_options)
+        self.act = self._runner()
+
+    def _run_on_device(self) -> None:
+        """The env needs the action, so here the host must wait, and can see for free whether all went well."""
+        super()._run_on_device()
+        self._outputs.download()
+        engine.raise_failed_checks()
 
     def decide(self) -> None:
         with torch.no_grad():
@@ -87,6 +114,10 @@ class ForeignActor:
         self._policy, self._envs, self._step, self._deterministic = policy, envs, step, deterministic
         self._state: Any = None
         self.carry: dict[str, torch.Tensor] = {}
+        self.function = None
+
+    def memory(self) -> contextlib.AbstractContextManager[dict[str, np.ndarray]]:
+        return contextlib.nullcontext({})
 
     def act(self) -> None:
         envs, observation = self._envs, map_tree(np.copy, self._step.observation)
@@ -108,14 +139,17 @@ class ForeignActor:
             target[...] = part
 
 
-class StatisticsTracker(_EnvTensors):
+class StatisticsTracker(_OnEnvTensors):
     """Shows a normaliser each observation, and the discounted return up to each reward."""
 
-    def __init__(self, normalizer: Normalizer, gamma: torch.Tensor, envs: Envs, step: Transition, eager: bool) -> None:
-        super().__init__(envs, step)
-        self.normalizer, self.gamma = normalizer, gamma
-        self.returns = torch.zeros(envs.num_envs, dtype=torch.float64)
-        self.track = engine.capture(self.observe, eager=eager)
+    def __init__(
+        self, normalizer: Normalizer, gamma: torch.Tensor, envs: Envs, step: Transition, **capture_options: Any
+    ) -> None:
+        super().__init__(envs, step, gamma.device)
+        self.normalizer, self.gamma, self.reward = normalizer, gamma, self._inputs.add(step.reward)
+        self.returns = self._remember("discounted_returns", np.zeros(envs.num_envs))
+        self.function = engine.capture(self.observe, device=gamma.device, **capture_options)
+        self.track = self._runner()
 
     def observe(self) -> None:
         returns = self.returns * self.gamma + self.reward

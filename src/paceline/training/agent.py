@@ -6,7 +6,7 @@ import math
 import os
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
@@ -18,17 +18,17 @@ from paceline.envs.image_layout import in_layout
 from paceline.envs.vec.base import normalizer_of
 from paceline.errors import SettingError
 from paceline.reporting.episodes import Tally
-from paceline.reporting.formats import TensorBoardOutputFormat
-from paceline.reporting.logger import ConsoleOutput, Logger, run_folder_in
+from paceline.reporting.logger import Logger
 from paceline.reporting.system import get_system_info
 from paceline.spaces import Tree, require_same
-from paceline.training import continuation, model_file
+from paceline.training import continuation, hardware, model_file
 from paceline.training.actors import StatisticsTracker
 from paceline.training.callbacks import as_callbacks
 from paceline.training.evaluator import Evaluator
 from paceline.training.kinds import MAX_ENVS, NONE, Either, Whole
 from paceline.training.learner import seed_globally
 from paceline.training.loop import Budget, Loop, RolloutProgress
+from paceline.training.outputs import outputs_for
 from paceline.training.progress import Progress
 from paceline.training.run_folder import RunFolder
 from paceline.training.sampler import Sampler
@@ -162,13 +162,13 @@ class Agent(Sb3Surface):
         self.meet(envs)
         # A seed that depends on the step count keeps a continued run from seeing its first episodes again.
         seed = int(self.seed_for("sampler", self.num_timesteps).generate_state(1, np.uint64)[0])
-        sampler = Sampler(envs, self.policy, seed=seed, history=_INFO_RECORDS, eager=self.is_eager)
+        sampler = Sampler(envs, self.policy, seed=seed, history=_INFO_RECORDS, **self._engine_options)
         if self.settings.seed is None:
-            sampler._env_seed = None  # the user may have seeded the envs
+            sampler._seed_envs(None)  # the user may have seeded the envs
         sampler.tally = self.tally
         if self.policy.normalizer.is_active:
             sampler.tracker = StatisticsTracker(
-                self.policy.normalizer, self.now.gamma, envs, sampler.live, self.is_eager
+                self.policy.normalizer, self.now.gamma, envs, sampler.live, **self._engine_options
             )
         self.n_envs, self._sampler, self._env_recipe, self._under_way = envs.num_envs, sampler, envs.recipe, None
         self._adopted, self._vec_env = None, given
@@ -221,38 +221,24 @@ class Agent(Sb3Surface):
         if self.team.rank:
             callbacks = [each for each in callbacks if not isinstance(each, Evaluator | RunFolder | Progress)]
 
+        if self.settings.device == "auto" and self._device.type == "cpu" and not self.num_timesteps:
+            hardware.explain_choice_of_cpu()
         self.sampler.reset_rate()
         if reset_num_timesteps:
             if callbacks and isinstance(folder := callbacks[-1], RunFolder):
-                folder.require_usable()  # before the counts are lost
+                folder._require_usable()  # before the counts are lost
             self.restart()
         else:
             self.carry_on()
         self.budget, self.stop_reason = budget, None
-        with self._logging(name, reset_num_timesteps):
+        outputs = outputs_for(self.logger, self.settings, name, reset_num_timesteps, self._custom_logger)
+        with contextlib.nullcontext() if self.team.rank else outputs:
             self.loop = Loop(self, callbacks, interval)
             try:
                 self.loop.run()
             finally:
                 self._earlier_seconds, self.loop = self.seconds, None
         return self
-
-    @contextlib.contextmanager
-    def _logging(self, name: str, is_new_run: bool) -> Iterator[None]:
-        """Adds the outputs that `verbose` and `tensorboard_log` ask for."""
-        logger, outputs = self.logger, list[Any]()
-        if self.settings.verbose and not self._custom_logger and not self.team.rank:
-            outputs.append(ConsoleOutput())
-        if (root := self.settings.tensorboard_log) is not None and not self.team.rank:
-            outputs.append(TensorBoardOutputFormat(folder := run_folder_in(root, name, is_new_run)))
-            logger.dir = logger.dir if self._custom_logger else str(folder)
-        logger.outputs, logger.last_outputs = logger.outputs + outputs, []
-        try:
-            yield
-        finally:
-            logger.outputs, logger.last_outputs = [each for each in logger.outputs if each not in outputs], outputs
-            for output in outputs:
-                output.close()
 
     def _budget_for(self, steps: Any, episodes: Any, from_zero: bool) -> Budget:
         if steps is None and episodes is None:
@@ -287,8 +273,8 @@ class Agent(Sb3Surface):
 
     def captured_functions(self) -> list[engine.Captured]:
         sampler = self._sampler
-        acting = [sampler.act, sampler.tracker and sampler.tracker.track] if sampler else []
-        return [each for each in (*acting, *self._captured.values()) if isinstance(each, engine.Captured)]
+        acting = [each.function for each in (sampler._actor, sampler.tracker) if each] if sampler else []
+        return [*filter(None, acting), *self._captured.values()]
 
     def save(
         self, path: archive.File, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None

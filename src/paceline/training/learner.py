@@ -20,6 +20,7 @@ from paceline.experience import Batch
 from paceline.policies import names, recipes
 from paceline.policies.networks import NetworkPolicy
 from paceline.schedules import Schedule
+from paceline.training import hardware
 from paceline.training.settings import CurrentValues, Settings
 from paceline.training.team import Alone
 
@@ -47,10 +48,13 @@ class captured:
                 return method(*args, **kwargs)
 
         run.__qualname__ = f"{type(agent).__name__}.{self.func.__name__}"
-        return agent._captured.setdefault(self, engine.capture(run, generator=agent.generator, eager=agent.is_eager))
+        function = engine.capture(run, generator=agent.generator, device=agent._device, **agent._engine_options)
+        return agent._captured.setdefault(self, function)
 
 
 class captured_in_eval_mode(captured):
+    """As `captured`, with dropout off and batch norm's statistics still."""
+
     training = False
 
 
@@ -89,6 +93,7 @@ class Learner:
 
     settings: Any
     policy: Any
+    n_envs: int
     team: Alone = Alone()
     """The processes that train this agent. Only rank 0 evaluates, logs and saves."""
 
@@ -96,25 +101,17 @@ class Learner:
         fields = dataclasses.fields(cls.Settings)
         for field in fields:
             setattr(cls, field.name, _Setting(field.name))
-        if getattr(cls.__init__, "__module__", "").startswith(
-            "paceline."
-        ):  # so that help() and editors list the settings
-            cls.__signature__ = _signature(fields)
-        else:
-            cls.__signature__ = None
+        has_our_init = getattr(cls.__init__, "__module__", "").startswith("paceline.")
+        cls.__signature__ = _signature(fields) if has_our_init else None  # so that help() and editors list the settings
 
     def _build(self, policy: Any, observation_space: Space, action_space: Space, settings: Any, entropy: int) -> None:
         self._check_action_space(action_space)
         self.settings, self._adopted = settings, None
         self.observation_space, self.action_space = observation_space, action_space
         self._entropy, self._policy_choice = entropy, policy
-        self._current = CurrentValues(settings)
-        self.now, self.numbers = self._current.now, self._current.numbers
-        self.metrics = engine.Averages()
         self.generator = engine.Generator(self.seed_for("updates"))
         self.optimizers: dict[str, Optimizer] = {}
         self.variables: dict[str, nn.Parameter] = {}
-        """Trained tensors outside the policy. They are saved with the agent."""
         self.n_updates = 0
         self._captured: dict[captured, engine.Captured] = {}
         self._rates: dict[tuple[int, int], float] = {}
@@ -135,7 +132,20 @@ class Learner:
             for name in () if self.policy.memory_plan else {"sequence_length", "burn_in"} & settings.changed().keys():
                 raise SettingError(f'{name} needs a policy with memory, such as "MlpLstmPolicy".')
             self.policy.configure_predict(self.seed_for("predict"), self.is_eager)
+            self._settle_on_device()
             self.setup()
+
+    def _settle_on_device(self) -> None:
+        """The policy is made on the CPU, so that a seed gives the same weights anywhere."""
+        settings = self.settings
+        batch_size = getattr(settings, "batch_size", None) or getattr(settings, "n_steps", 1) * self.n_envs
+        self._device = hardware.choose(settings.device, self.policy, batch_size)
+        self._engine_options = {"eager": self.is_eager, "cuda_graphs": settings.engine == "cuda_graphs"}
+        self._keeps_store_on_device = settings.store_on_device and self._device.type != "cpu"
+        self.policy.to(self._device)
+        self._current = CurrentValues(settings, self._device)
+        self.now, self.numbers = self._current.now, self._current.numbers
+        self.metrics = engine.Averages(self._device)
 
     def _make_policy(self, cls: type[NetworkPolicy], kwargs: dict[str, Any]) -> NetworkPolicy:
         options = self.policy_options()
@@ -147,7 +157,7 @@ class Learner:
         kwargs = {name: value for name, value in options.items() if value} | kwargs
         schedule = inspect.signature(cls.__init__).parameters.get("lr_schedule")
         if schedule and schedule.default is schedule.empty:  # a subclass written for SB3
-            kwargs["lr_schedule"] = Schedule([(0.0, self.numbers["learning_rate"])])
+            kwargs["lr_schedule"] = Schedule([(0.0, CurrentValues(self.settings).numbers["learning_rate"])])
         return cls(self.observation_space, self.action_space, **kwargs)
 
     def _check_action_space(self, space: Space) -> None:
@@ -178,6 +188,11 @@ class Learner:
         except TypeError as error:
             raise SettingError(f"optimizer_kwargs {kwargs} don't suit {cls.__name__}: {error}") from None
         return self.optimizers[name]
+
+    def add_variable(self, name: str, initial: Any) -> nn.Parameter:
+        """A trained tensor outside the policy, which is saved with the agent. Give it to `add_optimizer`."""
+        self.variables[name] = nn.Parameter(torch.as_tensor(initial, dtype=torch.float32).to(self._device, copy=True))
+        return self.variables[name]
 
     def refresh(self, progress_remaining: float) -> None:
         """Brings `now` and the learning rates up to date with the settings and schedules."""
@@ -233,4 +248,5 @@ def seed_globally(seed: int | None) -> int:
     random.seed(seed)
     np.random.seed(seed)
     torch.default_generator.manual_seed(seed)
+    torch.cuda.manual_seed_all(seed)
     return seed

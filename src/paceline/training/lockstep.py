@@ -94,7 +94,7 @@ class Lockstep:
         self._team.follow_leader(buffers)
 
     def _statistics(self) -> list[list[np.ndarray]]:
-        return [[each.numpy().copy() for each in _buffers(moments)] for moments in self._moments]
+        return [[each.numpy(force=True).copy() for each in _buffers(moments)] for moments in self._moments]
 
 
 def _buffers(moments: RunningMoments) -> tuple[torch.Tensor, ...]:

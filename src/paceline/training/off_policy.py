@@ -7,13 +7,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
 
-from torch import Tensor
+import numpy as np
 
-from paceline import archive
+from paceline import archive, engine
 from paceline.envs import Envs
 from paceline.errors import SettingError, UnknownSettingError, suggest
 from paceline.experience import Batch, Replay
-from paceline.experience.batch import Reader
+from paceline.experience.batch import ERROR
+from paceline.experience.reader import Reader
+from paceline.experience.readers import Readers
 from paceline.policies import ActionNoise, NoisyPolicy, Policy, RandomPolicy, recipes
 from paceline.schedules import Schedule
 from paceline.spaces import require_same
@@ -42,6 +44,8 @@ def _with_pkl(file: archive.File) -> archive.File:
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class OffPolicySettings(Settings):
+    """What every algorithm with replay has. A subclass adds fields, or changes defaults."""
+
     buffer_size: Annotated[int, Whole(1), FIXED] = 1_000_000
     learning_starts: kinds.CountFromZero = 100
     batch_size: kinds.Count = 256
@@ -67,6 +71,8 @@ class OffPolicySettings(Settings):
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class ActorCriticSettings(OffPolicySettings):
+    """With a learning rate of the critic's own, and action noise."""
+
     critic_learning_rate: kinds.OptionalWeight = None
     action_noise: Annotated[ActionNoise | None, Either(NONE, Instance(ActionNoise, "a paceline ActionNoise"))] = None
 
@@ -77,8 +83,8 @@ class OffPolicyAgent(Agent):
     Settings = OffPolicySettings
     default_log_interval = 4
 
-    def update(self, batch: Batch) -> Tensor:
-        """Gives each transition's absolute TD error, for its priority."""
+    def update(self, batch: Batch) -> None:
+        """For prioritised replay to work, it also calls `batch.prioritize`."""
         raise NotImplementedError
 
     def before_rollout(self) -> None:
@@ -103,11 +109,12 @@ class OffPolicyAgent(Agent):
 
     def _assemble(self, *args: Any) -> None:
         self._replay: Replay | None = None
+        self._readers: Readers | None = None
         self._noise: ActionNoise | None = None
         self._explorer: Policy | None = None
         self._is_warm = False
         super()._assemble(*args)
-        self._random_policy = RandomPolicy(self.observation_space, self.action_space)
+        self._random_policy = RandomPolicy(self.observation_space, self.action_space).to(self._device)
         self._random_policy.use_masking = self.policy.use_masking
 
     @property
@@ -175,6 +182,13 @@ class OffPolicyAgent(Agent):
             self.replay_buffer.connect(self._sampler.envs)
             self._sampler.buffer = self.replay_buffer
             self._sampler.processor = self._sampler.processor or Unnormalized.for_sampler(self._sampler)
+            if self._keeps_store_on_device and isinstance(self._sampler.processor, Unnormalized):
+                raise SettingError(
+                    "VecNormalize works on the host, so it rules out store_on_device. Use normalize=True in its place."
+                )
+            self._readers = self.replay_buffer.readers_on(
+                self._device, self._keeps_store_on_device, settings.prioritized_replay
+            )
 
     def is_warming_up(self) -> bool:
         """Whether it is too early to learn: also after loading without the replay, until that has filled again."""
@@ -234,20 +248,31 @@ class OffPolicyAgent(Agent):
         if settings.prioritized_replay:
             beta = numbers.get("prioritized_replay_beta")
             replay.beta = _RISING_BETA(self.progress_remaining) if beta is None else beta
-        processor = self._sampler and self._sampler.processor
         for _ in range(settings.gradient_steps if settings.gradient_steps >= 0 else self.num_timesteps - first_step):
-            batch = self._draw_sequences() if self.policy.memory_plan else replay.draw(settings.batch_size)
-            if isinstance(processor, Unnormalized):
-                processor.normalize(batch)
-            errors = self.update(batch.tensors)
+            reader = self._draw(replay)
+            self.update(reader.deliver())
             self.n_updates += 1
             if settings.prioritized_replay:
-                replay.update_priorities(*batch.priorities(errors.numpy() + _PRIORITY_FLOOR))
+                self._update_priorities(reader)
 
-    def _draw_sequences(self) -> Reader:
+    def _draw(self, replay: Replay) -> Reader:
         settings = self.settings
-        length = min(settings.sequence_length, settings.batch_size)
-        return self.replay_buffer.draw_sequences(settings.batch_size // length, length, settings.burn_in)
+        if self.policy.memory_plan:
+            length = min(settings.sequence_length, settings.batch_size)
+            count = settings.batch_size // length
+            reader: Reader = replay.draw_sequences(count, length, settings.burn_in, self._readers)
+        else:
+            reader = replay.draw(settings.batch_size, self._readers)
+        if processor := self.sampler.processor:
+            processor._after_draw(reader)
+        return reader
+
+    def _update_priorities(self, reader: Reader) -> None:
+        errors = reader.tensors.extras[ERROR].numpy(force=True)
+        if np.isnan(errors).any():
+            engine.raise_failed_checks()
+            raise SettingError(f"For prioritized_replay, {type(self).__name__}.update must call batch.prioritize.")
+        self.replay_buffer.update_priorities(*reader.priorities(errors + _PRIORITY_FLOOR))
 
     def log_count(self, iterations: int) -> int:
         return self.tally.episodes

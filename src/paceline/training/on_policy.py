@@ -22,6 +22,8 @@ _NO_CUSTOM_BUFFER = kinds.Custom(kinds.NONE.convert, "None: to change what is st
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class OnPolicySettings(Settings):
+    """What every algorithm that learns from rollouts has. A subclass adds fields, or changes defaults."""
+
     n_steps: kinds.Count = 2048
     gae_lambda: kinds.Fraction = 0.95
     normalize_advantage: kinds.Flag = True
@@ -83,7 +85,8 @@ class OnPolicyAgent(Agent):
     def _new_rollout(self, length: int) -> None:
         spaces = self.observation_space, self.action_space
         extras = self.policy.extras() | (mask_columns(self.action_space, MASK) if self.policy.use_masking else {})
-        self.rollout = Rollout(length, *spaces, self.n_envs, extras, self._stream)
+        placement = self._device, self._keeps_store_on_device
+        self.rollout = Rollout(length, *spaces, self.n_envs, extras, self._stream, *placement)
         self.sampler.buffer, self._appraised_with = self.rollout.store, None
 
     def start_rollout(self) -> None:

@@ -1,23 +1,28 @@
-"""Knows when a callback can't have changed the policy, so that the tapes' guards needn't be checked again.
+"""Knows when a user's code can't have changed the policy, so that the tapes' guards needn't be checked again.
 
 That check costs as much as a whole step of CartPole. A callback gets to the policy either by asking for its model,
-which is noted, or through what it holds or names, which is searched. Whatever is in doubt counts as a change.
+which is noted, or through what it holds or names, which is searched. An env or a schedule has only the second way.
+Whatever is in doubt counts as a change.
 """
 
 import gc
 import sys
 from collections.abc import Iterator
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from torch import Tensor, nn
 
-from paceline.engine.guards.origins import is_users
+from paceline.engine.guards.origins import is_users, users_methods
 from paceline.engine.primitives import state
+from paceline.engine.steadiness import Stretch
 from paceline.policies import ActionNoise
+from paceline.training.learner import captured
 
 _CALLS_BEFORE_SEARCH = 256  # so that searching takes little time, however often the model is asked for
-_MAX_REFERENCES = 50_000
+_MAX_OBJECTS = 50_000
+_ONLY_WHEN_BUILT = {"__init__", "setup", "default_optimizer", "optimized_parameters"}
+_CODE = (FunctionType, MethodType)
 _requests = 0
 
 
@@ -40,23 +45,30 @@ class Excursion:
     def __exit__(self, *_: object) -> None:
         if self._requests != _requests:  # in this call or in another hook, and it may have kept what it got
             self._requests, self._calls_to_search, self._is_apart = _requests, _CALLS_BEFORE_SEARCH, False
-        state.steady = self._stretch if self._is_apart or self._stretch is None else object()
+        state.steady = self._stretch if self._is_apart or self._stretch is None else Stretch()
         self._calls_to_search -= 1
         if self._calls_to_search == 0:
-            self._is_apart = not _leads_to_a_policy(self._callbacks)
+            self._is_apart = not leads_to_a_policy(self._callbacks)
 
 
-def _leads_to_a_policy(root: Any) -> bool:
-    pending, seen, references = [root], set(), 0
+def has_users_hooks(agent: Any) -> bool:
+    """Whether a user's subclass has code that the loop runs outside any tape, and that so may change the policy."""
+    ours = [cls for cls in type(agent).__mro__ if not is_users(cls.__module__)]
+    hooks = {name for cls in ours if cls.__module__.startswith("paceline.training") for name in vars(cls)}
+    hooks |= {name for cls in ours for name, member in vars(cls).items() if isinstance(member, captured)}
+    replaced = {*users_methods(agent), *(name for name, value in vars(agent).items() if isinstance(value, _CODE))}
+    return bool(replaced & hooks - _ONLY_WHEN_BUILT)
+
+
+def leads_to_a_policy(root: Any) -> bool:
+    pending, seen = [root], set[int]()
     while pending:
         value = pending.pop()
-        if issubclass(type(value), nn.Module | Tensor | ActionNoise) or references > _MAX_REFERENCES:
+        if issubclass(type(value), nn.Module | Tensor | ActionNoise) or len(seen) + len(pending) > _MAX_OBJECTS:
             return True
         if id(value) not in seen:
             seen.add(id(value))
-            referents = _referents(value)
-            references += len(referents)
-            pending += filter(gc.is_tracked, referents)
+            pending += filter(gc.is_tracked, _referents(value))
     return False
 
 

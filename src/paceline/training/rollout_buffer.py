@@ -26,8 +26,9 @@ def unclipped(policy: Any, samples: np.ndarray) -> Any:
     space = policy.action_space
     if isinstance(space, Box) and not policy.squash_output and space.low.tobytes() == (-space.high).tobytes():
         return samples.reshape(len(samples), *space.shape).copy()  # the usual case, without PyTorch's overhead
-    sample = torch.tensor(samples)
-    return map_tree(torch.Tensor.numpy, policy.actions.unclipped(sample.tanh() if policy.squash_output else sample))
+    sample = torch.tensor(samples, device=policy.device)
+    actions = policy.actions.unclipped(sample.tanh() if policy.squash_output else sample)
+    return map_tree(lambda part: part.numpy(force=True), actions)
 
 
 def _estimate(name: str) -> Any:
@@ -79,7 +80,7 @@ class RolloutBuffer(StoreNames):
     def get(self, batch_size: int | None = None) -> Iterator[RolloutBufferSamples]:
         """One pass in a random order, which leaves training's own order as it is."""
         arrays = self.observations, self.actions, self.values, self.log_probs, self.advantages, self.returns
-        columns = map_tree(lambda array: torch.tensor(array.reshape(-1, *array.shape[2:])), arrays)
+        columns = map_tree(lambda x: torch.tensor(x.reshape(-1, *x.shape[2:]), device=self._agent.device), arrays)
         order = torch.from_numpy(np.random.permutation(self.pos * self.n_envs))
         for rows in order.split(batch_size or len(order)):
             yield RolloutBufferSamples(*map_tree(lambda column: column[rows], columns))  # noqa: B023

@@ -1,9 +1,10 @@
 """The only code that steps environments."""
 
+import contextlib
 import math
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,6 +36,9 @@ class StepProcessor:
         """`step` is the processor's to change or keep. None pushes nothing."""
         return step
 
+    def _after_draw(self, reader: Any) -> None:
+        """May change the arrays of a batch that an agent has drawn from what was pushed."""
+
 
 class InfoRecord(NamedTuple):
     step: int
@@ -52,6 +56,7 @@ class Sampler:
         info_interval: Every so many steps, the numbers in each env's `info` go to `info_records`.
         history: How many `episodes` and `info_records` to keep. None keeps all.
         use_masking: Whether the policy gets the envs' action masks. By default, if it learned under masks.
+        eager, cuda_graphs: As for `engine.capture`. The policy acts on its own device.
     """
 
     def __init__(
@@ -67,6 +72,7 @@ class Sampler:
         history: int | None = None,
         use_masking: bool | None = None,
         eager: bool = False,
+        cuda_graphs: bool = False,
     ) -> None:
         from paceline.training.kernels import count_step
 
@@ -84,7 +90,8 @@ class Sampler:
         self.pause_at = math.inf
         """`collect` returns once the tally has reached this many steps."""
         self.generator = engine.Generator(seed)
-        self._deterministic, self._eager = deterministic, eager
+        self._deterministic = deterministic
+        self._capture_options = {"generator": self.generator, "eager": eager, "cuda_graphs": cuda_graphs}
         # Hashed, so that the envs of neighbouring seeds share no stream.
         self._env_seed = None if seed is None else int(np.random.SeedSequence([seed, 1]).generate_state(1)[0] >> 2)
         self._needs_reset, self._has_monitor = True, is_monitored(envs)
@@ -123,8 +130,8 @@ class Sampler:
             self.live.extras |= {MASK: self.masks.current}
         else:
             self.masks = None
-        self._actor = make_actor(policy, envs, self.live, self._deterministic, self.generator, self._eager)
-        self.act = self._actor.act
+        self._actor = make_actor(policy, envs, self.live, self._deterministic, **self._capture_options)
+        self._act = self._actor.act
         self._policy = policy
         self._connect()
 
@@ -199,6 +206,10 @@ class Sampler:
         """Drops the open episodes. The envs reset before the next step, and are seeded only the first time."""
         self._needs_reset, self._lengths[:] = True, 0
 
+    def _seed_envs(self, seed: int | None) -> None:
+        """At their next reset."""
+        self._env_seed = seed
+
     def _cut(self, envs: list[int] | None = None) -> None:
         if isinstance(store := getattr(self._buffer, "store", self._buffer), Store):
             store.cut(envs)
@@ -246,7 +257,7 @@ class Sampler:
                     self.tracker.track()
                 if self.masks:
                     self.masks.before_step()
-                self.act()
+                self._act()
                 ended = envs.step(live.action)
                 if (count := self._count_step(*counting)) < 0:
                     self._refuse_non_finite(after_reset=False)
@@ -302,8 +313,8 @@ class Sampler:
         state = {"generator": self.generator.state_dict(), "env_seed": self._env_seed}
         if self._needs_reset:
             return state | {"cut": np.flatnonzero(self._lengths).tolist()}
-        arrays = {name: array.copy() for name, array in self._arrays().items()}
-        return state | {"envs": self.envs.snapshot(), "arrays": arrays}
+        with self._arrays() as arrays:
+            return state | {"envs": self.envs.snapshot(), "arrays": map_tree(np.copy, arrays)}
 
     def load_state_dict(self, state: dict[str, Any]) -> list[int]:
         """Gives the envs whose episode couldn't be repeated. Theirs are cut, and they start anew."""
@@ -315,18 +326,21 @@ class Sampler:
         if len(state["envs"] or ()) != envs.num_envs or envs.snapshot() is None:
             return list(range(envs.num_envs))
         lost = [env for env, restored in enumerate(envs.restore(state["envs"])) if not restored]
-        for name, array in self._arrays().items():
-            saved = state["arrays"].get(name)
-            array[...] = saved if np.shape(saved) == array.shape else 0
-            array[lost] = 0
+        with self._arrays() as arrays:
+            for name, array in arrays.items():
+                saved = state["arrays"].get(name)
+                array[...] = saved if np.shape(saved) == array.shape else 0
+                array[lost] = 0
         self._cut(lost)
         self._env_seed, self._needs_reset = None, False
         return lost
 
-    def _arrays(self) -> dict[str, np.ndarray]:
+    @contextlib.contextmanager
+    def _arrays(self) -> Iterator[dict[str, np.ndarray]]:
         """All that passes from one step to the next, besides the observation. Each has a row for each env."""
         envs = self.envs
         flags = {"terminated": envs.terminated, "truncated": envs.truncated, "stepped": envs.stepped}
-        memory = {f"carry.{name}": part.numpy() for name, part in self._actor.carry.items()}
-        memory |= {"discounted_returns": self.tracker.returns.numpy()} if self.tracker else {}
-        return {"returns": self._returns, "lengths": self._lengths, "reward": self.live.reward, **flags, **memory}
+        counts = {"returns": self._returns, "lengths": self._lengths, "reward": self.live.reward}
+        with contextlib.ExitStack() as stack:
+            memories = [stack.enter_context(each.memory()) for each in (self._actor, self.tracker) if each]
+            yield counts | flags | {name: array for memory in memories for name, array in memory.items()}

@@ -36,14 +36,14 @@ def _actions(agent: Any) -> Any:
     return copied(live.action)
 
 
-def _observation(agent: Any) -> Any:
-    return map_tree(torch.tensor, agent.sampler.live.observation)
+def _tensors(agent: Any, arrays: Any) -> Any:
+    return map_tree(lambda array: torch.tensor(array, device=agent.device), arrays)
 
 
 @torch.no_grad()
 def _values(agent: Any) -> torch.Tensor:
     """At a rollout's end, of the observations that it bootstraps from."""
-    return agent.policy.predict_values(map_tree(torch.tensor, agent._last_obs))
+    return agent.policy.predict_values(_tensors(agent, agent._last_obs))
 
 
 def _handed_over(agent: Any) -> Any:
@@ -62,9 +62,9 @@ _ALWAYS: _Makers = _FROM_THE_START | {
 }
 _ON_POLICY: _Makers = _ALWAYS | {
     "clipped_actions": lambda agent: copied(agent.sampler.live.action),
-    "obs_tensor": _observation,
+    "obs_tensor": lambda agent: _tensors(agent, agent.sampler.live.observation),
     "values": _values,
-    "log_probs": lambda agent: torch.tensor(agent.sampler.live.extras["log_prob"]),
+    "log_probs": lambda agent: _tensors(agent, agent.sampler.live.extras["log_prob"]),
     "action_masks": lambda agent: agent.sampler.live.extras["action_mask"].copy(),
     "n_steps": lambda agent: agent.rollout.store.written - agent.loop.in_step,
     "n_rollout_steps": lambda agent: agent.rollout.store.length,

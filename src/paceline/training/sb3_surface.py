@@ -10,7 +10,6 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-import torch
 
 from paceline import archive, engine
 from paceline.envs import EnvLike, Envs, make_envs
@@ -78,7 +77,7 @@ class Sb3Surface(Learner):
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        cls.device = _shown_as(cls.device, lambda _: torch.device("cpu"))  # type: ignore[attr-defined]
+        cls.device = property(lambda agent: agent._device, cls.device.__set__)  # type: ignore[attr-defined]
         if "clip_range" in cls.Settings.kinds():
             cls.clip_range = _shown_as(cls.clip_range, lambda x: x if callable(x) else _CallableNumber(x))  # type: ignore[attr-defined]
         ignored = {name: cure for name, cure in _NEVER_CALLED.items() if name in vars(cls)}
@@ -198,7 +197,7 @@ class Sb3Surface(Learner):
                 owner._stream[:] = new_stream(self.seed_for("draws"))  # type: ignore[union-attr]
         self._seed_env(seed)
         if self._sampler:
-            self.sampler._env_seed = int(self.seed_for("sampler").generate_state(1)[0] >> 2)
+            self.sampler._seed_envs(int(self.seed_for("sampler").generate_state(1)[0] >> 2))
 
     def _seed_env(self, seed: int) -> None:
         """For a script that steps the agent's env itself."""

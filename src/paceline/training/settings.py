@@ -9,17 +9,16 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Annotated, Any, Self
 
+import numpy as np
 import torch
 
+from paceline.engine.devices import CPU, Mirror
 from paceline.errors import SettingError, UnknownSettingError, suggest
 from paceline.policies import recipes
 from paceline.schedules import Schedule
 from paceline.training import kinds
+from paceline.training.hardware import device_name
 from paceline.training.kinds import FIXED, FLAG, KWARGS, NONE, Choice, Custom, Either, Instance, Kind, Whole
-
-
-def _cpu(device: Any) -> str:
-    return Choice("auto", "cpu").convert(str(device))
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -35,8 +34,11 @@ class Settings:
     tensorboard_log: Annotated[Any, Either(NONE, Instance((str, os.PathLike), "a folder"))] = None
     verbose: Annotated[int, Either(Choice(0, 1), Whole(0))] = 0
     seed: Annotated[int | None, Either(NONE, Whole(0, 2**32 - 1)), FIXED] = None
-    device: Annotated[str, Custom(_cpu, "'auto' or 'cpu', since Paceline trains on the CPU only"), FIXED] = "auto"
-    engine: Annotated[str, Choice("auto", "eager"), FIXED] = "auto"
+    device: Annotated[str, Custom(device_name, "'auto', 'cpu', 'cuda' or one like 'cuda:1'"), FIXED] = "auto"
+    engine: Annotated[str, Choice("auto", "eager", "cuda_graphs"), FIXED] = "auto"
+    """On a GPU, "auto" is eager. On the CPU, "cuda_graphs" is as "auto"."""
+    store_on_device: kinds.FixedFlag = False
+    """On a GPU, keeps a copy of the stored observations there, so that batches needn't be sent."""
 
     def __post_init__(self) -> None:
         for name, kind in self.kinds().items():
@@ -110,11 +112,11 @@ class CurrentValues:
     change needs no new capture. `numbers` has the same as floats.
     """
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, device: torch.device = CPU) -> None:
         varying = [name for name, kind in settings.kinds().items() if kind.varies]
-        values = torch.zeros(len(varying))
-        self._tensors = dict(zip(varying, values, strict=True))
-        self._cells, self._positions = values.numpy(), {name: i for i, name in enumerate(varying)}
+        self._cells, self._positions = np.zeros(len(varying), np.float32), {name: i for i, name in enumerate(varying)}
+        self._mirror = Mirror(device)
+        self._tensors = dict(zip(varying, self._mirror.add(self._cells), strict=True))
         self.now = SimpleNamespace()
         self.numbers: dict[str, float] = {}
         self.schedules: list[tuple[str, Any, kinds.Number]] = []
@@ -141,6 +143,7 @@ class CurrentValues:
             except kinds.Unacceptable:
                 done = f"{1 - progress_remaining:.1%} of training"
                 raise SettingError(f"{name} must be {kind}. At {done} its schedule gave {value!r}.") from None
+        self._mirror.upload()
 
     def _set(self, name: str, value: float) -> None:
         self._cells[self._positions[name]] = self.numbers[name] = value

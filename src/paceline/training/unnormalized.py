@@ -6,7 +6,7 @@ import numpy as np
 
 from paceline.envs.vec.base import is_a, layers_of
 from paceline.experience import Transition
-from paceline.experience.batch import Reader
+from paceline.experience.reader import Reader
 from paceline.spaces import Layout, Tree, map_tree
 from paceline.training.sampler import Sampler, StepProcessor
 
@@ -46,8 +46,7 @@ class Unnormalized(StepProcessor):
             return kept[i]
         return self._normalizer.unnormalize_obs(map_tree(lambda part: part[i].copy(), step.next_observation))
 
-    def normalize(self, reader: Reader) -> None:
-        """What has just been drawn, in place."""
+    def _after_draw(self, reader: Reader) -> None:
         batch = reader.arrays
         for observation in (batch.observation, batch.next_observation, *reader.surroundings()):
             self._copy(observation, ..., self._normalizer.normalize_obs(observation))

@@ -11,28 +11,51 @@ from torch import Tensor
 from paceline.engine.guards.snapshots import generator_state, snapshot
 
 
-class Guards:
+class Values:
     def __init__(self) -> None:
         self._getters: list[Callable[[], Any]] = []
         self._expected: list[Any] = []
         self._labels: list[str] = []
         self._empties: list[Any] = []
+
+    def add(self, getter: Callable[[], Any], label: str) -> list[Any]:
+        objects: list[Any] = []
+        self._expected.append(snapshot(getter(), objects, self._empties))
+        self._getters.append(getter)
+        self._labels.append(label)
+        return objects
+
+    def hold(self) -> bool:
+        try:
+            return not any(self._empties) and self._expected == [*map(operator.call, self._getters)]
+        except Exception:
+            return False
+
+    def change(self) -> str | None:
+        for getter, expected, label in zip(self._getters, self._expected, self._labels, strict=True):
+            if not _gives(getter, expected):
+                return label + _changed_key(expected, getter()) if label.endswith(".") else label
+        return "a hook, or an OrderedDict that was empty" if any(self._empties) else None
+
+
+class Guards:
+    def __init__(self) -> None:
+        self.users = Values()
+        """What a user's code keeps to itself, and so may change at any time."""
+        self._others = Values()
+        """What PyTorch's and Paceline's objects hold."""
         self._tensors: list[Tensor] = []
         self._addresses: list[int] = []
         self._generators: list[tuple[Any, Any]] = []
         self.add_generator(np.random)
         self.add_generator(random)
 
-    def add_value(self, getter: Callable[[], Any], label: str) -> list[Any]:
+    def add_value(self, getter: Callable[[], Any], label: str, is_users: bool) -> list[Any]:
         """Expects `getter()` to stay as it is, and gives the objects found in it.
 
         A label that ends in a dot belongs to a dict of attributes, and gets the changed one's name added.
         """
-        objects: list[Any] = []
-        self._expected.append(snapshot(getter(), objects, self._empties))
-        self._getters.append(getter)
-        self._labels.append(label)
-        return objects
+        return (self.users if is_users else self._others).add(getter, label)
 
     def add_address(self, tensor: Tensor) -> None:
         self._tensors.append(tensor)
@@ -47,21 +70,20 @@ class Guards:
         self._generators = [(generator, generator_state(generator)) for generator, _ in self._generators]
 
     def hold(self) -> bool:
+        return self._addresses_hold() and self._others.hold() and self.users.hold()
+
+    def _addresses_hold(self) -> bool:
         try:
-            addresses_hold = self._addresses == [*map(Tensor.data_ptr, self._tensors)]
-            return addresses_hold and not any(self._empties) and self._expected == [*map(operator.call, self._getters)]
-        except Exception:
+            return self._addresses == [*map(Tensor.data_ptr, self._tensors)]
+        except RuntimeError:
             return False
 
     def change(self) -> str | None:
         """Names something that is no longer as it was."""
-        if self._addresses != [*map(Tensor.data_ptr, self._tensors)]:
+        if not self._addresses_hold():
             return "the memory behind a tensor"
-        for getter, expected, label in zip(self._getters, self._expected, self._labels, strict=True):
-            if not _gives(getter, expected):
-                return label + _changed_key(expected, getter()) if label.endswith(".") else label
-        if any(self._empties):
-            return "a hook, or an OrderedDict that was empty"
+        if change := self.users.change() or self._others.change():
+            return change
         if any(generator_state(generator) != before for generator, before in self._generators):
             return "the state of a Python or NumPy random generator"
         return None

@@ -34,7 +34,7 @@ def uses(code: CodeType, skipped: frozenset[CodeType]) -> Uses:
     reflects = False
     for part in _parts(code, skipped):
         instructions = [each for each in dis.get_instructions(part) if each.opname != "EXTENDED_ARG"]
-        chains += _chains(instructions)
+        chains += _chains(instructions, {*part.co_cellvars, *part.co_freevars})
         imports += [each.argval for each in instructions if each.opname == "IMPORT_NAME"]
         if _REFLECTION.intersection(part.co_names):
             reflects = True
@@ -50,7 +50,7 @@ def _parts(code: CodeType, skipped: frozenset[CodeType]) -> Iterator[CodeType]:
             yield from _parts(constant, skipped)
 
 
-def _chains(instructions: list[dis.Instruction]) -> list[Chain]:
+def _chains(instructions: list[dis.Instruction], cells: set[str]) -> list[Chain]:
     found: list[Chain] = []
     is_open = False
     for instruction in instructions:
@@ -63,8 +63,10 @@ def _chains(instructions: list[dis.Instruction]) -> list[Chain]:
             is_open = op == "LOAD_ATTR"
         elif op in _GLOBAL_OPS or "LOAD_FAST" in op or op in ("LOAD_DEREF", "STORE_DEREF"):
             names = name if isinstance(name, tuple) else [name]  # newer versions load two at once
-            found += [Chain(each, op in _GLOBAL_OPS, ()) for each in names]
-            is_open = True
+            for each in names:
+                # Since Python 3.13, LOAD_FAST also hands a cell to an inner function, which reads nothing.
+                if is_open := not ("LOAD_FAST" in op and each in cells):
+                    found.append(Chain(each, op in _GLOBAL_OPS, ()))
         else:
             is_open = False
     return found

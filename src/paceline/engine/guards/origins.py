@@ -29,6 +29,12 @@ def is_users(module: str | None) -> bool:
     return not is_library(module) and not (module or "").startswith("paceline.")
 
 
+def is_ours_or_torchs(owner: Any) -> bool:
+    """Whether it is a tensor, a layer or an optimiser of PyTorch's, or an object or function of Paceline's."""
+    module = owner.__module__ if isinstance(owner, FunctionType | type) else type(owner).__module__
+    return (module or "").partition(".")[0] in ("torch", "paceline")
+
+
 def is_library_namespace(value: Any) -> bool:
     if isinstance(value, ModuleType):
         return is_library(value.__name__)

@@ -9,7 +9,7 @@ import operator
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from types import CodeType, FunctionType, MemberDescriptorType, MethodType, SimpleNamespace
+from types import ClassMethodDescriptorType, CodeType, FunctionType, MemberDescriptorType, MethodType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -52,13 +52,13 @@ class Watch:
         """Each with the three places that may hold a name: its classes, its attributes and its submodules."""
         self._loose_names = dict.fromkeys(["__call__", "__getitem__", "__next__"])
         self._any_name_is_loose = False
-        self.follow_all(self.guard(lambda: _GLOBAL_HOOKS, "a global module hook"))
+        self.follow_all(self.guard(lambda: _GLOBAL_HOOKS, "a global module hook", nn.Module))
         self.guard(torch.get_default_dtype, "the default dtype")
-        self.guard(functools.partial(getattr, state, "stream"), "the active Generator")
+        self.guard(functools.partial(getattr, state, "stream"), "the active Generator", state)
 
-    def guard(self, getter: Callable[[], Any], label: str) -> list[Any]:
-        """Expects `getter()` to stay as it is. Gives the objects found in its value."""
-        objects = self.guards.add_value(getter, label)
+    def guard(self, getter: Callable[[], Any], label: str, owner: Any = None) -> list[Any]:
+        """Expects `getter()`, which reads from `owner`, to stay as it is. Gives the objects found in its value."""
+        objects = self.guards.add_value(getter, label, is_users=not origins.is_ours_or_torchs(owner))
         for each in objects:
             if isinstance(each, torch.Tensor):
                 self.guard_tensor(each)
@@ -69,7 +69,7 @@ class Watch:
             self.guards.add_address(tensor)
             if isinstance(tensor, nn.Parameter) or (tensor.requires_grad and tensor.is_leaf):
                 getter = functools.partial(_describe_parameter, tensor)
-                self.follow_all(self.guard(getter, "a parameter's requires_grad or hooks"))
+                self.follow_all(self.guard(getter, "a parameter's requires_grad or hooks", tensor))
 
     def guard_module(self, module: nn.Module) -> None:
         """Watches a module that gets called. Its children are watched when they are."""
@@ -79,7 +79,7 @@ class Watch:
 
     def guard_attributes(self, owner: Any) -> None:
         if hasattr(owner, "__dict__") and not isinstance(owner, type) and self._is_new("attributes", owner):
-            objects = self.guard(functools.partial(vars, owner), f"{type(owner).__name__}.")
+            objects = self.guard(functools.partial(vars, owner), f"{type(owner).__name__}.", owner)
             self.follow_all(each for each in objects if not isinstance(each, _FOLLOWED_WHEN_USED))
 
     def follow(self, value: Any) -> None:
@@ -99,6 +99,8 @@ class Watch:
             self._read(value)
         elif isinstance(value, functools.partial):
             self.follow_all([value.func, *value.args, *value.keywords.values()])
+        elif inspect.isbuiltin(value) and isinstance(value.__self__, type):
+            self._read_method(value.__self__, value)  # a class method in C, as autograd's `apply` is in PyTorch 2.16
         elif inspect.isbuiltin(value):
             self.follow(value.__self__)
         elif origins.is_engine_object(value):
@@ -193,22 +195,26 @@ class Watch:
             if origins.is_library_namespace(function.__globals__[name]):  # an import, taken to stay
                 return function.__globals__[name]
             getter = functools.partial(function.__globals__.get, name)
-            return self._variable(function.__globals__, name, getter, f"the global {name}")
+            return self._variable(function.__globals__, name, getter, f"the global {name}", function)
         if name and not chain.is_global and function.__closure__ and name in code.co_freevars:
             cell = function.__closure__[code.co_freevars.index(name)]
-            return self._variable(cell, name, functools.partial(getattr, cell, "cell_contents"), f"the variable {name}")
+            getter = functools.partial(getattr, cell, "cell_contents")
+            return self._variable(cell, name, getter, f"the variable {name}", function)
         return owner if code.co_argcount and name == code.co_varnames[0] else _MISSING
 
-    def _variable(self, holder: Any, name: str, getter: Callable[[], Any], label: str) -> Any:
+    def _variable(self, holder: Any, name: str, getter: Callable[[], Any], label: str, owner: Any = None) -> Any:
+        """`owner` is whose namespace `holder` is, if it is one."""
         try:
             value = getter()
         except (ValueError, AttributeError, KeyError):  # not assigned yet
             return _MISSING
         if self._is_new(f"variable {name}", holder):
-            objects = self.guard(getter, label)
+            is_shareable = isinstance(value, (*CONTAINERS, np.ndarray))  # a user's code may hold it too
+            owner = None if is_shareable else holder if owner is None else owner
+            objects = self.guard(getter, label, owner)
             if type(value) is torch.Tensor and self.has_user_code:
-                self.guard(functools.partial(_describe_tensor, value), f"the shape or requires_grad of {label}")
-            if isinstance(value, (*CONTAINERS, np.ndarray)) and self._is_new("follow", value):
+                self.guard(functools.partial(_describe_tensor, value), f"the shape or requires_grad of {label}", owner)
+            if is_shareable and self._is_new("follow", value):
                 self.follow_all(objects)
                 self._follow_subclass(value)
         return value
@@ -226,10 +232,10 @@ class Watch:
         if isinstance(owner, nn.Module):
             for members in (owner._modules, owner._parameters, owner._buffers):
                 if name in members:
-                    return self._variable(members, name, functools.partial(members.get, name), label)
+                    return self._variable(members, name, functools.partial(members.get, name), label, owner)
         in_instance = name in getattr(owner, "__dict__", ()) and not isinstance(owner, type)
         found = None if in_instance else origins.definition(owner, name, _MISSING)
-        if isinstance(found, FunctionType | property | classmethod | staticmethod):
+        if isinstance(found, FunctionType | property | classmethod | ClassMethodDescriptorType | staticmethod):
             if hasattr(owner, "__dict__") and not isinstance(owner, type | nn.Module):
                 self._variable(owner, name, functools.partial(vars(owner).get, name), label)
             self._read_definitions(owner, name)

@@ -8,7 +8,7 @@ import torch
 from paceline.engine.codes import Kernel
 from paceline.engine.lowering.algebra import Array, Operand, around, as_array, copy, float32_only, promote, where
 from paceline.engine.lowering.rules import RULES, lowers
-from paceline.engine.program import Instruction, Unsupported, dense_like
+from paceline.engine.program import Buffer, Instruction, Unsupported, dense_like
 
 _OUT_OF_RANGE = (IndexError, "an index is out of range")
 
@@ -22,6 +22,12 @@ RULES.update(
 )
 RULES["new_full"] = lambda _, shape, value, **__: value
 RULES["copy"] = lambda target, source, non_blocking=False: source
+
+
+@lowers("arange")
+def count_up(*bounds: float, dtype: torch.dtype | None = None, **_: Any) -> Array:
+    values = torch.arange(*bounds, dtype=dtype, device="cpu")
+    return Array.of(values, Buffer(values.nbytes, values.untyped_storage()))
 
 
 @lowers("cat")

@@ -29,11 +29,12 @@ _CLONE, _READ_SCALAR, _ALL_TRUE = aten.clone.default, aten._local_scalar_dense.d
 class Recording:
     """After `conclude`, either `undo` takes the call back, or `obstacle` says why it stands as an eager one."""
 
-    def __init__(self, inputs: list[Tensor], roots: Sequence[Any], known: Guards | None = None) -> None:
+    def __init__(self, inputs: list[Tensor], roots: Sequence[Any], device: torch.device, known: Guards | None) -> None:
         """`roots` are the function, and those of its arguments that are not `inputs`.
 
         `known` are the guards that an earlier recording of the same call found, which spares the search for them.
         """
+        self.device = device
         self._buffers, self._gradients, self._journal = Buffers(), Gradients(), Journal()
         self.trace = Trace(inputs=[tensor.detach() for tensor in inputs], identities=self._buffers.identities)
         self.result: Any = None
@@ -110,16 +111,19 @@ class Recording:
 
     def before_each_run(self, read_settings: Callable[[], bool]) -> None:
         """Calls `read_settings` now, and before each run of the tape. It says whether it found a change."""
+        with modes.unobserved():
+            has_changed = read_settings()
         if read_settings not in self.trace.prologue:
             self.trace.prologue.append(read_settings)
-            read_settings()
-        elif read_settings():
+        elif has_changed:
             self.refuse("it changes an optimiser's settings between or after its steps", may_settle=True)
 
     def add_python_call(self, function: Callable[..., None], tensors: Sequence[Tensor]) -> None:
         """Its effects can't be undone, so it waits for the tape, unless the call is known to stand."""
         with modes.unobserved():
             self._check_kinds(tensors)
+            if self.device.type != "cpu":
+                self.refuse(f"it calls Python at {place()}, which a graph can't")
             leaves = self._gradients.replaced()
             grads = [leaf.grad for leaf in leaves if leaf.grad is not None]
             views = [self._view(tensor) for tensor in (*tensors, *grads)] if self.obstacle is None else []
@@ -233,7 +237,7 @@ class Recording:
 
     def _check_kinds(self, tensors: Sequence[Tensor]) -> None:
         for tensor in tensors:
-            if self.obstacle is None and (obstacle := operations.obstacle_in(tensor)):
+            if self.obstacle is None and (obstacle := operations.obstacle_in(tensor, self.device)):
                 self.refuse(obstacle, may_settle=nn.parameter.is_lazy(tensor))
 
     def _check_generators(self) -> None:

@@ -46,6 +46,7 @@ def observing(recording: "Recording") -> Iterator[None]:
     with (
         _recording_in_progress(recording),
         _without_autocast_cache(),
+        torch.autograd.set_multithreading_enabled(False),  # or a GPU's backward pass would be on another thread
         nn.modules.module.register_module_forward_pre_hook(on_forward),
         register_optimizer_step_pre_hook(on_step),
         _Operations(recording),

@@ -42,10 +42,10 @@ def shape_depends_on_data(node: Node) -> bool:
     return schema_of(node.op).has_dynamic_shape
 
 
-def obstacle_in(tensor: Tensor) -> str | None:
-    """Why no tape can hold `tensor`."""
-    if not tensor.is_cpu:
-        return f"it uses the device {tensor.device} at {place()}, and tapes run on the CPU only"
+def obstacle_in(tensor: Tensor, device: torch.device) -> str | None:
+    """Why no tape for `device` can hold `tensor`."""
+    if tensor.device != device:
+        return f"it uses the device {tensor.device} at {place()}, and was captured for {device}"
     if tensor.layout != torch.strided or tensor.is_complex() or tensor.is_quantized or tensor.is_nested:
         return f"it uses a sparse, nested, complex or quantised tensor at {place()}"
     if type(tensor) not in (Tensor, nn.Parameter) or tensor._is_zerotensor() or tensor.is_neg():

@@ -1,0 +1,147 @@
+"""Reads chosen slots of a store into arrays that stay in place, so that a tape can point at them."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from paceline.engine.devices import Mirror, uploaded
+from paceline.experience.batch import ERROR, Batch
+from paceline.experience.placement import HOST, Placement
+from paceline.experience.situation import MASK, NEXT_MASK, Situation
+from paceline.experience.store import Store, slot_bytes, table
+from paceline.spaces import Tree
+
+_READ_OTHERWISE = ("reward", "terminated", "truncated", NEXT_MASK)
+
+
+class Reader:
+    """Fills `arrays` from the slots in `arrays.index`. On the CPU, `tensors` shares their memory.
+
+    For another device, `deliver` brings `tensors` up to date. If the store has masks, each observation
+    in `tensors` is a `Situation`.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        size: int,
+        placement: Placement = HOST,
+        annotations: dict[str, np.ndarray] | None = None,
+        takes_errors: bool = False,
+    ) -> None:
+        """`annotations` are further columns, by slot, that appear among the extras."""
+        from paceline.experience import kernels
+
+        self._kernels, self._store = kernels, store
+        self._resident: Any = placement.resident
+        blank, annotations = store.blank_transition(size), annotations or {}
+        extras = blank.extras | {
+            name: np.zeros_like(column, shape=(size, *column.shape[1:])) for name, column in annotations.items()
+        }
+        discount, weight, index = np.zeros(size, np.float32), np.ones(size, np.float32), np.zeros(size, np.int64)
+        self.arrays = Batch(
+            blank.observation, blank.action, blank.reward, blank.next_observation, discount, weight, index, extras
+        )
+        self.last = np.zeros(size, np.int64)
+        """The slot of each transition's last step."""
+        self._mirror, self._successor_mirror = Mirror(placement.device), Mirror(placement.device)
+        self._has_successors = False
+        self._residents: list[tuple[str, Tensor, Tensor]] = []
+        self.tensors = self._make_tensors()
+        if takes_errors:
+            self.tensors.extras[ERROR] = torch.full((size,), torch.nan, device=placement.device)
+
+        targets, successor_targets = store.arrays_of(blank)
+        on_host = [name for name in store.pool if not self._is_resident(name)]
+        self._targets = {name: x for name, x in zip(store.columns, targets, strict=True) if not self._is_resident(name)}
+        self._successor_targets = {n: x for n, x in zip(store.pool, successor_targets, strict=True) if n in on_host}
+        self._stacks, self._successor_stacks = (
+            _in_place_of_stacks(store, each) for each in (self._targets, self._successor_targets)
+        )
+        pairs = [(store.columns[name], x) for name, x in self._targets.items() if name not in _READ_OTHERWISE]
+        pairs += [(column, extras[name]) for name, column in annotations.items()]
+        self._table = table((column, target, slot_bytes(column)) for column, target in pairs)
+        self._successor_table, self._known_layout = self._table, -1
+        self._ends = store.columns["reward"], store.links, store.columns["terminated"], store.columns["truncated"]
+
+    def _is_resident(self, name: str) -> bool:
+        return self._resident is not None and name in self._resident.names
+
+    def _make_tensors(self) -> Batch:
+        layout, arrays, pairs = self._store.observations, self.arrays, []
+        parts = map(layout.flatten, (arrays.observation, arrays.next_observation))
+        for name, part, successor in zip(layout.leaves, *parts, strict=True):
+            if self._is_resident(name):
+                pairs.append((uploaded(part, self._mirror.device), uploaded(successor, self._mirror.device)))
+                self._residents.append((name, *pairs[-1]))
+            else:
+                pairs.append((self._mirror.add(part), self._successor_mirror.add(successor)))
+        tensors = replace(arrays, observation=(), next_observation=()).map(self._mirror.add)
+        tensors.observation, tensors.next_observation = map(layout.nest, zip(*pairs, strict=True))
+        if MASK in tensors.extras:
+            tensors.observation = Situation(tensors.observation, tensors.extras[MASK])
+            tensors.next_observation = Situation(tensors.next_observation, tensors.extras.get(NEXT_MASK))
+        return tensors
+
+    def deliver(self) -> Batch:
+        """Gives `tensors`, with what has been read. It doesn't wait for a GPU."""
+        if not self._mirror.is_apart:
+            return self.tensors
+        self._mirror.upload()
+        if self._has_successors:
+            self._successor_mirror.upload()
+        if self._residents:
+            self._resident.catch_up()
+        for name, part, successor in self._residents:
+            self._resident.gather(name, self.arrays.index, part)
+            if self._has_successors:
+                self._resident.gather_successors(name, self.last, successor)
+        self._has_successors = False
+        return self.tensors
+
+    def read(self) -> None:
+        """The observations, actions and extras."""
+        self._kernels.gather(self.arrays.index, self._table)
+        for frames, numbers, stacks in self._stacks:
+            frames.expand(numbers, stacks)
+
+    def surroundings(self) -> list[Tree]:
+        """Any observations that were read besides the batch's own."""
+        return []
+
+    def look_ahead(self, n_steps: int, gamma: float) -> None:
+        """The rewards, the discounts and `last`."""
+        batch, n_envs = self.arrays, self._store.n_envs
+        self._kernels.look_ahead(
+            batch.index, self.last, batch.reward, batch.discount, *self._ends, n_envs, n_steps, gamma
+        )
+
+    def read_successors(self) -> None:
+        """The observations that follow `last`, and their masks."""
+        store, self._has_successors = self._store, True
+        if self._known_layout != store.layout_changes:
+            targets = self._successor_targets.items()
+            lines = ((store.columns[name], to, slot_bytes(to), store.pool[name]) for name, to in targets)
+            self._successor_table, self._known_layout = table(lines).reshape(-1, 4), store.layout_changes
+        self._kernels.gather_successors(self.last, self._successor_table, store.links, store.n_envs)
+        for frames, numbers, stacks in self._successor_stacks:
+            frames.expand(numbers, stacks)
+        if NEXT_MASK in store.extras:
+            self.arrays.extras[NEXT_MASK][:] = store.columns[NEXT_MASK][self.last]
+
+    def priorities(self, errors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The slots that were picked and their new priorities, given the error of each transition."""
+        return self.arrays.index, errors
+
+
+def _in_place_of_stacks(store: Store, targets: dict[str, np.ndarray]) -> list[tuple[Any, np.ndarray, np.ndarray]]:
+    """Replaces each stacked target by one for its frames' numbers. Gives the frames, the numbers and the stacks."""
+    replaced = []
+    for name, stacks in targets.items():
+        if name in store.stacks:
+            targets[name] = np.zeros((len(stacks), store.columns[name].shape[1]), np.int32)
+            replaced.append((store.stacks[name], targets[name], stacks))
+    return replaced
