@@ -147,11 +147,14 @@ def _defaults(algorithm):
 
 
 def _signature(function, skip=0):
-    """Without annotations."""
+    """Without annotations, and with the keys of a TypedDict in place of its `**`."""
     parts = []
     for each in list(inspect.signature(function).parameters.values())[skip:]:
         if each.kind is each.KEYWORD_ONLY and not any(part.startswith("*") for part in parts):
             parts.append("*")
+        if typing.get_origin(each.annotation) is typing.Unpack:
+            parts += (f"{key}=..." for key in typing.get_args(each.annotation)[0].__annotations__)
+            continue
         stars = {each.VAR_POSITIONAL: "*", each.VAR_KEYWORD: "**"}.get(each.kind, "")
         parts.append(stars + each.name + ("" if each.default is each.empty else f"={_shown(each.default)}"))
     return f"({', '.join(parts)})"

@@ -4,8 +4,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from paceline.reporting.episodes import Episode
-from paceline.reporting.logger import ConsoleOutput, CsvOutput, JsonLinesOutput, Logger, TensorBoardOutput
+from paceline.reporting.logger import Logger
 from paceline.reporting.monitor import Monitor
+from paceline.reporting.outputs import ConsoleOutput, CsvOutput, JsonLinesOutput, TensorBoardOutput
 
 if TYPE_CHECKING:
     from paceline.reporting.recording import RecordEpisodes, make_recorded, read_ttyrec
