@@ -77,7 +77,7 @@ def test_the_console_has_one_line_for_each_group(capsys):
 
 
 def test_row_24_sb3_style_monitors_that_are_given_one_file_lose_no_episode(tmp_path):
-    envs = [sb3_style.Monitor(Counter((1,)), tmp_path) for _ in range(3)]
+    envs = [sb3_style.Monitor(Counter((1,)), tmp_path, info_keywords=keys) for keys in ((), ("time",), ())]
     for env in 4 * envs:
         env.reset()
         env.step(0)

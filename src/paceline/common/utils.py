@@ -16,6 +16,7 @@ from paceline.reporting.logger import latest_run, run_folder_in
 from paceline.reporting.system import get_system_info  # noqa: F401
 from paceline.schedules import Schedule, ScheduleFunction
 from paceline.spaces import Layout, Tree, map_tree, require_same
+from paceline.training import hardware
 from paceline.training.learner import seed_globally
 from paceline.training.settings import Settings
 
@@ -32,9 +33,9 @@ def set_random_seed(seed: int, using_cuda: bool = False) -> None:
 
 
 def get_device(device: Any = "auto") -> torch.device:
-    """The CPU. Asking for another device is an error, as it is for an agent."""
-    Settings(device=device)
-    return torch.device("cpu")
+    """For "auto" it is the CPU. An agent makes that choice from its networks' size, and then moves them itself."""
+    name = Settings(device=device).device
+    return hardware.find("cpu" if name == "auto" else name)
 
 
 def explained_variance(y_pred: np.ndarray, y_true: np.ndarray) -> float:

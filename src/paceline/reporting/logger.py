@@ -10,7 +10,6 @@ from typing import Any
 
 from paceline.envs.vec.base import is_a
 from paceline.reporting.media import Media
-from paceline.reporting.outputs import ConsoleOutput, CsvOutput, JsonLinesOutput, TensorBoardOutput  # noqa: F401
 
 DEBUG, INFO, WARN, ERROR, DISABLED = 10, 20, 30, 40, 50
 
@@ -76,10 +75,6 @@ class Logger:
 
     def _mark_as_written(self, prefix: str) -> None:
         self._written.update(key for key in self.name_to_value if key.startswith(prefix))
-
-    # Until the other packages have moved to the private names.
-    mark_as_written = _mark_as_written
-    last_outputs = property(lambda self: self._last_outputs, lambda self, value: setattr(self, "_last_outputs", value))
 
     @contextlib.contextmanager
     def _also_writing_to(self, outputs: list[Any]) -> Iterator[None]:

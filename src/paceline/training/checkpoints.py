@@ -63,6 +63,7 @@ def numerics(agent: Any) -> dict[str, Any]:
     blas = re.search(r"BLAS_INFO=(\w+)", torch.__config__.show())
     return {
         **versions(),
+        "device": str(agent.device),
         "processor": binding.get_host_cpu_name(),
         "blas": blas and blas[1],
         "threads": torch.get_num_threads(),
@@ -73,9 +74,9 @@ def numerics(agent: Any) -> dict[str, Any]:
 def warn_of_other_numerics(saved: dict[str, Any], agent: Any) -> None:
     ignored = {"fallbacks"} if saved["fallbacks"] else {"fallbacks", "threads", "blas"}  # neither changes a tape's bits
     changes = [
-        f"{key} {saved.get(key)} to {now}"
+        f"{key} {saved[key]} to {now}"
         for key, now in numerics(agent).items()
-        if key not in ignored and saved.get(key) != now
+        if key in saved and key not in ignored and saved[key] != now
     ]
     if changes:
         warnings.warn(

@@ -69,9 +69,6 @@ class RunFolder(Callback):
         self._rows: dict[str, int] = {}
         """How many each had at the last checkpoint."""
 
-    # Until the other packages have moved to the private names.
-    require_usable = property(lambda self: self._require_usable)
-
     def _acquire(self) -> None:
         """The lock goes with its process, however that ends."""
         if self.path.is_file():
