@@ -3,9 +3,24 @@
 import difflib
 from collections.abc import Iterable
 
+__all__ = [
+    "DamagedFileError",
+    "DivergedError",
+    "EnvError",
+    "FileError",
+    "MissingExtraError",
+    "MissingFileError",
+    "PacelineError",
+    "SettingError",
+    "SpaceError",
+    "TooLargeError",
+    "UnknownSettingError",
+    "WorkerError",
+]
+
 
 class PacelineError(Exception):
-    pass
+    """The base of every error that Paceline raises for a user's mistake."""
 
 
 class SettingError(PacelineError, ValueError):
@@ -37,14 +52,16 @@ class FileError(PacelineError, ValueError):
 
 
 class DamagedFileError(FileError):
-    pass
+    """A file that is cut short or altered."""
 
 
 class MissingFileError(FileError, FileNotFoundError):
-    pass
+    """A file or folder that isn't there."""
 
 
 class MissingExtraError(PacelineError, ImportError):
+    """A feature whose optional dependency isn't installed."""
+
     def __init__(self, feature: str, extra: str) -> None:
         super().__init__(f'{feature} needs an extra. In Paceline\'s folder, run: pip install ".[{extra}]"')
 
