@@ -55,8 +55,6 @@ UNPROMISED = {
     "Replay": "connect describe draw draw_sequences is_prioritized readers_on restore_from take_over",
     "StoreNames": "store",
     "Sampler": "act envs generator live masks on_episode_start pause_at tally tracker",
-    "RunFolder": "acquire checkpoints lock notes require_usable",
-    "Logger": "last_outputs mark_as_written",
     "Generator": "lent_to_torch move_to rerouting",
 }
 
