@@ -20,10 +20,11 @@ def test_bias_and_relu_join_the_product(depth):
 
 
 @pytest.mark.parametrize("depth", [70, 300])
-def test_the_gradient_of_relu_joins_the_product(depth):
+@pytest.mark.parametrize(("name", "more"), [("threshold_backward", [0]), ("tanh_backward", [])])
+def test_the_gradient_of_an_activation_joins_the_product(depth, name, more):
     def backward(grad, w, hidden):
         hidden = hidden.tanh()
-        return torch.ops.aten.threshold_backward(grad @ w, hidden, 0)
+        return getattr(torch.ops.aten, name)(grad @ w, hidden, *more)
 
     assert kernel_calls(backward, (13, depth), (depth, 70), X) == 2
 

@@ -30,7 +30,7 @@ def quantile_huber_loss(quantiles: Tensor, targets: Tensor) -> Tensor:
     levels = (torch.arange(count, device=quantiles.device) + 0.5)[:, None] / count
     estimates, targets = torch.broadcast_tensors(quantiles.unsqueeze(-1), targets.unsqueeze(-2))
     weights = torch.where(targets < estimates, 1 - levels, levels)
-    return (weights * F.huber_loss(estimates, targets, reduction="none")).mean(dim=-1)
+    return (weights * F.huber_loss(estimates, targets, reduction="none")).sum(dim=-1) / targets.shape[-1]
 
 
 def of_action(quantiles: Tensor, action: Tensor) -> Tensor:

@@ -4,12 +4,39 @@ from enum import IntEnum, auto
 
 import torch
 
-ROW_WIDTH = 24
+ROW_WIDTH = 22
 """A row holds the kernel's number, then the addresses of its outputs and inputs, then its sizes."""
-TASKS_CELL = 20
-"""Where a row holds its number of tasks. The cells after it count them off."""
+TASKS_CELL, AFTER_CELL = 20, 21
+"""Where a row holds its number of tasks, and how many rows of the other lane must be done before it."""
 TILE_ROWS = 6
 ADAM_TASK = 2**14
+
+
+class Desk(IntEnum):
+    """The memory through which threads share a run, as byte offsets. What different threads write lies apart."""
+
+    FREE = 0
+    """1 while no run uses it."""
+    FIRST_DONE = 128
+    SECOND_DONE = 256
+    KEY = 384
+    """1 while the second lane has rows left, and no one walks it."""
+    SECOND_NEEDS = 392
+    IS_HELPED = 400
+    TABLE = 408
+    ROWS = 416
+    FIRST_BOARD = 512
+    SECOND_BOARD = 640
+    SIZE = 768
+
+
+class Board(IntEnum):
+    """Where a lane posts a row that falls into tasks, as byte offsets."""
+
+    ROW = 0
+    UNCLAIMED = 8
+    HELPED = 16
+    FINISHED = 24
 
 
 class Kernel(IntEnum):
@@ -78,6 +105,7 @@ class Epilogue(IntEnum):
     NONE = auto()
     RELU = auto()
     GATE = auto()
+    TANH_GRAD = auto()
 
 
 class Dtype(IntEnum):

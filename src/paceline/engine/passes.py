@@ -23,7 +23,7 @@ def remove_dead_code(instructions: list[Instruction], kept: set[Buffer]) -> list
 def share_copies(instructions: list[Instruction], kept: set[Buffer]) -> list[Instruction]:
     """Drops a copy or conversion whose result is at hand, such as a weight's transpose at every step of a loop."""
     writes = Counter(out.buffer for step in instructions for out in step.outputs)
-    regions = _regions({view.buffer for step in instructions for view in step.views})
+    regions = regions_of({view.buffer for step in instructions for view in step.views})
     versions: Counter[Buffer | None] = Counter()  # of each region, and under None of all that Python may change
     at_hand: dict[tuple[Any, ...], Buffer] = {}
     truths: set[Buffer] = set()
@@ -58,7 +58,7 @@ def share_copies(instructions: list[Instruction], kept: set[Buffer]) -> list[Ins
     return needed
 
 
-def _regions(buffers: set[Buffer]) -> dict[Buffer, Buffer]:
+def regions_of(buffers: set[Buffer]) -> dict[Buffer, Buffer]:
     """For each buffer outside the arena, one that stands for all whose memory overlaps with it."""
     starts = {each: each.storage.data_ptr() for each in buffers if each.storage is not None}
     regions, end = {}, -1
@@ -70,7 +70,7 @@ def _regions(buffers: set[Buffer]) -> dict[Buffer, Buffer]:
 
 
 def fuse_activations(instructions: list[Instruction], kept: set[Buffer]) -> list[Instruction]:
-    """Moves a ReLU, or its gradient, into the matrix products that feed it."""
+    """Moves a ReLU, or the gradient of a ReLU or a tanh, into the matrix products that feed it."""
     uses = Counter(view.buffer for step in instructions for view in step.views)
     products: dict[Buffer, list[Instruction]] = {}
     first_use: dict[Buffer, int] = {}
@@ -84,14 +84,15 @@ def fuse_activations(instructions: list[Instruction], kept: set[Buffer]) -> list
             out, x, y, z = views
             is_private = uses[x.buffer] == len(feeders) + 1 and x.buffer not in kept
             movable = is_private and _lie_alike(x, out) and out.buffer not in first_use
-            is_relu = step.numbers[0] == Op.MAX and _is_zero(y)
-            is_gate = step.numbers[0] == Op.GATE and _is_zero(z) and _lie_alike(x, y)
+            op = step.numbers[0]
+            is_relu = op == Op.MAX and _is_zero(y)
+            is_gate = op in (Op.GATE, Op.TANH_GRAD) and _is_zero(z) and _lie_alike(x, y)
             if movable and (is_relu or (is_gate and last_write.get(y.buffer, position) < first_use[x.buffer])):
                 for product in feeders:
                     (part,) = product.outputs
                     product.outputs = [part.moved(out.buffer)]
                     product.inputs[3] = y if is_relu else part.moved(y.buffer)
-                    product.numbers = (*product.numbers[:-1], Epilogue.RELU if is_relu else Epilogue.GATE)
+                    product.numbers = (*product.numbers[:-1], Epilogue.RELU if is_relu else Epilogue[op.name])
                 fused.add(step)
         for view in views:
             first_use.setdefault(view.buffer, position)
@@ -113,10 +114,15 @@ def _is_zero(view: View) -> bool:
 def place_buffers(instructions: list[Instruction], kept: set[Buffer]) -> tuple[dict[Buffer, int], int]:
     """Each temporary buffer's offset in the arena, and the arena's size.
 
-    A buffer takes the most recently freed block of its size, which is likely still in the cache.
+    A buffer takes the block of its size that its lane freed last, which is likely still in the cache. One that both
+    lanes use has a block to itself.
     """
     last_use = {view.buffer: step for step in instructions for view in step.views}
-    free: defaultdict[int, list[int]] = defaultdict(list)
+    lanes: defaultdict[Buffer, int] = defaultdict(int)  # a bit for each
+    for step in instructions:
+        for view in step.views:
+            lanes[view.buffer] |= 1 << step.lane
+    free: defaultdict[tuple[int, int], list[int]] = defaultdict(list)
     offsets: dict[Buffer, int] = {}
     end = 0
 
@@ -126,8 +132,8 @@ def place_buffers(instructions: list[Instruction], kept: set[Buffer]) -> tuple[d
     def place(buffer: Buffer) -> None:
         nonlocal end
         if buffer.storage is None and buffer not in offsets:
-            size = size_of(buffer)
-            offsets[buffer], end = (free[size].pop(), end) if free[size] else (end, end + size)
+            blocks = free[size_of(buffer), lanes[buffer]]
+            offsets[buffer], end = (blocks.pop(), end) if blocks else (end, end + size_of(buffer))
 
     for buffer in kept:
         place(buffer)
@@ -136,6 +142,6 @@ def place_buffers(instructions: list[Instruction], kept: set[Buffer]) -> tuple[d
         for buffer in buffers:
             place(buffer)
         for buffer in buffers:
-            if buffer in offsets and buffer not in kept and last_use[buffer] is step:
-                free[size_of(buffer)].append(offsets[buffer])
+            if buffer in offsets and buffer not in kept and last_use[buffer] is step and lanes[buffer] != 0b11:
+                free[size_of(buffer), lanes[buffer]].append(offsets[buffer])
     return offsets, end

@@ -138,6 +138,9 @@ class Instruction:
     error: tuple[type[Exception], str] | None = None
     """What to raise if the kernel reports a failure."""
     place: str = ""
+    lane: int = 0
+    after: int = 0
+    """How many calls of the other lane must be done first."""
 
     @property
     def views(self) -> list[View]:

@@ -45,6 +45,8 @@ class TapeReport:
 
 @dataclass(frozen=True)
 class Report:
+    """What a captured function has recorded, what it runs through PyTorch, and why. Print it."""
+
     name: str
     eager_reason: str | None
     captures: int

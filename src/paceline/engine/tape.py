@@ -9,6 +9,8 @@ import torch
 from paceline.engine import passes
 from paceline.engine.blocks import split_into_blocks
 from paceline.engine.codes import Kernel
+from paceline.engine.helpers import thread_count
+from paceline.engine.lanes import into_lanes
 from paceline.engine.lowering import lower
 from paceline.engine.program import Buffer, Instruction, View
 from paceline.engine.runner import Runner, output_buffers, tensor_on
@@ -24,16 +26,18 @@ class Tape(Runner):
         kept = output_buffers(trace)
         program = lower(split_into_blocks(regroup_sums(trace.nodes, kept), kept))
         self.native, self.foreign = program.native, program.foreign
-        self.instructions = program.instructions
+        steps, threads = program.instructions, thread_count()
         for improve in (passes.share_copies, passes.remove_dead_code, passes.fuse_activations):
-            self.instructions = improve(self.instructions, kept)
+            steps = improve(steps, kept)
+        runs = [(native, [*run]) for native, run in itertools.groupby(steps, lambda x: isinstance(x.kernel, Kernel))]
+        runs = [(native, into_lanes(run) if native and threads > 1 else run) for native, run in runs]
+        self.instructions = [step for _, run in runs for step in run]
         self._offsets, size = passes.place_buffers(self.instructions, kept)
         self._arena = torch.zeros(size, dtype=torch.uint8).untyped_storage()
         self._tables: list[Table] = []
         stages: list[Callable[[], Any]] = []
-        for native, group in itertools.groupby(self.instructions, lambda step: isinstance(step.kernel, Kernel)):
-            steps = list(group)
-            stages += [self._native_stage(steps)] if native else map(self._foreign_stage, steps)
+        for native, run in runs:
+            stages += [self._native_stage(run, threads)] if native else map(self._foreign_stage, run)
         super().__init__(trace, stages)
 
     @property
@@ -56,6 +60,6 @@ class Tape(Runner):
         assert callable(step.kernel)
         return step.kernel(*map(self._tensor, step.inputs + step.outputs))
 
-    def _native_stage(self, steps: list[Instruction]) -> Callable[[], Any]:
-        self._tables.append(Table(steps, self._address))
+    def _native_stage(self, steps: list[Instruction], threads: int) -> Callable[[], Any]:
+        self._tables.append(Table(steps, self._address, threads))
         return self._tables[-1].runner()

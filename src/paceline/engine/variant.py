@@ -37,6 +37,8 @@ class Variant:
         self._leaves_with_any_grad = [gradient.leaf for gradient in trace.gradients if gradient.needs_any]
         self._has_user_code = watch.has_user_code
         self._checked_in: object = None
+        self._held = False
+        """Whether the guards that needn't be checked again in that steady stretch held."""
 
     @property
     def is_due(self) -> bool:
@@ -49,12 +51,12 @@ class Variant:
         if self._leaves_with_any_grad and any(leaf.grad is None for leaf in self._leaves_with_any_grad):
             return False
         stretch = state.steady
-        if stretch is not None and stretch is self._checked_in:
-            return not self._has_user_code or self.guards.users.hold()
-        if not self.guards.hold():
-            return False
-        self._checked_in = stretch
-        return True
+        if stretch is None:
+            return self.guards.hold()
+        if stretch is not self._checked_in:
+            self._checked_in = stretch
+            self._held = self.guards.others_hold() and (self._has_user_code or self.guards.users.hold())
+        return self._held and (not self._has_user_code or self.guards.users.hold())
 
     def run(self, inputs: list[Tensor | np.ndarray]) -> Any:
         self.runs += 1

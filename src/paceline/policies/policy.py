@@ -28,6 +28,8 @@ Carry = dict[str, Tensor]
 
 
 class Decision(NamedTuple):
+    """What `Policy.act` gives, for a batch of observations."""
+
     action: Tree
     """A batch of members of the action space."""
     carry: Carry = {}  # noqa: RUF012

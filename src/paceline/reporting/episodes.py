@@ -15,6 +15,8 @@ _MAX_LIVES = 100
 
 
 class Episode(NamedTuple):
+    """A finished episode."""
+
     total_reward: float
     """The env's own rewards, neither discounted nor normalised."""
     length: int

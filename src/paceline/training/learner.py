@@ -219,7 +219,8 @@ class Learner:
         """Sees the envs that it is about to train on."""
         if getattr(self.settings, "use_masking", False) is None and envs.method("action_masks") is not None:
             warnings.warn(
-                f"{envs.name} has action_masks(), which apply only with use_masking=True. Pass that, or False.",
+                f"{envs.name} has action_masks(), which apply only with use_masking=True. Pass that, or False "
+                "(on the command line: --set use_masking=true).",
                 stacklevel=4,
             )
 

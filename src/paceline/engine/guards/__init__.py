@@ -70,7 +70,10 @@ class Guards:
         self._generators = [(generator, generator_state(generator)) for generator, _ in self._generators]
 
     def hold(self) -> bool:
-        return self._addresses_hold() and self._others.hold() and self.users.hold()
+        return self.others_hold() and self.users.hold()
+
+    def others_hold(self) -> bool:
+        return self._addresses_hold() and self._others.hold()
 
     def _addresses_hold(self) -> bool:
         try:

@@ -18,6 +18,7 @@ from torch import nn
 
 from paceline.engine.guards import Guards, bytecode, origins
 from paceline.engine.guards.snapshots import CONTAINERS, GENERATORS, PLAIN
+from paceline.engine.helpers import thread_count
 from paceline.engine.primitives import state
 
 _MAX_FUNCTIONS = 1000
@@ -53,6 +54,7 @@ class Watch:
         self._loose_names = dict.fromkeys(["__call__", "__getitem__", "__next__"])
         self._any_name_is_loose = False
         self.follow_all(self.guard(lambda: _GLOBAL_HOOKS, "a global module hook", nn.Module))
+        self.guard(thread_count, "the number of threads", state)
         self.guard(torch.get_default_dtype, "the default dtype")
         self.guard(functools.partial(getattr, state, "stream"), "the active Generator", state)
 

@@ -18,7 +18,7 @@ from paceline.engine.kernels.simd import (
 # ln 2 in two parts, the first so short that its product with an exponent is exact.
 _LN2_HIGH = 355 / 512
 _LN2_LOW = math.log(2) - _LN2_HIGH
-_ROUNDER = 1.5 * 2**23  # adding and subtracting this rounds a float32 to an integer
+_ROUNDER = 1.5 * 2**23 + 127  # adding this rounds a float32 to an integer, in the form that `power_of_two` takes
 
 
 @inline
@@ -32,39 +32,42 @@ def minimum(x: Vector, y: Vector) -> Vector:
 
 
 @inline
+def _small_expm1(r: Vector) -> Vector:
+    """For |r| <= ln 2 / 2. The coefficients minimise the largest relative error, which is 1.3e-8."""
+    p = mul_add(mul_add(mul_add(r, 0.00138825216, 0.00836652068), r, 0.0416671999), r, 0.166665436)
+    return mul_add(mul_add(p, r, 0.499999982), r * r, r)
+
+
+@inline
 def _reduce_exponential(x: Vector) -> tuple[Vector, Vector]:
-    """(k, p) such that e^x = 2^k (1 + p), by Taylor's series on |r| <= ln 2 / 2. NaN gives a NaN p."""
-    k = mul_add(where(x == x, x, 0.0), 1 / math.log(2), _ROUNDER) - _ROUNDER
-    r = mul_add(k, -_LN2_LOW, mul_add(k, -_LN2_HIGH, x))
-    p = mul_add(mul_add(mul_add(r, 1 / 5040, 1 / 720), r, 1 / 120), r, 1 / 24)
-    p = mul_add(mul_add(p, r, 1 / 6), r, 1 / 2)
-    return k, mul_add(p * r, r, r)
+    """(k, p) such that e^x = 2^k (1 + p). NaN gives a NaN p."""
+    k = mul_add(x, 1 / math.log(2), _ROUNDER) - _ROUNDER
+    return k, _small_expm1(mul_add(k, -_LN2_LOW, mul_add(k, -_LN2_HIGH, x)))
 
 
 @inline
 def exp(x: Vector) -> Vector:
     k, p = _reduce_exponential(where(x < -104.0, -104.0, where(x > 89.0, 89.0, x)))
     # Scaling in two steps lets the result overflow to infinity and underflow to a true zero.
-    half = mul_add(k, 0.5, _ROUNDER) - _ROUNDER
-    return (p + 1.0) * power_of_two(half) * power_of_two(k - half)
-
-
-@inline
-def _bounded_expm1(x: Vector) -> Vector:
-    k, p = _reduce_exponential(x)
-    scale = power_of_two(k)
-    return mul_add(scale, p, scale - 1.0)
+    half = mul_add(k, 0.5, _ROUNDER)
+    return (p + 1.0) * power_of_two(half) * power_of_two(k - (half - _ROUNDER) + _ROUNDER)
 
 
 @kernel
 def expm1(x: Vector) -> Vector:
-    return where(absolute(x) > 20.0, exp(x) - 1.0, _bounded_expm1(x))
+    k, p = _reduce_exponential(x)
+    scale = power_of_two(k + _ROUNDER)
+    return where(absolute(x) > 20.0, exp(x) - 1.0, mul_add(scale, p, scale - 1.0))
 
 
 @inline
 def tanh(x: Vector) -> Vector:
+    """g / (g + 2), with g = e^2|x| - 1. Where a one-part ln 2 makes g inexact, the quotient hardly depends on it."""
     size = absolute(x)
-    grown = _bounded_expm1(where(size > 10.0, 10.0, size) * 2.0)
+    size = where(size > 10.0, 10.0, size)
+    rounded = mul_add(size, 2 / math.log(2), _ROUNDER)
+    p, scale = _small_expm1(mul_add(rounded - _ROUNDER, -math.log(2), size + size)), power_of_two(rounded)
+    grown = mul_add(scale, p, scale - 1.0)
     return copysign(grown / (grown + 2.0), x)
 
 

@@ -1,4 +1,4 @@
-"""Matrix products, with the bias and a ReLU or its gradient fused in.
+"""Matrix products, with the bias and a ReLU, or the gradient of a ReLU or tanh, fused in.
 
 Each works in tasks, which write separate blocks of the result. An element's value doesn't depend on its block.
 """
@@ -23,9 +23,10 @@ def _finish(sums: Vector, out: int, gate: int, at: int, count: int, epilogue: in
         sums = sums + load(floats(out), at, count, sums)
     if epilogue == Epilogue.RELU:
         return where(sums < 0.0, 0.0, sums)
-    if epilogue == Epilogue.GATE:
-        return where(load(floats(gate), at, count, sums) <= 0.0, 0.0, sums)
-    return sums
+    if epilogue == Epilogue.NONE:
+        return sums
+    y = load(floats(gate), at, count, sums)
+    return where(y <= 0.0, 0.0, sums) if epilogue == Epilogue.GATE else sums * (1.0 - y * y)
 
 
 @functools.cache

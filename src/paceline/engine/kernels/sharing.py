@@ -1,19 +1,18 @@
 """Shares the tasks of a row among threads.
 
-The thread that walks a tape never waits for a helper to arrive: it takes tasks from the front until none is left,
+The thread that runs the row never waits for a helper to arrive: it takes tasks from the front until none is left,
 and helpers take them from the back. It waits only for tasks that a helper has begun. Whoever waits offers its core
 to other threads.
 """
 
 import numpy as np
 
-from paceline.engine.codes import TASKS_CELL, Kernel
+from paceline.engine.codes import TASKS_CELL, Board, Kernel
 from paceline.engine.kernels import matmul, stateful
 from paceline.engine.kernels.memory import Row, acquire, fetch_add, inline, kernel, pointer, release, yield_core
+from paceline.engine.kernels.simd import pause
 
-_UNCLAIMED, _HELPED, _FINISHED = (8 * (TASKS_CELL + i) for i in (1, 2, 3))  # counters in the row, as byte offsets
-_SPINS = 1024  # between two offers of the core
-_PATIENCE = 4096 * _SPINS  # a few milliseconds, after which a helper with nothing to do leaves
+SPINS = 32  # between two offers of the core
 
 
 @kernel
@@ -27,10 +26,17 @@ def _run(row: Row, task: int) -> None:
 
 
 @inline
-def _wait(spins: int) -> int:
-    if spins % _SPINS == _SPINS - 1:
+def wait(spins: int) -> int:
+    pause()
+    if spins % SPINS == SPINS - 1:
         yield_core()
     return spins + 1
+
+
+@inline
+def claim(counter: int) -> bool:
+    """Takes one of what `counter` offers. Failed tries leave it below zero, until it is next set."""
+    return acquire(counter) > 0 and fetch_add(counter, -1) > 0
 
 
 @kernel
@@ -40,29 +46,23 @@ def run_tasks(address: int, board: int) -> None:
     tasks, mine, spins = row[TASKS_CELL], np.int64(0), 0  # a literal 0 would get kernels compiled for it
     if tasks == 1:
         return _run(row, mine)
-    release(address + _HELPED, 0)
-    release(address + _FINISHED, 0)
-    release(address + _UNCLAIMED, tasks)
-    release(board, address)
-    while fetch_add(address + _UNCLAIMED, -1) > 0:
+    release(board + Board.ROW, address)
+    release(board + Board.HELPED, 0)
+    release(board + Board.FINISHED, 0)
+    release(board + Board.UNCLAIMED, tasks)
+    while claim(board + Board.UNCLAIMED):
         _run(row, mine)
         mine += 1
-    while acquire(address + _FINISHED) < tasks - mine:
-        spins = _wait(spins)
+    while acquire(board + Board.FINISHED) < tasks - mine:
+        spins = wait(spins)
 
 
 @kernel
-def assist(board: int) -> None:
-    """Works on the rows posted on `board` until it is cleared. A row that is over has no task to claim."""
-    spins = 0
-    while spins < _PATIENCE:
-        address = acquire(board)
-        if address == 0:
-            return
-        if acquire(address + _UNCLAIMED) > 0 and fetch_add(address + _UNCLAIMED, -1) > 0:
-            row = pointer(address, np.int64)
-            _run(row, row[TASKS_CELL] - 1 - fetch_add(address + _HELPED, 1))
-            fetch_add(address + _FINISHED, 1)
-            spins = 0
-        else:
-            spins = _wait(spins)
+def take_task(board: int) -> bool:
+    """Does one of the tasks posted on `board`, if there is any. Its row lives until the task is finished."""
+    if not claim(board + Board.UNCLAIMED):
+        return False
+    row = pointer(acquire(board + Board.ROW), np.int64)
+    _run(row, row[TASKS_CELL] - 1 - fetch_add(board + Board.HELPED, 1))
+    fetch_add(board + Board.FINISHED, 1)
+    return True

@@ -88,10 +88,11 @@ def _function(emit: Callable[..., Any], arity: int) -> Any:
     return _define(lambda *operands: None, emit, arity)
 
 
-def _power_of_two(builder: Any, exponent: Any) -> Any:
-    lanes = exponent.type.count
-    biased = builder.add(builder.fptosi(exponent, ir.VectorType(_INT, lanes)), _constant(_INT, [127] * lanes))
-    return builder.bitcast(builder.shl(biased, _constant(_INT, [23] * lanes)), exponent.type)
+def _power_of_two(builder: Any, biased: Any) -> Any:
+    """The low bits of `biased` become the exponent's."""
+    lanes = biased.type.count
+    bits = builder.bitcast(biased, ir.VectorType(_INT, lanes))
+    return builder.bitcast(builder.shl(bits, _constant(_INT, [23] * lanes)), biased.type)
 
 
 def _exponent(builder: Any, x: Any) -> Any:
@@ -237,6 +238,17 @@ def transpose_square(_: Any, target: Any, target_step: Any, source: Any, source_
             builder.store(vector, row(args[0], args[1], i), align=4)
 
     return types.void(target, types.int64, source, types.int64), emit
+
+
+@intrinsic
+def pause(_: Any) -> Any:
+    """Tells the processor that this thread is only waiting, so that it favours another on the same core."""
+
+    def emit(_: Any, builder: Any, __: Any, ___: Any) -> None:
+        if _X86:
+            _call(builder, "llvm.x86.sse2.pause", ir.VoidType())
+
+    return types.void(), emit
 
 
 FLUSH_DENORMALS = 0x8040
