@@ -7,9 +7,12 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Box
 
-from paceline import Policy, cli
+from paceline import PPO, Policy, cli
+from paceline.common.env_util import make_vec_env
+from paceline.common.vec_env import VecNormalize
 from paceline.errors import FileError, MissingExtraError, SettingError
 from paceline.policies import Decision
+from tests.probes import small
 
 onnx = pytest.importorskip("onnx")
 from benchmarks.export import TOLERANCE, largest_difference, random_policy  # noqa: E402
@@ -44,6 +47,28 @@ def test_the_command_exports_a_users_extractor(tmp_path, monkeypatch, capsys):
     cli.app(["export", str(tmp_path / "policy.zip"), str(tmp_path / "policy.onnx")], standalone_mode=False)
     assert "observation: float32[batch, 5]" in capsys.readouterr().out
     assert largest_difference(policy, tmp_path / "policy.onnx") < TOLERANCE
+
+
+def test_the_statistics_of_vec_normalize_are_never_left_out_unasked(tmp_path, monkeypatch):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    monkeypatch.chdir(tmp_path)
+    wrapper = VecNormalize(make_vec_env("Pendulum-v1", seed=0))
+    agent = small(PPO, wrapper).learn(8)
+    agent.save("model")
+    agent.policy.save("policy")
+    for policy in (agent.policy, PPO.load("model").policy, Policy.load("model"), Policy.load("policy")):
+        with pytest.raises(SettingError, match="stats="):
+            policy.export("policy.onnx")
+    with pytest.raises(FileError, match="--stats"):
+        cli.app(["export", "policy.zip", "policy.onnx"], standalone_mode=False)
+    with pytest.warns(UserWarning, match="now learns without it"):
+        PPO.load("model", "Pendulum-v1").learn(1)
+
+    agent.policy.export("policy.onnx", stats=wrapper)
+    raw = np.float32([[0.6, 0.8, -1], [1, 0, 5]])
+    (actions,) = onnxruntime.InferenceSession("policy.onnx").run(None, {"observation": raw})
+    np.testing.assert_allclose(actions, agent.predict(wrapper.normalize_obs(raw), deterministic=True)[0], atol=1e-6)
+    assert not agent.policy.normalizer.is_active
 
 
 def test_what_cannot_be_exported_says_why_and_spares_the_old_file(tmp_path, monkeypatch):

@@ -43,6 +43,8 @@ class Policy(nn.Module, recipes.Recipe):
     takes_masks: ClassVar[bool] = False
     """Whether `act` can be given a `Situation` with action masks in place of the observations."""
     use_masking = False
+    was_normalized = False
+    """Whether it expects observations that a `VecNormalize` has normalised, since it was trained under one."""
     critic_only_keys: tuple[str, ...] = ()
     _here: Tensor
 
@@ -178,14 +180,21 @@ class Policy(nn.Module, recipes.Recipe):
     def save(self, path: archive.File) -> None:
         archive.write(path, "policy", {"policy": self.describe()})
 
-    def export(self, path: str | os.PathLike[str], deterministic: bool = True) -> dict[str, Any]:
-        """Writes an ONNX file that acts as `predict` does, and gives a description of its inputs and outputs."""
+    def export(self, path: str | os.PathLike[str], deterministic: bool = True, stats: Any = None) -> dict[str, Any]:
+        """Writes an ONNX file that acts as `predict` does, and gives a description of its inputs and outputs.
+
+        After training under a `VecNormalize`, `stats` is that wrapper or its file, or False to leave it out.
+        """
         from paceline.policies import onnx
 
-        return onnx.export(self if self._here.is_cpu else copy.deepcopy(self).cpu(), path, deterministic)
+        return onnx.export(self if self._here.is_cpu else copy.deepcopy(self).cpu(), path, deterministic, stats)
 
     def describe(self) -> dict[str, Any]:
-        return {"recipe": recipes.encode(self), "weights": dict(self.state_dict())}
+        return {
+            "recipe": recipes.encode(self),
+            "weights": dict(self.state_dict()),
+            "was_normalized": self.was_normalized,
+        }
 
     @classmethod
     def load(cls, path: archive.File, device: torch.device | str = "cpu", **overrides: Any) -> Self:
@@ -200,6 +209,7 @@ class Policy(nn.Module, recipes.Recipe):
             with engine.Generator(0).lent_to_torch(), recipes.no_larger_than(content["policy"]["weights"]):
                 policy = found(*recipes.decode(recipe["args"]), **recipes.decode(kept), **overrides)
             policy.load_weights(content["policy"]["weights"])
+            policy.was_normalized = tells_of_vec_normalize(content)
         return policy.to("cpu" if device == "auto" else device)
 
     def load_weights(self, weights: dict[str, np.ndarray]) -> None:
@@ -207,6 +217,12 @@ class Policy(nn.Module, recipes.Recipe):
             self.load_state_dict({name: torch.from_numpy(array.copy()) for name, array in weights.items()})
         except RuntimeError as error:
             raise SettingError(f"The saved weights don't fit this policy. {error}") from None
+
+
+def tells_of_vec_normalize(content: dict[str, Any]) -> bool:
+    """Whether a file, ours or an old one, shows that its policy expects normalised observations."""
+    statistics = content.get("wrapper_statistics") or {}
+    return bool(content["policy"].get("was_normalized") or content.get("was_normalized") or statistics.get("norm_obs"))
 
 
 def _fitted(layout: Layout, observation: Tree) -> tuple[Tree, bool]:

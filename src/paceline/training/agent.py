@@ -17,6 +17,7 @@ from paceline.envs import EnvLike, Envs
 from paceline.envs.image_layout import in_layout
 from paceline.envs.vec.base import normalizer_of
 from paceline.errors import SettingError
+from paceline.policies.policy import tells_of_vec_normalize
 from paceline.reporting.episodes import Tally
 from paceline.reporting.logger import Logger
 from paceline.reporting.system import get_system_info
@@ -155,8 +156,9 @@ class Agent(Sb3Surface):
             raise SettingError("Other envs always start with a reset. Leave out force_reset=False.")
         given = batch_of(env, self.n_envs if isinstance(env, str) else None)
         envs = in_layout(given, self.observation_space)
-        if self.policy.normalizer.is_active:
-            _refuse_double_normalization(self.policy.normalizer, normalizer_of(getattr(given, "venv", None)))
+        if (wrapper := normalizer_of(getattr(given, "venv", None))) is not None:
+            _refuse_double_normalization(self.policy.normalizer, wrapper)
+            self.policy.was_normalized = bool(wrapper.norm_obs)
         require_same("env's observation", envs.observation_space, self.observation_space)
         require_same("env's action", envs.action_space, self.action_space)
         self.meet(envs)
@@ -224,6 +226,9 @@ class Agent(Sb3Surface):
         if self.settings.device == "auto" and self._device.type == "cpu" and not self.num_timesteps:
             hardware.explain_choice_of_cpu()
         self.sampler.reset_rate()
+        if self.policy.was_normalized and self.get_vec_normalize_env() is None:
+            warnings.warn("This agent was trained under VecNormalize, and now learns without it.", stacklevel=2)
+            self.policy.was_normalized = False
         if reset_num_timesteps:
             if callbacks and isinstance(folder := callbacks[-1], RunFolder):
                 folder._require_usable()  # before the counts are lost
@@ -313,6 +318,7 @@ class Agent(Sb3Surface):
         overrides = for_inference(in_our_terms({"device": device, **(custom_objects or {}), **overrides}))
         with archive.reading(path, "model", "checkpoint") as content:
             agent = model_file.build(cls, path, content, overrides)
+            agent.policy.was_normalized = tells_of_vec_normalize(content)
             if "replay" in content:
                 agent.replay_buffer.restore_from(content["replay"])
         if force_reset:
@@ -380,5 +386,5 @@ class Agent(Sb3Surface):
 
 
 def _refuse_double_normalization(own: Any, wrapper: Any) -> None:
-    if wrapper is not None and ((wrapper.norm_obs and len(own.observations)) or (wrapper.norm_reward and own.returns)):
+    if (wrapper.norm_obs and len(own.observations)) or (wrapper.norm_reward and own.returns):
         raise SettingError("This agent normalises by itself, so VecNormalize would do it twice. Leave out one of them.")
