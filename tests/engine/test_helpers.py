@@ -24,7 +24,7 @@ from tests.probes import small, weights
 
 def threads(count):
     """Sets the count for the engine alone, since PyTorch's own pool would outlive the test."""
-    return mock.patch.object(torch, "get_num_threads", lambda: count)
+    return mock.patch.object(torch, "get_num_threads", return_value=count)
 
 
 def second_lane_first(table):
