@@ -161,8 +161,9 @@ def test_under_vec_normalize_evaluation_gets_the_statistics_of_training():
     assert watching.obs_rms.mean.tolist() == training.obs_rms.mean.tolist() != [0, 0]
     with pytest.raises(EnvError, match="Wrap it too"):
         agent.learn(10, eval_env=Counter)
-    with pytest.warns(UserWarning, match="trained under VecNormalize"):
-        evaluate(agent, Counter, 1)
+    for actor in (agent, agent.policy):
+        with pytest.warns(UserWarning, match="trained under VecNormalize"):
+            evaluate(actor, Counter, 1)
 
 
 def test_evaluating_on_the_training_env_corrupts_no_transition():

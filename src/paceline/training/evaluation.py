@@ -17,7 +17,6 @@ from paceline.envs.vec.base import normalizer_of
 from paceline.policies import Policy
 from paceline.reporting.confidence import confidence_interval
 from paceline.reporting.episodes import Episode
-from paceline.training import model_file
 from paceline.training.kinds import NONE, Either, Whole
 from paceline.training.learner import Learner, seed_globally
 from paceline.training.sampler import Sampler
@@ -131,8 +130,8 @@ def envs_to_evaluate(actor: Any, env: EnvLike) -> Iterator[Envs]:
     with contextlib.ExitStack() as stack:
         if is_made_from(env):
             stack.callback(envs.close)
+        _warn_of_missing_normalizer(getattr(actor, "policy", actor), envs)
         if isinstance(actor, Learner):
-            _warn_of_missing_normalizer(actor, envs)
             _set_training_aside(actor, envs, stack)
         yield envs
 
@@ -142,11 +141,10 @@ def is_made_from(env: EnvLike) -> bool:
     return all(isinstance(each, str) or callable(each) for each in (env if isinstance(env, list | tuple) else [env]))
 
 
-def _warn_of_missing_normalizer(agent: Any, envs: Envs) -> None:
-    trained_under = model_file.wrapper_statistics(agent)
-    if trained_under and trained_under["norm_obs"] and normalizer_of(getattr(envs, "venv", None)) is None:
+def _warn_of_missing_normalizer(policy: Any, envs: Envs) -> None:
+    if getattr(policy, "was_normalized", False) and normalizer_of(getattr(envs, "venv", None)) is None:
         warnings.warn(
-            "This agent was trained under VecNormalize and this env has none, so the agent will act badly. "
+            "This policy was trained under VecNormalize and this env has none, so it will act badly. "
             "Wrap the env with the statistics of training, as VecNormalize.load does.",
             stacklevel=1,
         )

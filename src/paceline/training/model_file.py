@@ -58,11 +58,11 @@ def describe(agent: "Agent") -> dict[str, Any]:
         "seconds": agent.seconds,
         "evaluations": agent.evaluations,
         "position": continuation.describe(agent),
-        "wrapper_statistics": wrapper_statistics(agent),
+        "wrapper_statistics": _wrapper_statistics(agent),
     }
 
 
-def wrapper_statistics(agent: Any) -> dict[str, Any] | None:
+def _wrapper_statistics(agent: Any) -> dict[str, Any] | None:
     """Of the `VecNormalize` around the env, for `evaluate` and `export`. Without an env, those that were loaded."""
     if agent.envs is None:
         return getattr(agent, "_loaded_statistics", None)
