@@ -139,6 +139,7 @@ def test_a_recorded_run_resumes_and_is_overwritten_only_when_asked(paceline, tmp
     assert "Finished after 20 steps" in paceline("resume run --steps 20")[1]
     assert recordings() == [0, 4, 8, 12, 16]
     assert read_numbers(tmp_path / "run" / "evaluations.csv")["step"] == [5, 10, 15, 20]
+    assert "device must be" in paceline("resume run --device abacus")[2]
     assert "taken 20 steps already" in paceline("resume run --steps 10")[2]
 
     assert paceline(f"{train} --steps 5 --record-every 2")[0] == 1

@@ -54,5 +54,5 @@ def score(
 
 def _label(file: Path, policy: Policy) -> str:
     """The file's name and a digest of its weights, so that results from before and after more training stay apart."""
-    digest = hashlib.sha256(b"".join(tensor.numpy().tobytes() for tensor in policy.state_dict().values()))
+    digest = hashlib.sha256(b"".join(tensor.numpy(force=True).tobytes() for tensor in policy.state_dict().values()))
     return f"{file.stem} {digest.hexdigest()[:6]}"
