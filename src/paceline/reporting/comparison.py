@@ -62,9 +62,6 @@ def normalized(scores: ArrayLike, low: float, high: float) -> np.ndarray:
     return (scores - low) / (high - low) if high != low else np.full_like(scores, 0.5)
 
 
-normalised = normalized  # until docs/studies.md has the new name
-
-
 def _checked(scores: Scores) -> list[np.ndarray]:
     envs = [np.asarray(each, float) for each in scores]
     if not envs or not all(each.ndim == 1 and each.size and np.isfinite(each).all() for each in envs):
