@@ -111,6 +111,8 @@ def __getattr__(name: str) -> Any:
     """Imports on first use, so that `paceline --help` doesn't wait for PyTorch."""
     if name not in __all__ or name in _PACKAGES:
         return _submodule_or_sb3_name(name)
+    if name == "Agent":  # its `load` looks for a file's algorithm among those already defined
+        importlib.import_module("paceline.algorithms")
     modules = (importlib.import_module(f"paceline.{package}") for package in _PACKAGES)
     return next(vars(module)[name] for module in modules if name in vars(module))
 
