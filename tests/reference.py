@@ -44,7 +44,7 @@ UNPROMISED = {
     "DQN": "update_target",
     "SAC": "default_target_entropy expected_q_and_entropy is_discrete",
     "Policy": "as_batch checked_masks configure_predict describe generator in_mode learning_carry_shapes load_weights "
-    "takes_masks",
+    "takes_masks was_normalized",
     "NetworkPolicy": "acting_memory default_activation memory_plan normalizer prepare",
     "ActorCriticPolicy": "actions critic_parameters distribution_in sde",
     "CriticPolicy": "actor_arch critic_arch default_net_arch make_critics regularizers",
