@@ -30,9 +30,9 @@ def is_users(module: str | None) -> bool:
 
 
 def is_ours_or_torchs(owner: Any) -> bool:
-    """Whether it is a tensor, a layer or an optimiser of PyTorch's, or an object or function of Paceline's."""
+    """Whether it is a tensor, a layer or an optimiser of PyTorch's, a space, or an object or function of Paceline's."""
     module = owner.__module__ if isinstance(owner, FunctionType | type) else type(owner).__module__
-    return (module or "").partition(".")[0] in ("torch", "paceline")
+    return f"{module}.".startswith(("torch.", "paceline.", "gymnasium.spaces."))
 
 
 def is_library_namespace(value: Any) -> bool:
