@@ -13,6 +13,7 @@ again, and several copies can share the work.
 import argparse
 import itertools
 import json
+import re
 import statistics
 import time
 from pathlib import Path
@@ -70,7 +71,7 @@ class Cell(NamedTuple):
         return f"{self.algorithm}/{self.env} {self.variant}".strip()
 
     def file(self, folder: Path, library: str, seed: int) -> Path:
-        return folder / f"{library} {self.name} {seed}.json".replace("/", " ").replace(" ", "_")
+        return folder / re.sub("[/: ]", "_", f"{library} {self.name} {seed}.json")
 
     def results(self, folder: Path, library: str = "paceline") -> list[dict[str, Any]]:
         """Of all the seeds that have been trained."""

@@ -1,9 +1,10 @@
 """Times training beside Stable-Baselines3, SBX and RLtools, with equal settings and equal numbers of updates.
 
     python benchmarks/speed.py [--only TEXT...] [--turns 3] [--longer 1] [--out FILE] [--plot FILE]
+    python benchmarks/speed.py --device cuda [--engine cuda_graphs] --only 256x256 --out runs/gpu.json
 
-Each library has a process of its own, and they take turns: a warm-up, a trial with one thread and
-with two, and then the timed turns with the better. SBX and RLtools are installed into an
+Each library has a process of its own, and they take turns: a warm-up and a trial, each with one thread
+and with two, and then the timed turns with the better. SBX and RLtools are installed into an
 environment of their own the first time, and RLtools needs a C++ compiler. Run it when nothing else does.
 """
 
@@ -26,10 +27,10 @@ ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.end
 
 
 class Process:
-    def __init__(self, python: Path | str, case: str, library: str) -> None:
+    def __init__(self, python: Path | str, case: str, library: str, *options: str) -> None:
         start, pipe = time.perf_counter(), subprocess.PIPE
         self._popen = subprocess.Popen(
-            [python, CONTENDER, case, library], stdin=pipe, stdout=pipe, text=True, env=ENVIRONMENT
+            [python, CONTENDER, case, library, *options], stdin=pipe, stdout=pipe, text=True, env=ENVIRONMENT
         )
         self.greeting = self._reply()
         self.seconds = time.perf_counter() - start
@@ -51,12 +52,13 @@ class Process:
         return result | {"process": self.seconds}
 
 
-def measure(name: str, turns: int, longer: int, peers_python: Path) -> dict[str, Any]:
+def measure(name: str, turns: int, longer: int, peers_python: Path, device: str, engine: str) -> dict[str, Any]:
     case = CASES[name]
-    steps, libraries = case.window * longer, ["paceline", *case.peers]
-    processes = {x: Process(peers_python if x in ("sbx", "rltools") else sys.executable, name, x) for x in libraries}
-    trials = [{x: each.learn(steps, threads) for x, each in processes.items()} for threads in (1, 1, 2)]
-    threads = {x: 1 if trials[1][x] <= trials[2][x] else 2 for x in libraries}
+    steps, libraries = case.window * longer, ["paceline", *(case.peers if device == "cpu" else ["sb3"])]
+    pythons = {x: peers_python if x in ("sbx", "rltools") else sys.executable for x in libraries}
+    processes = {x: Process(python, name, x, device, engine) for x, python in pythons.items()}
+    trials = [{x: each.learn(steps, threads) for x, each in processes.items()} for threads in (2, 1, 1, 2)]
+    threads = {x: 1 if trials[2][x] <= trials[3][x] else 2 for x in libraries}
     timed = [{x: each.learn(steps, threads[x]) for x, each in processes.items()} for _ in range(turns)]
     results = {
         x: each.finish() | {"times": [turn[x] for turn in timed], "threads": threads[x]}
@@ -138,18 +140,21 @@ def main() -> None:
     )
     parser.add_argument("--turns", type=int, default=3)
     parser.add_argument("--longer", type=int, default=1, help="multiplies the steps in a turn")
+    parser.add_argument("--device", default="cpu", help="on any other, SB3 is the only peer")
+    parser.add_argument("--engine", default="auto", help="Paceline's")
     parser.add_argument("--peers", type=Path, default=Path("runs/peers"), metavar="FOLDER")
     parser.add_argument("--out", type=Path, default=Path("runs/speed.json"), help="keeps each case's latest results")
     parser.add_argument("--plot", type=Path, metavar="FILE")
     args = parser.parse_args()
 
     names = [name for name in CASES if args.only is None or any(text in name for text in args.only)]
-    python = peers_environment(args.peers) if any("sbx" in CASES[name].peers for name in names) else None
+    needs_peers = args.device == "cpu" and any("sbx" in CASES[name].peers for name in names)
+    python = peers_environment(args.peers) if needs_peers else None
     results = json.loads(args.out.read_text()) if args.out.exists() else {}
     args.out.parent.mkdir(parents=True, exist_ok=True)
     for name in names:
         print(name, file=sys.stderr)
-        results[name] = measure(name, args.turns, args.longer, python)
+        results[name] = measure(name, args.turns, args.longer, python, args.device, args.engine)
         args.out.write_text(json.dumps(results, indent=1))
     results = {name: results[name] for name in CASES if name in results}
     print_tables(results)

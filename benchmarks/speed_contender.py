@@ -16,7 +16,7 @@ from speed_cases import ATARI, CASES, Case, make_env, own_extractor
 class Contender:
     """Paceline, SB3 or SBX, which share an interface."""
 
-    def __init__(self, library: str, case: Case) -> None:
+    def __init__(self, library: str, case: Case, device: str = "cpu", engine: str = "auto") -> None:
         self._case, self._is_ours = case, library == "paceline"
         name = {
             "sb3": "sb3_contrib" if case.algorithm in ("TRPO", "TQC", "QRDQN", "RecurrentPPO") else "stable_baselines3"
@@ -29,7 +29,8 @@ class Contender:
         if policy == "own":
             base = importlib.import_module(f"{self._base}.common.torch_layers").BaseFeaturesExtractor
             policy, settings["policy_kwargs"] = "MultiInputPolicy", {"features_extractor_class": own_extractor(base)}
-        self.model = cls(policy, self._envs(), seed=0, device="cpu", **settings)
+        settings |= {"engine": engine} if self._is_ours else {}
+        self.model = cls(policy, self._envs(), seed=0, device=device, **settings)
 
     def _envs(self) -> Any:
         case = self._case
@@ -131,7 +132,7 @@ def limits(case: Case) -> dict[str, float]:
 
     env_seconds = min(seconds(lambda: [step(action) for action in actions]) for _ in range(3)) / len(actions) / size
 
-    model = Contender("paceline", case._replace(settings=case.settings | {"engine": "eager"})).model
+    model = Contender("paceline", case, engine="eager").model
     model.learn(200 if hasattr(model, "replay_buffer") else 0)
     before = model.num_timesteps
     with FlopCounterMode(display=False) as counter:
@@ -152,14 +153,14 @@ def seconds(function: Any) -> float:
     return time.perf_counter() - start
 
 
-def serve(name: str, library: str) -> None:
+def serve(name: str, library: str, *options: str) -> None:
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # whatever a library prints is no reply
     case = CASES[name]
     if library == "limits":
         print(json.dumps(limits(case)), file=replies)
         return
-    contender = RLtools(case) if library == "rltools" else Contender(library, case)
+    contender = RLtools(case) if library == "rltools" else Contender(library, case, *options)
     print("null", file=replies)
     for line in sys.stdin:
         if request := json.loads(line):

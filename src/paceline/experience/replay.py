@@ -212,8 +212,9 @@ class Replay(ReplayNames):
         sample.source = self, env
         return sample
 
-    def readers_on(self, device: torch.device, resident: bool, takes_errors: bool) -> Readers:
-        """For `draw` and `draw_sequences`, so that their tensors are on `device`."""
+    def move_to(self, device: torch.device, resident: bool, takes_errors: bool) -> Readers:
+        """Gives readers for `draw` and `draw_sequences` whose tensors are on `device`."""
+        self.device = device
         return Readers(self.store, Placement.of(self.store, device, resident, self._REWRITTEN), None, takes_errors)
 
     def draw(self, batch_size: int, readers: Readers | None = None) -> Reader:

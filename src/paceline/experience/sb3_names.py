@@ -1,5 +1,6 @@
 """A store's content under the names, and in the shapes, that SB3's buffers give it."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -111,6 +112,9 @@ class StoreNames:
 
 
 class ReplayNames(StoreNames):
+    device = torch.device("cpu")
+    """Where the tensors of SB3's samples go."""
+
     @property
     def pos(self) -> int:
         return self.store.written % self.store.length
@@ -167,13 +171,14 @@ class Sample(Batch):
         observations, rewards = [self.observation, self.next_observation], self.reward
         if normalizer is not None:
             observations, rewards = [*map(normalizer.normalize_obs, observations)], normalizer.normalize_reward(rewards)
-        before, after = (map_tree(lambda part: torch.from_numpy(_with_width(part)), each) for each in observations)
+        tensor = functools.partial(torch.as_tensor, device=replay.device)
+        before, after = (map_tree(lambda part: tensor(_with_width(part)), each) for each in observations)
         dones = self.discount == 0 if replay.gamma else replay.store.columns["terminated"][self.index]
         actions = map_tree(flat_rows, to_unit(replay.action_space, self.action))
         dones, rewards, discounts = (
-            torch.from_numpy(column.astype(np.float32))[:, None] for column in (dones, rewards, self.discount)
+            tensor(column.astype(np.float32))[:, None] for column in (dones, rewards, self.discount)
         )
-        actions = map_tree(torch.from_numpy, actions)
+        actions = map_tree(tensor, actions)
         return ReplayBufferSamples(before, actions, after, dones, rewards, discounts if replay.n_steps > 1 else None)
 
     def __getattr__(self, name: str) -> Any:

@@ -186,7 +186,7 @@ class OffPolicyAgent(Agent):
                 raise SettingError(
                     "VecNormalize works on the host, so it rules out store_on_device. Use normalize=True in its place."
                 )
-            self._readers = self.replay_buffer.readers_on(
+            self._readers = self.replay_buffer.move_to(
                 self._device, self._keeps_store_on_device, settings.prioritized_replay
             )
 
