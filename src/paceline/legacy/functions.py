@@ -1,17 +1,51 @@
 """Pickled schedules as `Schedule`s, where what they compute is certain without running them."""
 
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 from paceline.legacy.pickles import Inert
 from paceline.policies.recipes import LostSchedule
 from paceline.schedules import Schedule
 
-# The whole bytecode of `lambda x: c`, `x * c` and `c * x` from Python 3.6 on, where c is a literal or enclosed.
-_START, _X, _TIMES, _RETURN = rb"(?:\x95\x01)?(?:\x97\x00)?", rb"\|\x00", rb"(?:\x14\x00|z\x05\x00\x00)", rb"S\x00"
-_C = rb"(?:d([\x00-\x02])|\x88\x00|\x89\x01)"
-_CONSTANT = re.compile(_START + _C + _RETURN)
-_PRODUCTS = [re.compile(_START + factors + _TIMES + _RETURN) for factors in (_X + _C, _C + _X)]
+
+class _Instructions(NamedTuple):
+    """Patterns of bytecode. A group holds the number of a literal."""
+
+    start: bytes
+    load_x: bytes
+    load_c: bytes
+    multiply: bytes
+    return_value: bytes
+    return_literal: bytes
+
+
+_PYTHON_3_6_TO_3_12 = _Instructions(
+    start=rb"(?:\x95\x01)?(?:\x97\x00)?",
+    load_x=rb"\x7c\x00",
+    load_c=rb"(?:\x64([\x00-\x02])|\x88\x00|\x89\x01)",
+    multiply=rb"(?:\x14\x00|\x7a\x05\x00\x00)",
+    return_value=rb"\x53\x00",
+    return_literal=rb"\x79([\x00-\x02])",
+)
+_PYTHON_3_13 = _Instructions(
+    start=rb"(?:\x3e\x01)?\x95\x00",
+    load_x=rb"\x55\x00",
+    load_c=rb"(?:\x53([\x00-\x02])|\x54\x01)",
+    multiply=rb"\x2d\x05\x00\x00",
+    return_value=rb"\x24\x00",
+    return_literal=rb"\x67([\x00-\x02])",
+)
+# The whole bytecode of `lambda x: c`, and of `x * c` and `c * x`, where c is a literal or an enclosed variable.
+_CONSTANTS = [
+    re.compile(each.start + body)
+    for each in (_PYTHON_3_6_TO_3_12, _PYTHON_3_13)
+    for body in (each.load_c + each.return_value, each.return_literal)
+]
+_PRODUCTS = [
+    re.compile(each.start + factors + each.multiply + each.return_value)
+    for each in (_PYTHON_3_6_TO_3_12, _PYTHON_3_13)
+    for factors in (each.load_x + each.load_c, each.load_c + each.load_x)
+]
 
 
 def as_schedule(saved: Any) -> Any:
@@ -31,10 +65,11 @@ def as_schedule(saved: Any) -> Any:
             return Schedule.linear(start, end, share)
         case {"initial_value": start} if name == "SimpleLinearSchedule":
             return Schedule.linear(start)
-    if (value := _operand(_CONSTANT, code, variables)) is not None:
-        return value
-    for product in _PRODUCTS:
-        if (value := _operand(product, code, variables)) is not None:
+    for pattern in _CONSTANTS:
+        if (value := _operand(pattern, code, variables)) is not None:
+            return value
+    for pattern in _PRODUCTS:
+        if (value := _operand(pattern, code, variables)) is not None:
             return Schedule.linear(value)
     return LostSchedule(f"{module:.100}.{name:.100}")
 

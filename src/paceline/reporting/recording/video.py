@@ -58,9 +58,10 @@ class VideoWriter:
 
     def _start(self, width: int, height: int) -> None:
         codec, pixels, options = ("gif", "pal8", {}) if self._gif else ("libx264", "yuv420p", _H264_OPTIONS)
-        stream = self._stream = self._container.add_stream(codec, rate=self._rate, options=options)
-        stream.width, stream.height, stream.pix_fmt = width, height, pixels
-        stream.codec_context.thread_count = 1  # the other cores are for training
+        self._stream = self._container.add_stream(codec, rate=self._rate, options=options)
+        encoder = self._stream.codec_context
+        encoder.width, encoder.height, encoder.pix_fmt = width, height, pixels
+        encoder.thread_count = 1  # the other cores are for training
         if self._gif:
             self._palettes = self._palette_filter(width, height)
 
