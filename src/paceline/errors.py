@@ -1,6 +1,7 @@
 """The errors that a user can cause, and mend. The command line prints these without a traceback."""
 
 import difflib
+import re
 from collections.abc import Iterable
 
 __all__ = [
@@ -63,11 +64,29 @@ class MissingExtraError(PacelineError, ImportError):
     """A feature whose optional dependency isn't installed."""
 
     def __init__(self, feature: str, extra: str) -> None:
-        super().__init__(f'{feature} needs an extra. In Paceline\'s folder, run: pip install ".[{extra}]"')
+        super().__init__(feature, extra)  # as they were given, so that it can be pickled
+
+    def __str__(self) -> str:
+        feature, extra = self.args
+        if packages := _packages_of(extra):  # by name, since whoever installed from a URL has no checkout
+            return f"{feature} needs the extra [{extra}]. Run: pip install {packages}"
+        return f'{feature} needs the extra [{extra}]. In Paceline\'s folder, run: pip install ".[{extra}]"'
 
 
 class TooLargeError(PacelineError, MemoryError):
     """More than this machine's memory holds."""
+
+
+def _packages_of(extra: str) -> str:
+    """Its requirements, quoted for any shell. Empty if Paceline is imported without being installed."""
+    from importlib import metadata
+
+    try:
+        requirements = [each.partition(";") for each in metadata.requires("paceline") or ()]
+    except metadata.PackageNotFoundError:
+        return ""
+    wanted = ["extra", "==", extra]
+    return " ".join(f'"{each.strip()}"' for each, _, marker in requirements if re.findall(r"[\w=]+", marker) == wanted)
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
