@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test setup lint
+.PHONY: demo test setup lint install-check
 
 demo: $(READY)
 	rm -rf runs/demo
@@ -19,6 +19,10 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Slow, and downloads gigabytes, so CI leaves it out. docs/installing.md explains the variables.
+install-check:
+	$(PYTHON) tests/install/check.py $(CHECKS) $(if $(PYTHONS),--pythons $(PYTHONS)) $(if $(WORK),--work "$(WORK)")
 
 $(READY): pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Paceline needs Python 3.11 or newer. Try: make PYTHON=python3.11")'
