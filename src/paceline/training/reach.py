@@ -53,9 +53,12 @@ class Excursion:
 
 def has_users_hooks(agent: Any) -> bool:
     """Whether a user's subclass has code that the loop runs outside any tape, and that so may change the policy."""
-    ours = [cls for cls in type(agent).__mro__ if not is_users(cls.__module__)]
-    hooks = {name for cls in ours if cls.__module__.startswith("paceline.training") for name in vars(cls)}
-    hooks |= {name for cls in ours for name, member in vars(cls).items() if isinstance(member, captured)}
+    hooks = {
+        name
+        for cls in type(agent).__mro__
+        for name, member in vars(cls).items()
+        if isinstance(member, captured) or (isinstance(member, _CODE) and cls.__module__.startswith("paceline.training"))
+    }
     replaced = {*users_methods(agent), *(name for name, value in vars(agent).items() if isinstance(value, _CODE))}
     return bool(replaced & hooks - _ONLY_WHEN_BUILT)
 
