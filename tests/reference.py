@@ -52,7 +52,7 @@ UNPROMISED = {
     "FractalPolicy": "fractal grow",
     "NoisyPolicy": "actions",
     "RandomPolicy": "actions",
-    "Replay": "connect describe draw draw_sequences is_prioritized readers_on restore_from take_over",
+    "Replay": "connect describe draw draw_sequences is_prioritized move_to readers_on restore_from take_over",
     "StoreNames": "store",
     "Sampler": "act envs generator live masks on_episode_start pause_at tally tracker",
     "Generator": "lent_to_torch move_to rerouting",
