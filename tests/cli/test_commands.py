@@ -13,6 +13,7 @@ import pytest
 
 from paceline import A2C, PPO, cli
 from paceline.algorithms import ALGORITHMS
+from paceline.experiments import opening
 from paceline.reporting.tables import read_numbers, read_rows
 from tests.probes import Counter, small
 
@@ -109,6 +110,9 @@ def test_a_budget_of_episodes_and_no_overwriting(paceline, tmp_path):
         ("train ppo Mine-v7", "--allow MODULE"),
         ("train ppo CartPole-v1 --workers 0", "workers must be"),
         ("sweep ppo --env CartPole-v1 --seeds 2 --out out --set seed=3", "--first-seed"),
+        ("train ppo CartPole-v1 --set n_timesteps=9", "Did you mean 'steps'?"),
+        ("train ppo CartPole-v1 --set net_arch=[8]", "Did you mean 'policy_kwargs.net_arch'?"),
+        ("tune ppo CartPole-v1 --search gamma=loguniform(0.9,1)", "Choose from: uniform, log,"),
         ("train td3 CartPole-v1", "These can: A2C, DQN"),
         ("train ppo CartPole-v1 --patience 3", "need --eval-every"),
         ("train ppo CartPole-v1 --log jsnol", "Did you mean 'jsonl'?"),
@@ -164,6 +168,7 @@ def test_wrappers_are_made_again_by_every_command(paceline, tmp_path):
     assert "Finished after 20 steps" in paceline("resume run --steps 20")[1]
     assert read_numbers(tmp_path / "run" / "evaluations.csv")["mean_length"] == [2, 2]
     assert A2C.load("run/model").observation_space.shape == (3, 16)
+    assert opening.wrapper_names(tmp_path / "run" / "model.zip") == ["TimeLimit", "FlattenObservation", "FrameStack"]
     assert len(list((tmp_path / "run" / "recordings").iterdir())) == 5
     assert "length 2.0" in paceline("evaluate run --episodes 1")[1]
     assert "length 2.0" in paceline("evaluate run --episodes 1 --env FrozenLake-v1")[1]

@@ -28,6 +28,8 @@ def test_sweep_prints_each_combination_and_fails_if_a_run_did(paceline):  # noqa
     assert "x=2: every run failed" in output
     assert "off the dial" in errors
     assert "Traceback" not in errors
+    errors = paceline(f"sweep td3 --env CartPole-v1 --seeds 2 --out out {QUICK}")[2]
+    assert (errors.count("error: "), "seed-0 and 1 more: TD3 can't act" in errors) == (1, True)
 
 
 def test_tune_ends_with_a_command_that_works(paceline):  # noqa: F811

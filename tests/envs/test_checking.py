@@ -96,7 +96,7 @@ MISTAKES = {
     "info after reset is None": walk(info=lambda self: None),
     "step returns None": walk(step=lambda self, action: None),
     "after step 2 raised ZeroDivisionError": walk(reward=lambda self: 1 / (self.time - 3)),
-    "has 2 values, but Discrete(3) needs 3 flags": masked([True, True]),
+    "has 2 values, but Discrete(3, start=-1) needs 3 flags": masked([True, True]),
     "allows no action": masked([1, 1, 0, 0, 0], spaces.MultiDiscrete([2, 3])),
     "True or False for each choice": masked([0, 1, 2]),
     "no choices to mask": masked([1], spaces.Box(-1, 1)),

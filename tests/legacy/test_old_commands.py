@@ -76,6 +76,16 @@ def test_only_the_commands_take_the_statistics_beside_a_file(paceline, tmp_path)
     assert json.loads(paceline(f"evaluate old --env Pendulum-v1 --stats stats.zip {brief}")[1]) == scores[0]
 
 
+def test_a_file_that_cannot_tell_asks_about_statistics_beside_it(tmp_path):
+    wrapper = VecNormalize(DummyVecEnv([lambda: gym.make("Pendulum-v1")]))
+    made_by_sb3(sb3.SAC, wrapper).save(file := tmp_path / "old.zip")
+    (tmp_path / "other.pkl").write_bytes(pickle.dumps({"not": "statistics"}))
+    assert not opening.open_policy(file)[1].normalizer.is_active
+    wrapper.save(tmp_path / "stats.pkl")
+    with pytest.raises(FileError, match=r"doesn't tell.*stats\.pkl"):
+        opening.open_policy(file)
+
+
 def test_an_old_wrapper_loads_and_a_model_saved_under_it_keeps_a_snapshot(tmp_path):
     expected, batch = normalized(tmp_path, lambda: Noise(VECTOR, OFF_CENTRE)), observations(VECTOR)
     wrapper = vec_env.VecNormalize.load(

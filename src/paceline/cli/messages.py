@@ -53,7 +53,12 @@ def summary(results: list["Result"]) -> str:
 
 
 def exit_if_failed(results: list["Result"]) -> None:
-    if failed := [each for each in results if each.error is not None]:
-        for each in failed:
-            print(f"error: {each.folder}: {each.error}", file=sys.stderr)
+    """Runs that failed alike share a line."""
+    folders: dict[str, list[Path]] = {}
+    for each in results:
+        if each.error is not None:
+            folders.setdefault(each.error, []).append(each.folder)
+    for error, (first, *others) in folders.items():
+        print(f"error: {first}{f' and {len(others)} more' if others else ''}: {error}", file=sys.stderr)
+    if folders:
         raise typer.Exit(1)

@@ -14,6 +14,7 @@ from paceline.errors import EnvError, FileError, PacelineError, SettingError
 from paceline.experiments.env_plan import EnvPlan
 from paceline.legacy import normalization
 from paceline.policies import Policy, recipes
+from paceline.policies.policy import tells_of_vec_normalize
 from paceline.policies.wrapper_statistics import move_into
 from paceline.reporting import tables
 
@@ -67,8 +68,9 @@ def statistics_for(
 
 def _require_no_statistics(file: Path, content: dict[str, Any]) -> None:
     """An agent without its statistics acts badly, and nothing else would show why."""
-    was_normalized = (content if "origin" in content else content["policy"]).get("was_normalized")
-    if not was_normalized and (was_normalized is False or "origin" not in content):  # not every old file tells
+    was_normalized = tells_of_vec_normalize(content)
+    cannot_tell = "origin" in content and content.get("was_normalized") is None
+    if not (was_normalized or cannot_tell):
         return
     nearby = next((each for each in sorted(file.parent.glob("*.pkl")) if _holds_statistics(each)), None)
     guess = f" Perhaps they are in {nearby}." if nearby else ""

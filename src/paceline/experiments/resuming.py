@@ -12,7 +12,7 @@ from paceline import algorithms, archive  # noqa: F401 (a file's algorithm is fo
 from paceline.envs import EnvLike
 from paceline.errors import EnvError, FileError, SettingError
 from paceline.experiments.env_plan import EnvPlan
-from paceline.training import Agent, Callback, Evaluator, Variant, growth, model_file, run_folder
+from paceline.training import Agent, Callback, Evaluator, OffPolicyAgent, Variant, growth, model_file, run_folder
 from paceline.training.callbacks import as_callbacks
 from paceline.training.checkpoints import warn_of_other_numerics
 from paceline.training.kinds import Whole
@@ -64,7 +64,7 @@ def resume(
 def _restore(agent: Agent, content: dict[str, Any], overrides: dict[str, Any]) -> None:
     """What had to wait for the envs."""
     model_file.restore_wrapper_statistics(agent, content)
-    if "replay" in content:
+    if isinstance(agent, OffPolicyAgent) and "replay" in content:
         agent.replay_buffer.restore_from(content.pop("replay"))
     warn_of_other_numerics(content["numerics"], agent)
     if tables := sorted(set(content["tabulated"]) - set(overrides)):

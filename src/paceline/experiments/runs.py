@@ -19,6 +19,12 @@ from paceline.training.settings import Settings, convert
 
 DEFAULT_STEPS = 100_000
 _OTHER_NAMES = {"ppolstm": "recurrentppo", "ppomask": "maskableppo"}
+# Where the nearest spelling would mislead: n_timesteps is not n_steps.
+_MEANT = {
+    "lr": "learning_rate",
+    **dict.fromkeys(("timesteps", "n_timesteps", "total_timesteps"), "steps"),
+    **{name: f"policy_kwargs.{name}" for name in ("net_arch", "activation_fn", "features_extractor_class")},
+}
 _STEPS_PER_LOG_ROW = 1000  # at least, for on-policy algorithms, whose rollouts may be a few steps long
 
 
@@ -37,7 +43,8 @@ def require_known(algorithm: str, settings: Iterable[str], others: Iterable[str]
     known = [*cls.Settings.kinds(), *EnvPlan.SETTINGS, "policy", "steps"]
     if unknown := set(settings) - set(known):
         name = min(unknown)
-        raise UnknownSettingError(f"{cls.__name__} has no setting {name!r}. {suggest(name, [*known, *others])}")
+        hint = f"Did you mean {_MEANT[name]!r}?" if name in _MEANT else suggest(name, [*known, *others])
+        raise UnknownSettingError(f"{cls.__name__} has no setting {name!r}. {hint}")
 
 
 @dataclass

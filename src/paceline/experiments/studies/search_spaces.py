@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from paceline.errors import SettingError, suggest
+from paceline.errors import SettingError
 from paceline.experiments import documents, values
 from paceline.experiments.studies import spelling
 
@@ -116,13 +116,15 @@ def _dimension(key: str, spec: Any) -> Range | Choices:
         return _range(key, *call.groups())
     options = {spelling.text(value): value for value in spelling.choices(key, spec)}
     if len(options) < 2:
-        raise SettingError(f"{key} needs a range, such as log(1e-5, 1e-2), or several choices. To fix it, set it.")
+        raise SettingError(
+            f"{key} needs a range, such as log(1e-5, 1e-2), or several choices. One value goes in --set."
+        )
     return Choices(options)
 
 
 def _range(key: str, scale: str, arguments: str) -> Range:
     if scale not in _SCALES:
-        raise SettingError(f"There is no range {scale!r}, for {key}. {suggest(scale, _SCALES)}")
+        raise SettingError(f"There is no range {scale!r}, for {key}. Choose from: {', '.join(_SCALES)}.")
     try:
         low, high = map(float, arguments.split(","))
     except ValueError:
