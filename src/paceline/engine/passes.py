@@ -92,7 +92,7 @@ def fuse_activations(instructions: list[Instruction], kept: set[Buffer]) -> list
                     (part,) = product.outputs
                     product.outputs = [part.moved(out.buffer)]
                     product.inputs[3] = y if is_relu else part.moved(y.buffer)
-                    product.numbers = (*product.numbers[:-1], Epilogue.RELU if is_relu else Epilogue[op.name])
+                    product.numbers = (*product.numbers[:-1], Epilogue.RELU if is_relu else Epilogue[Op(op).name])
                 fused.add(step)
         for view in views:
             first_use.setdefault(view.buffer, position)

@@ -57,7 +57,8 @@ def has_users_hooks(agent: Any) -> bool:
         name
         for cls in type(agent).__mro__
         for name, member in vars(cls).items()
-        if isinstance(member, captured) or (isinstance(member, _CODE) and cls.__module__.startswith("paceline.training"))
+        if isinstance(member, captured)
+        or (isinstance(member, _CODE) and cls.__module__.startswith("paceline.training"))
     }
     replaced = {*users_methods(agent), *(name for name, value in vars(agent).items() if isinstance(value, _CODE))}
     return bool(replaced & hooks - _ONLY_WHEN_BUILT)

@@ -11,6 +11,8 @@ from paceline.engine.schema import Schema, schema_of
 from paceline.engine.trace import Node
 
 aten = torch.ops.aten
+_BATCH_NORMS = ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm")
+"""Their schemas hide that they update the running statistics."""
 
 
 def tensors_in(values: Iterable[Any]) -> list[Tensor]:
@@ -24,7 +26,7 @@ def tensors_in(values: Iterable[Any]) -> list[Tensor]:
 
 
 def written_by(schema: Schema, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
-    if schema.name == "native_batch_norm" and args[5]:  # its schema hides that it updates the running statistics
+    if schema.name in _BATCH_NORMS and args[5]:
         return tensors_in([*args[3:5], *kwargs.values()])
     if not schema.writes:
         return []
