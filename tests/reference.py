@@ -31,32 +31,6 @@ SAME_AS = {"RecurrentPPO": "PPO", "MaskablePPO": "PPO"}
 # The members of these are a protocol within Paceline, or layers. Users need no more than the page lists.
 OPAQUE = {"Envs", "Table", "ConsoleOutput", "CsvOutput", "JsonLinesOutput", "TensorBoardOutput", "Settings"}
 OPAQUE |= {"_PictureEncoder", "NatureCNN", "ImpalaCNN", "SymbolEncoder", "CombinedExtractor", "captured"}
-# Private members without an underscore, under the class that defines them.
-UNPROMISED = {
-    "Learner": "generator is_eager join_team meet policy_options refresh seed_for",
-    "Sb3Surface": "loop tally wrapper_statistics",
-    "Agent": "captured_functions carry_on collect envs finish_rollout in_rollout last_run log_count policy_name "
-    "position restart start_rollout sync take_position train",
-    "OnPolicyAgent": "appraise starts_episodes",
-    "OffPolicyAgent": "is_warming_up",
-    "PPO": "divergence",
-    "TRPO": "actor_parameters critic_step line_search move_to propose surrogate",
-    "DQN": "update_target",
-    "SAC": "default_target_entropy expected_q_and_entropy is_discrete",
-    "Policy": "as_batch checked_masks configure_predict describe generator in_mode learning_carry_shapes load_weights "
-    "takes_masks was_normalized",
-    "NetworkPolicy": "acting_memory default_activation memory_plan normalizer prepare",
-    "ActorCriticPolicy": "actions critic_parameters distribution_in sde",
-    "CriticPolicy": "actor_arch critic_arch default_net_arch make_critics regularizers",
-    "SACPolicy": "sde",
-    "FractalPolicy": "fractal grow",
-    "NoisyPolicy": "actions",
-    "RandomPolicy": "actions",
-    "Replay": "connect describe draw draw_sequences is_prioritized move_to readers_on restore_from take_over",
-    "StoreNames": "store",
-    "Sampler": "act envs generator live masks on_episode_start pause_at tally tracker",
-    "Generator": "lent_to_torch move_to rerouting",
-}
 
 
 class Reference:
@@ -128,7 +102,7 @@ class Reference:
         for cls in classes:
             listed = set().union(*(self._members[base] for base in cls.__mro__ if base in self._members))
             for name, owner in _members_of(cls).items():
-                if not (name in listed or owner in OPAQUE or name in UNPROMISED.get(owner, "").split()):
+                if not (name in listed or owner in OPAQUE):
                     missing.add(f"{owner}.{name}")
         for cls in ALGORITHMS.values():
             listed = set().union(*(names for family, names in self._settings.items() if issubclass(cls, family)))

@@ -99,8 +99,8 @@ def test_on_policy_update(cls, env, settings, engine, monkeypatch):
     steps = 256
     settings = settings | {"n_steps": steps} | ({} if cls is A2C else {"batch_size": steps})
     ours, theirs, before = make_pair(cls, env, engine, **settings)
-    ours.start_rollout()
-    ours.collect(None, None)
+    ours._start_rollout()
+    ours._collect(None, None)
     rollout, buffer = ours.rollout.store.read(np.arange(steps)), theirs.rollout_buffer
     ends = rollout.terminated | rollout.truncated
     assert ends.any()
@@ -119,7 +119,7 @@ def test_on_policy_update(cls, env, settings, engine, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(torch, "randn_like", torch.zeros_like)  # its conjugate gradient starts from noise, ours from 0
         theirs.train()
-    ours.finish_rollout()
+    ours._finish_rollout()
 
     np.testing.assert_allclose(ours.rollout.annotations["advantage"][:steps], advantages, rtol=1e-4, atol=1e-4)
     assert_same_movement(ours, theirs, before, tolerance=0.03 if cls is TRPO else 2e-3)
@@ -154,7 +154,7 @@ def test_off_policy_updates(cls, env, settings, engine, monkeypatch):
     """Four updates on one batch, with the same normal noise on both sides."""
     ours, theirs, before = make_pair(cls, env, engine, batch_size=BATCH, buffer_size=1000, **settings)
     ours.sampler.collect(300)
-    batch = ours.replay_buffer.draw(BATCH).tensors
+    batch = ours.replay_buffer._draw_batch(BATCH).tensors
     action = ours.policy.actions.from_env(batch.action).reshape(BATCH, 1)
     ended = (batch.discount == 0).float()[:, None]
     discounts = torch.where(ended > 0, 0.9, batch.discount[:, None]) if "n_steps" in settings else None

@@ -115,7 +115,7 @@ def test_droq_takes_twenty_critic_steps_for_each_of_the_actor_with_dropout_in_bo
     steps = [next(iter(net.optimizer.state.values()))["step"] for net in (agent.critic, agent.actor)]
     assert steps == [60, 3]
     assert [type(layer).__name__ for layer in agent.critic.qf0] == ["Linear", "Dropout", "LayerNorm", "ReLU", "Linear"]
-    with agent.policy.in_mode(training=True):
+    with agent.policy._in_mode(training=True):
         assert agent.critic.qf0[1].training
         assert agent.critic_target.qf0[1].training
 

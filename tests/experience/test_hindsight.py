@@ -52,7 +52,7 @@ def gathered(env, steps, capacity=1000, **options):
     sampler.buffer = replay = HerReplayBuffer(
         capacity, Walk.observation_space, envs.action_space, envs.num_envs, seed=0, **options
     )
-    replay.connect(envs)
+    replay._connect(envs)
     sampler.collect(steps)
     return replay
 

@@ -9,8 +9,8 @@ from tests.probes import MODES, Counter, small, vector
 def test_advantages_by_hand():
     """Rewards 1 and 2, terminating and then cut, and an open step. V is the step's number."""
     agent = small(PPO, Counter((2,)), n_steps=5)
-    agent.start_rollout()
-    agent.collect(None, None)
+    agent._start_rollout()
+    agent._collect(None, None)
 
     def appraise(batch):
         batch.extras["value"].copy_(batch.observation[:, 1])

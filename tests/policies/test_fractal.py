@@ -55,7 +55,7 @@ def test_the_loss_sees_each_step_through_the_path_that_acted():
     taken, log_prob = batch.extras["sample"], batch.extras["log_prob"]
     assert len(batch.extras["path"].unique(dim=0)) > 3
     agent.gradient_step(batch)
-    assert agent.metrics.drain()["approx_kl"] == pytest.approx(0, abs=1e-7) == agent.divergence(batch).item()
+    assert agent.metrics.drain()["approx_kl"] == pytest.approx(0, abs=1e-7) == agent._divergence(batch).item()
     assert (agent.policy.get_distribution(batch.observation).log_prob(taken) - log_prob).abs().max() > 0.2
 
 
@@ -63,7 +63,7 @@ def test_it_stays_on_the_tape_also_when_grown_and_agrees_with_eager():
     agents = [grow(tiny(engine=engine, use_masking=True).learn(8)) for engine in ("auto", "eager")]
     for agent in agents:
         agent.learn(16, reset_num_timesteps=False)
-    assert not any(each.explain().eager_reason for each in agents[0].captured_functions())
+    assert not any(each.explain().eager_reason for each in agents[0]._captured_functions())
     torch.testing.assert_close(*map(weights, agents), atol=1e-4, rtol=0)
 
 
@@ -167,7 +167,7 @@ def test_a_cell_of_any_grid_reaches_its_own_place_beside_other_parts(grid):
 @pytest.mark.parametrize("actions", [spaces.Discrete(4), spaces.MultiBinary((4, 4)), spaces.Dict(a=spaces.Box(-1, 1))])
 def test_other_actions(actions):
     policy = FractalPolicy(life().observation_space, actions, channels=2)
-    policy.configure_predict(0, eager=True)
+    policy._configure_predict(0, eager=True)
     assert policy.predict(boards()[0].numpy())[0] in actions
 
 

@@ -94,7 +94,7 @@ def test_a_replayed_sequence_gives_each_state_and_its_n_step_successor_the_memor
     agent = small(DQN, envs, "MlpLstmPolicy", policy_kwargs=TINY, buffer_size=40, learning_starts=99, engine="eager")
     replay = agent.learn(70).replay_buffer
     replay.n_steps, store = 3, replay.store
-    reader = replay.draw_sequences(12, 4, burn_in=4)
+    reader = replay._draw_sequences(12, 4, burn_in=4)
     batch, oldest = reader.tensors, store.read(store.filled_slots()[:2]).observation[:, 0].max()
     for situation in (batch.observation, batch.next_observation):
         values = agent.policy.q_net(situation)

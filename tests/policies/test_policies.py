@@ -104,7 +104,9 @@ def test_an_extractor_gets_one_hot_parts_and_scaled_images_channels_first():
     agent = small(PPO, Sampled(space, UNIT), engine="eager", policy_kwargs={"features_extractor_class": Spy}).learn(64)
     assert seen[0] == (3, 8, 6)
     assert all(each == ((3, 8, 6), True, (3,)) for each in seen[1:])
-    assert agent.policy.prepare({"image": torch.zeros(1, 8, 6, 3), "n": torch.tensor([6])})["n"].tolist() == [[0, 1, 0]]
+    assert agent.policy._prepare({"image": torch.zeros(1, 8, 6, 3), "n": torch.tensor([6])})["n"].tolist() == [
+        [0, 1, 0]
+    ]
 
 
 def test_normalisation_is_that_of_vecnormalize():

@@ -179,7 +179,7 @@ def test_a_schedule_that_leaves_its_range_is_an_error():
 def test_a_budget_of_episodes(cls):
     progress = EachUpdate(lambda agent: agent.progress_remaining)
     agent = small(cls, Counter((10,), usual_actions(cls))).learn(total_episodes=15, callback=progress)
-    assert (agent.tally.episodes, agent.num_timesteps) == (15, 150)
+    assert (agent._tally.episodes, agent.num_timesteps) == (15, 150)
     assert progress.seen[1 if cls is PPO else 127] == pytest.approx(1 - 12 / 15)
 
 
@@ -209,7 +209,7 @@ def test_the_budget_ends_an_episode_that_never_does():
 @pytest.mark.parametrize("n_envs", [1, 4])
 def test_the_target_interval_counts_steps_over_all_envs(n_envs, monkeypatch):
     agent, moments = small(DQN, "CartPole-v1", n_envs=n_envs, target_update_interval=501, gradient_steps=0), []
-    monkeypatch.setattr(agent, "update_target", lambda: moments.append(agent.num_timesteps))
+    monkeypatch.setattr(agent, "_update_target", lambda: moments.append(agent.num_timesteps))
     agent.learn(5100)
     assert len(moments) == 10
     assert all(0 <= moment - 501 * (i + 1) < n_envs for i, moment in enumerate(moments))
@@ -276,7 +276,7 @@ def test_row_22_dropout_and_batch_norm_are_off_when_acting_and_statistics_reach_
     if cls in OFF_POLICY:
         name = "critic" if hasattr(agent, "critic") else "q_net"
         if name == "q_net":
-            agent.update_target()
+            agent._update_target()
         online, target = (getattr(agent, name + suffix).features_extractor.norm for suffix in ("", "_target"))
         assert online.running_mean.any()
         assert torch.equal(online.running_mean, target.running_mean)

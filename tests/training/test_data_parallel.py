@@ -51,13 +51,13 @@ def test_two_ranks_train_one_agent(tmp_path):
 def update_on_joined(cls, settings, shares):
     agent = small(cls, "CartPole-v1", n_envs=2, n_steps=16, engine="eager", **settings)
     agent.policy.load_state_dict(shares[0]["before"])
-    agent.start_rollout()
+    agent._start_rollout()
     for pair in zip(*(share["steps"] for share in shares), strict=True):
         names = "observation", "action", "reward", "next_observation", "terminated", "truncated"
         extras = {name: np.concatenate([step.extras[name] for step in pair]) for name in pair[0].extras}
         arrays = (np.concatenate([getattr(step, name) for step in pair]) for name in names)
         agent.rollout.store.add(Transition(*arrays, np.arange(2), extras))
-    agent.finish_rollout()
+    agent._finish_rollout()
     return weights(agent)
 
 

@@ -52,7 +52,7 @@ def killed_at(monkeypatch):
 
         def on_step(self, agent, step):
             if agent.num_timesteps >= self.step:
-                agent.loop.is_sound = False
+                agent._loop.is_sound = False
                 raise Crash
 
     return Killer
@@ -180,7 +180,7 @@ def test_an_episode_that_cannot_be_repeated_is_cut_cleanly_and_said_so(make, tmp
     assert len(store) == agent.num_timesteps >= 80
     ended = store.columns["terminated"][slots] | store.columns["truncated"][slots]
     assert (ended | store.continues(slots))[: -store.n_envs].all()
-    assert agent.n_envs > 1 or [episode.length for episode in agent.tally.recent] == [20, 20, 20]
+    assert agent.n_envs > 1 or [episode.length for episode in agent._tally.recent] == [20, 20, 20]
 
 
 def test_only_the_last_checkpoints_stay_and_a_damaged_one_gives_way(tmp_path):

@@ -53,7 +53,7 @@ def test_row_3_no_transition_spans_two_episodes(batch, reuses_arrays):
     sampler.collect(30)
     rows = [row for transition in kept for row in rows_of(transition)]
     assert_episodes_are_whole(rows)
-    assert sampler.tally.steps == len(rows)
+    assert sampler._tally.steps == len(rows)
     assert [info["time"] for transition in kept for info in transition.infos] == [row[2] for row in rows]
     for env, lengths in enumerate(LENGTHS):
         own = [episode for episode in sampler.episodes if episode.env_index == env]
@@ -94,7 +94,7 @@ def test_a_later_vector_env_does_not_change_the_mode_of_an_earlier_one():
     first, _ = vector(counters(), AutoresetMode.SAME_STEP), vector(counters(), AutoresetMode.NEXT_STEP)
     sampler = Sampler(first, zeros)
     sampler.collect(10)
-    assert sampler.tally.steps == 30
+    assert sampler._tally.steps == 30
 
 
 def test_a_native_vector_env_gives_only_true_transitions():
@@ -195,7 +195,7 @@ def test_an_agent_learns_from_processed_steps_and_reports_the_envs_own_reward():
     agent.sampler.processor = RewardToDate()
     agent.learn(64)
     assert agent.rollout.store.columns["reward"][:5].tolist() == [1, 3, 6, 10, 1]
-    assert agent.tally.means() == {"ep_len_mean": 4, "ep_rew_mean": 10}
+    assert agent._tally.means() == {"ep_len_mean": 4, "ep_rew_mean": 10}
 
 
 def test_collects_episodes():

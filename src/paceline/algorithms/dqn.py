@@ -72,10 +72,10 @@ class DQN(OffPolicyAgent):
         interval = self.now.target_update_interval
         due = self.num_timesteps // interval - first_step // interval
         for _ in range(min(due, 1) if self.numbers["tau"] == 1 else due):
-            self.update_target()
+            self._update_target()
 
     @captured
-    def update_target(self) -> None:
+    def _update_target(self) -> None:
         engine.polyak_update(self.q_net, self.q_net_target, self.now.tau)
 
     @captured

@@ -44,7 +44,7 @@ class PPO(DataParallelAgent):
         for _ in range(self.now.n_epochs):
             self.n_updates += 1
             for batch in self.rollout.epoch(self.now.batch_size):
-                if target_kl is not None and self.divergence(batch) > 1.5 * target_kl:
+                if target_kl is not None and self._divergence(batch) > 1.5 * target_kl:
                     return
                 self.gradient_step(batch)
 
@@ -79,7 +79,7 @@ class PPO(DataParallelAgent):
 
     @captured_in_eval_mode
     @torch.no_grad()
-    def divergence(self, batch: Batch) -> Tensor:
+    def _divergence(self, batch: Batch) -> Tensor:
         log_prob = self.policy.distribution_in(batch).log_prob(batch.extras["sample"])
         self.team.average([kl := approximate_kl(log_prob - batch.extras["log_prob"])])
         return kl

@@ -58,8 +58,8 @@ class SAC(OffPolicyAgent):
         self.log_ent_coef = self.add_variable("log_ent_coef", math.log(initial))
         self.ent_coef_optimizer = self.add_optimizer("ent_coef", [self.log_ent_coef], plain=True)
 
-        self.is_discrete, size = is_discrete(self.action_space), self.policy.actions.size
-        self.default_target_entropy = 0.5 * math.log(size) if self.is_discrete else -float(size)
+        self._is_discrete, size = is_discrete(self.action_space), self.policy.actions.size
+        self._default_target_entropy = 0.5 * math.log(size) if self._is_discrete else -float(size)
 
     def update(self, batch: Batch) -> None:
         with_actor = (self.n_updates + 1) % self.now.policy_delay == 0
@@ -91,10 +91,10 @@ class SAC(OffPolicyAgent):
     def critic_loss(self, batch: Batch, alpha: Tensor) -> Tensor:
         """J_Q = E[½ (Q(s, a) - (r + γ V(s')))²] for each critic, equation 5."""
         with torch.no_grad():
-            q, entropy = self.expected_q_and_entropy(self.critic_target, batch.next_observation)
+            q, entropy = self._expected_q_and_entropy(self.critic_target, batch.next_observation)
             target = self.rewards(batch) + batch.discount * (q + alpha * entropy)  # V by equation 3
         action = self.policy.actions.from_env(batch.action)
-        if self.is_discrete:
+        if self._is_discrete:
             values = [each.gather(1, action.unsqueeze(1)) for each in self.critic(batch.observation)]
         else:
             values = self.critic(batch.observation, action)
@@ -104,18 +104,18 @@ class SAC(OffPolicyAgent):
 
     def actor_loss(self, batch: Batch, alpha: Tensor) -> tuple[Tensor, Tensor]:
         """J_π = E[α log π(a|s) - Q(s, a)] with a ~ π, equation 7. Also the entropy in each state."""
-        q, entropy = self.expected_q_and_entropy(self.critic, batch.observation)
+        q, entropy = self._expected_q_and_entropy(self.critic, batch.observation)
         return -(q + alpha * entropy).mean(), entropy
 
     def alpha_loss(self, entropy: Tensor) -> Tensor:
         """J(α) = E[α (H - H̄)], equation 18, with log α in place of α as in the authors' code."""
-        target = self.default_target_entropy if isinstance(self.now.target_entropy, str) else self.now.target_entropy
+        target = self._default_target_entropy if isinstance(self.now.target_entropy, str) else self.now.target_entropy
         return self.log_ent_coef * (entropy - target).mean()
 
-    def expected_q_and_entropy(self, critic: Critic, observation: Tree) -> tuple[Tensor, Tensor]:
+    def _expected_q_and_entropy(self, critic: Critic, observation: Tree) -> tuple[Tensor, Tensor]:
         """E[min_i Q_i(s, a)] and E[-log π(a|s)] over a ~ π: from one sample, or exact for discrete actions."""
         distribution = self.actor.distribution(observation)
-        if self.is_discrete:
+        if self._is_discrete:
             q = functools.reduce(torch.minimum, critic(observation)).detach()
             return (distribution.probs * q).sum(dim=1), distribution.entropy()
         action, log_prob = distribution.squashed_sample()

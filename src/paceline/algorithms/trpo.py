@@ -63,29 +63,29 @@ class TRPO(OnPolicyAgent):
     def optimized_parameters(self) -> list[nn.Parameter]:
         return self.policy.critic_parameters()
 
-    def actor_parameters(self) -> list[nn.Parameter]:
+    def _actor_parameters(self) -> list[nn.Parameter]:
         critic = set(self.policy.critic_parameters())
         return [weights for weights in self.policy.parameters() if weights.requires_grad and weights not in critic]
 
     def update(self) -> None:
-        if self.actor_parameters():
+        if self._actor_parameters():
             batch = self.rollout.whole(keep_every=self.now.sub_sampling_factor)
-            self.line_search(batch, self.propose(batch))
+            self._line_search(batch, self._propose(batch))
         for _ in range(self.now.n_critic_updates):
             for batch in self.rollout.epoch(self.now.batch_size):
-                self.critic_step(batch)
+                self._critic_step(batch)
         self.n_updates += 1
 
-    def surrogate(self, log_prob: Tensor, batch: Batch) -> Tensor:
+    def _surrogate(self, log_prob: Tensor, batch: Batch) -> Tensor:
         """L(θ) = E[π_θ(a|s) / q(a|s) A], equation 14."""
         return ((log_prob - batch.extras["log_prob"]).exp() * self.advantages(batch)).mean()
 
     @captured_in_eval_mode
-    def propose(self, batch: Batch) -> Proposal:
+    def _propose(self, batch: Batch) -> Proposal:
         """The natural gradient s = F⁻¹ g, scaled so that ½ sᵀ F s = δ: appendix C."""
-        weights, distribution = self.actor_parameters(), self.policy.distribution_in(batch)
+        weights, distribution = self._actor_parameters(), self.policy.distribution_in(batch)
         old = tuple(part.detach() for part in distribution.parameters())
-        objective = self.surrogate(distribution.log_prob(batch.extras["sample"]), batch)
+        objective = self._surrogate(distribution.log_prob(batch.extras["sample"]), batch)
         kl_gradient = flat_gradient(distribution.kl_to(*old).mean(), weights, create_graph=True)
 
         def fisher_product(vector: Tensor) -> Tensor:
@@ -98,30 +98,30 @@ class TRPO(OnPolicyAgent):
         origin = torch.cat([each.detach().reshape(-1) for each in weights])
         return Proposal(origin, step, objective.detach(), tuple(part.clone() for part in old))
 
-    def line_search(self, batch: Batch, proposal: Proposal) -> None:
+    def _line_search(self, batch: Batch, proposal: Proposal) -> None:
         """Takes the longest step that improves the objective and stays within the trust region, or none."""
         numbers = self.numbers
         for attempt in range(self.now.line_search_max_iter):
             weights = proposal.origin + numbers["line_search_shrinking_factor"] ** attempt * proposal.step
-            objective, kl = self.move_to(weights, batch, proposal.distribution)
+            objective, kl = self._move_to(weights, batch, proposal.distribution)
             if success := (kl < numbers["target_kl"]) & (objective > proposal.objective):
                 break
         else:
-            objective, kl = self.move_to(proposal.origin, batch, proposal.distribution)
+            objective, kl = self._move_to(proposal.origin, batch, proposal.distribution)
         self.metrics.add(policy_objective=objective, kl_divergence_loss=kl, is_line_search_success=success)
 
     @captured_in_eval_mode
     @torch.no_grad()
-    def move_to(self, vector: Tensor, batch: Batch, old: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
+    def _move_to(self, vector: Tensor, batch: Batch, old: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
         """Sets the actor's weights. Gives the objective there, and the divergence from `old`."""
-        weights = self.actor_parameters()
+        weights = self._actor_parameters()
         for each, values in zip(weights, vector.split([each.numel() for each in weights]), strict=True):
             each.copy_(values.view_as(each))
         distribution = self.policy.distribution_in(batch)
-        return self.surrogate(distribution.log_prob(batch.extras["sample"]), batch), distribution.kl_to(*old).mean()
+        return self._surrogate(distribution.log_prob(batch.extras["sample"]), batch), distribution.kl_to(*old).mean()
 
     @captured
-    def critic_step(self, batch: Batch) -> None:
+    def _critic_step(self, batch: Batch) -> None:
         value_loss = F.mse_loss(self.policy.predict_values(batch.observation).squeeze(1), batch.extras["target"])
         engine.minimize(value_loss, self.policy.optimizer)
         self.metrics.add(value_loss=value_loss)

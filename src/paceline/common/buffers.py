@@ -68,9 +68,9 @@ class ReplayBuffer(Replay, metaclass=_AnyReplay):
         return super().sample(batch_size, env).for_sb3()
 
     def reset(self) -> None:
-        self.take_over(Replay(1, self.observation_space, self.action_space))
+        self._take_over(Replay(1, self.observation_space, self.action_space))
 
-    def connect(self, envs: Envs) -> None:
+    def _connect(self, envs: Envs) -> None:
         for name in ("add", "sample", "_get_samples"):
             if getattr(type(self), name, None) is not getattr(ReplayBuffer, name, None):
                 raise SettingError(
@@ -83,7 +83,7 @@ class NStepReplayBuffer(ReplayBuffer):
     def __init__(self, *args: Any, n_steps: int = 3, **kwargs: Any) -> None:
         super().__init__(*args, n_steps=n_steps, **kwargs)
 
-    def connect(self, envs: Envs) -> None:
+    def _connect(self, envs: Envs) -> None:
         raise SettingError("For n-step returns, leave out replay_buffer_class and pass n_steps to the agent.")
 
 

@@ -107,11 +107,11 @@ def _sampler_for(model: Any, envs: Envs, **options: Any) -> Iterator[Sampler]:
     if not is_ours or (policy.observation_space, policy.action_space) != (envs.observation_space, envs.action_space):
         yield Sampler(envs, SimpleNamespace(predict=model.predict), **options)
         return
-    sampler = Sampler(envs, policy, eager=getattr(model, "is_eager", False), **options)
-    sampler.generator.load_state_dict(policy.generator.state_dict())
-    with policy.in_mode(training=False):
+    sampler = Sampler(envs, policy, eager=getattr(model, "_is_eager", False), **options)
+    sampler._generator.load_state_dict(policy._generator.state_dict())
+    with policy._in_mode(training=False):
         yield sampler
-    policy.generator.load_state_dict(sampler.generator.state_dict())
+    policy._generator.load_state_dict(sampler._generator.state_dict())
 
 
 class _Watcher:
@@ -122,7 +122,7 @@ class _Watcher:
         self._owed = Counter(i % sampler.envs.num_envs for i in range(episodes))
 
     def __call__(self) -> None:
-        envs, live, finished = self._sampler.envs, self._sampler.live, self._sampler.episodes
+        envs, live, finished = self._sampler.envs, self._sampler._live, self._sampler.episodes
         arrays = {"observations": live.observation, "new_observations": envs.observation, "actions": live.action}
         arrays |= {"rewards": live.reward, "dones": envs.terminated | envs.truncated}
         step = self._lasting | map_tree(np.copy, arrays) | {"infos": infos_of(envs)}

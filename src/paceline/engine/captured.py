@@ -113,11 +113,11 @@ class Captured:
         return result
 
     def _call(self, given: arguments.Substitution) -> Any:
-        with self._generator.rerouting() if self._generator else contextlib.nullcontext():
+        with self._generator._rerouting() if self._generator else contextlib.nullcontext():
             return self.__wrapped__(*given.args, **given.kwargs)
 
     def _own_torch_generator(self) -> contextlib.AbstractContextManager[None]:
-        return self._generator.lent_to_torch() if self._generator else contextlib.nullcontext()
+        return self._generator._lent_to_torch() if self._generator else contextlib.nullcontext()
 
     def _record(self, known: Variant | None, signature: Any, inputs: list[Any], args: Any, kwargs: Any) -> Any:
         """Records the call, to make a tape or to verify the `known` one, then takes it back and runs the tape.
@@ -226,5 +226,5 @@ def capture(
         pending_checks(device)  # which can't be made within a graph
         always_eager = always_eager if eager or cuda_graphs else "it is on a GPU, and CUDA graphs weren't asked for"
     if generator:
-        generator.move_to(device)
+        generator._move_to(device)
     return Captured(function, generator, device, always_eager)

@@ -31,18 +31,18 @@ class Generator:
             self._stream = torch.tensor([key, 0])
             self._torch_state = torch.Generator().manual_seed(torch_seed).get_state()
 
-    def move_to(self, device: torch.device) -> None:
+    def _move_to(self, device: torch.device) -> None:
         """Its numbers are the same on any device, and are best made where they are used."""
         with torch.inference_mode(False):
             self._stream = self._stream.to(device)
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        with self.lent_to_torch(), self.rerouting():
+        with self._lent_to_torch(), self._rerouting():
             yield
 
     @contextlib.contextmanager
-    def rerouting(self) -> Iterator[None]:
+    def _rerouting(self) -> Iterator[None]:
         outer, state.stream = state.stream, self._stream
         try:
             with _Rerouting(self._stream):
@@ -51,7 +51,7 @@ class Generator:
             state.stream = outer
 
     @contextlib.contextmanager
-    def lent_to_torch(self) -> Iterator[None]:
+    def _lent_to_torch(self) -> Iterator[None]:
         with GLOBALS_LOCK:
             outer = torch.get_rng_state()
             if _lenders:

@@ -76,7 +76,7 @@ class HerReplayBuffer(EpisodicReplay):
         self._reward = reward and _Batched(reward, "compute_reward")
         self._terminated = terminated and _Batched(terminated, "compute_terminated")
 
-    def connect(self, envs: Envs) -> None:
+    def _connect(self, envs: Envs) -> None:
         reward = self._given[0] or envs.method("compute_reward")
         if reward is None:
             raise EnvError(f"Hindsight replay needs {envs.name} to have compute_reward(achieved, desired, info).")
@@ -107,7 +107,7 @@ class HerReplayBuffer(EpisodicReplay):
             for slot in slots[(times == stops - 1) & ~is_open]:
                 self._weigh_episode(slot)
 
-    def draw_sequences(self, count: int, length: int, burn_in: int = 0, readers: Any = None) -> NoReturn:
+    def _draw_sequences(self, count: int, length: int, burn_in: int = 0, readers: Any = None) -> NoReturn:
         raise SettingError(
             "Hindsight changes the goal of single transitions, which a policy with memory can't learn from. "
             "Stack frames instead, or use plain replay."

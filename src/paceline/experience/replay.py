@@ -96,10 +96,10 @@ class Replay(ReplayNames):
         return self.store.length * self.store.n_envs
 
     @property
-    def is_prioritized(self) -> bool:
+    def _is_prioritized(self) -> bool:
         return bool(self._options["alpha"])
 
-    def connect(self, envs: Envs) -> None:
+    def _connect(self, envs: Envs) -> None:
         """An agent is about to fill this replay from `envs`."""
 
     def append(
@@ -208,16 +208,16 @@ class Replay(ReplayNames):
         """A batch of NumPy arrays that are the caller's to keep. A VecNormalize as `env` applies to SB3's names."""
         if not isinstance(batch_size, int | np.integer) or batch_size < 1:
             raise SettingError(f"batch_size must be a whole number of at least 1, not {batch_size!r}.")
-        sample = self.draw(batch_size).arrays.copy(Sample)
+        sample = self._draw_batch(batch_size).arrays.copy(Sample)
         sample.source = self, env
         return sample
 
-    def move_to(self, device: torch.device, resident: bool, takes_errors: bool) -> Readers:
-        """Gives readers for `draw` and `draw_sequences` whose tensors are on `device`."""
+    def _move_to(self, device: torch.device, resident: bool, takes_errors: bool) -> Readers:
+        """Gives readers for the two kinds of draw, whose tensors are on `device`."""
         self.device = device
         return Readers(self.store, Placement.of(self.store, device, resident, self._REWRITTEN), None, takes_errors)
 
-    def draw(self, batch_size: int, readers: Readers | None = None) -> Reader:
+    def _draw_batch(self, batch_size: int, readers: Readers | None = None) -> Reader:
         """The same without copies: the reader's `arrays` and `tensors` are refilled by the next draw of this size."""
         if not len(self.store):
             raise SettingError(_EMPTY)
@@ -225,7 +225,7 @@ class Replay(ReplayNames):
         self._fill(reader)
         return reader
 
-    def draw_sequences(
+    def _draw_sequences(
         self, count: int, length: int, burn_in: int = 0, readers: Readers | None = None
     ) -> SequenceReader:
         """For networks with memory: `length` steps on from each of `count` picks, with `burn_in` steps before."""
@@ -244,14 +244,14 @@ class Replay(ReplayNames):
 
     def update_priorities(self, index: Any, priorities: Any) -> None:
         """Sets the priorities of a batch's transitions, usually to their absolute TD errors plus a little."""
-        if not self.is_prioritized or not isinstance(self._draw, Prioritized):
+        if not self._is_prioritized or not isinstance(self._draw, Prioritized):
             raise SettingError("This replay has no priorities. Make it with alpha above 0.")
         self._draw.update(index, priorities)
 
     def save(self, path: archive.File) -> None:
-        archive.write(path, "replay", self.describe())
+        archive.write(path, "replay", self._describe())
 
-    def describe(self) -> dict[str, Any]:
+    def _describe(self) -> dict[str, Any]:
         store = self.store
         content = {
             "capacity": self.capacity,
@@ -269,15 +269,15 @@ class Replay(ReplayNames):
         with archive.reading(path, "replay") as content:
             saved = content["options"] | content["class_options"].get(cls.__name__, {})
             replay = cls(*_geometry(content), **saved | options)
-            replay.restore_from(content)
+            replay._restore_from(content)
         return replay
 
     def restore(self, path: archive.File) -> None:
         """Replaces this replay's transitions with a file's, which may have another capacity or number of envs."""
         with archive.reading(path, "replay", "checkpoint") as content:
-            self.restore_from(content.get("replay", content))
+            self._restore_from(content.get("replay", content))
 
-    def restore_from(self, content: dict[str, Any]) -> None:
+    def _restore_from(self, content: dict[str, Any]) -> None:
         capacity, observation_space, action_space, n_envs = _geometry(content)
         ours = self.store.observations.space
         as_ours = spaces.in_image_layout(observation_space, ours)  # SB3 stores images channels first
@@ -291,9 +291,9 @@ class Replay(ReplayNames):
         else:
             saved = Replay(capacity, observation_space, action_space, n_envs, **form)
             saved._restore(content)
-            self.take_over(saved)
+            self._take_over(saved)
 
-    def take_over(self, other: "Replay") -> None:
+    def _take_over(self, other: "Replay") -> None:
         """Replaces this replay's transitions with `other`'s. Priorities start afresh."""
         self.store.clear()
         self._restore({"store": self.store.state_dict(), "draw": {}, "stream": self._stream})

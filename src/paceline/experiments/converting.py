@@ -37,7 +37,7 @@ def convert(
                 agent.settings = dataclasses.replace(agent.settings, normalize=options)
     env = opening.env_id_for(old, env)
     wrappers = [each.describe() for each in opening.plan_for(old, env, {}).wrappers] if env else []
-    written = model_file.describe(agent) if agent else {"policy": policy.describe()}
+    written = model_file.describe(agent) if agent else {"policy": policy._describe()}
     archive.write(new, kind, written | {"env": env and {"id": env, "kwargs": {}, "wrappers": wrappers}})
     description = f"a {type(agent).__name__} agent" if agent else f"the policy of {content['origin']}, for inference"
     return description + (f" for {env}" if env else "") + (f", which normalises as in {source}" if source else "")

@@ -55,7 +55,7 @@ def resume(
         with contextlib.closing(agent.sampler.envs) if plan else contextlib.nullcontext():
             with archive.blaming(file):
                 _restore(agent, content, overrides)
-                agent.last_run = Path(path).resolve(), run["rows"]
+                agent._last_run = Path(path).resolve(), run["rows"]
             if grow:
                 growth.grow(agent)
             return agent.learn(None, [*callbacks, folder], run["log_interval"], None, False, progress_bar)
@@ -65,7 +65,7 @@ def _restore(agent: Agent, content: dict[str, Any], overrides: dict[str, Any]) -
     """What had to wait for the envs."""
     model_file.restore_wrapper_statistics(agent, content)
     if isinstance(agent, OffPolicyAgent) and "replay" in content:
-        agent.replay_buffer.restore_from(content.pop("replay"))
+        agent.replay_buffer._restore_from(content.pop("replay"))
     warn_of_other_numerics(content["numerics"], agent)
     if tables := sorted(set(content["tabulated"]) - set(overrides)):
         warnings.warn(f"{', '.join(tables)} follows a table of its function. Pass it again to be exact.", stacklevel=3)

@@ -50,7 +50,7 @@ def read(saved: Inert) -> dict[str, Any]:
             target[:] = source[successor_row]
         push()
     replay.store.cut()
-    content = replay.describe() | {"origin": "SB3"}
+    content = replay._describe() | {"origin": "SB3"}
     if "n_sampled_goal" in state:
         content["class_options"] = {"HerReplayBuffer": hindsight_options(state)}
     return content

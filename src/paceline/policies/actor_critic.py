@@ -57,7 +57,7 @@ class ActorCriticPolicy(NetworkPolicy):
         shared_lstm, enable_critic_lstm: The critic reads the actor's memory, has its own, or has none.
     """
 
-    default_activation = nn.Tanh
+    _default_activation = nn.Tanh
     optimizer: torch.optim.Optimizer
 
     def __init__(
@@ -122,7 +122,7 @@ class ActorCriticPolicy(NetworkPolicy):
                 )
 
     def _build_memories(self, shared: bool, separate: bool | None) -> None:
-        plan = self.memory_plan
+        plan = self._memory_plan
         if (shared or separate is not None) and plan is None:
             raise SettingError('shared_lstm and enable_critic_lstm need a policy with memory, such as "MlpLstmPolicy".')
         if shared and (separate or not self.share_features_extractor):
@@ -136,7 +136,7 @@ class ActorCriticPolicy(NetworkPolicy):
 
     def _build_mlp_extractor(self) -> None:
         """Sets `mlp_extractor`, which has `forward_actor`, `forward_critic`, `latent_dim_pi` and `latent_dim_vf`."""
-        actor, critic = [self.memory_plan.size] * 2 if self.memory_plan else (self.features_dim, self._critic_dim)
+        actor, critic = [self._memory_plan.size] * 2 if self._memory_plan else (self.features_dim, self._critic_dim)
         self.mlp_extractor: Any = MlpExtractor(actor, self.net_arch, self.activation_fn, critic)
 
     def _build_heads(self) -> None:
@@ -162,10 +162,10 @@ class ActorCriticPolicy(NetworkPolicy):
         parts = [self.vf_features_extractor, self.lstm_critic, self.critic, hidden, self.value_net]
         return [weights for part in parts if part is not None for weights in part.parameters()]
 
-    def acting_memory(self) -> Memory | None:
+    def _acting_memory(self) -> Memory | None:
         return self.lstm_actor
 
-    def learning_carry_shapes(self) -> dict[str, tuple[int, ...]]:
+    def _learning_carry_shapes(self) -> dict[str, tuple[int, ...]]:
         return self.lstm_critic.carry_shapes() if self.lstm_critic else {}
 
     def extras(self) -> Extras:
@@ -178,7 +178,7 @@ class ActorCriticPolicy(NetworkPolicy):
         noise = self._draw_noise(self._observations.flatten(situation.observation)[0].shape[0], deterministic)
         actor_features, critic_features = self._features(situation, noise)
         latent, exploration = self.mlp_extractor.forward_actor(actor_features()), None
-        if self.learning_carry_shapes().keys() & carry.keys():
+        if self._learning_carry_shapes().keys() & carry.keys():
             critic_features()  # only to move its memory on
         after = situation.carry or {}
         if self.sde and not deterministic:
@@ -215,7 +215,7 @@ class ActorCriticPolicy(NetworkPolicy):
             is_own = is_critic and not self.share_features_extractor
             if (key := (is_own, id(observation))) not in encoded:
                 extractor: Any = self.vf_features_extractor if is_own else self.features_extractor
-                encoded[key] = observation, self._encode(extractor, self.prepare(observation, is_own), noise)
+                encoded[key] = observation, self._encode(extractor, self._prepare(observation, is_own), noise)
             return encoded[key][1]
 
         def through(memory: Memory | None, is_critic: bool) -> Tensor:
@@ -282,10 +282,10 @@ class ActorCriticPolicy(NetworkPolicy):
             extractors = self.features_extractor, self.vf_features_extractor
             return tuple(self.extract_features(observation, each) for each in extractors)
         extractor = self.features_extractor if features_extractor is None else features_extractor
-        return extractor(self.prepare(observation, extractor is self.vf_features_extractor))
+        return extractor(self._prepare(observation, extractor is self.vf_features_extractor))
 
     def _with_masks(self, observation: Tree | Situation, action_masks: Any) -> Situation:
         if action_masks is None:
             return Situation.of(observation)
         rows = len(self._observations.flatten(observation)[0])
-        return Situation(observation, torch.tensor(self.checked_masks(action_masks, rows), device=self.device))
+        return Situation(observation, torch.tensor(self._checked_masks(action_masks, rows), device=self.device))

@@ -25,7 +25,7 @@ class Critic(Network):
         inputs = self.features_dim + policy.actions.continuous
         self.q_networks: list[nn.Module] = []
         for i in range(policy.n_critics):
-            layers, width = hidden_layers(inputs, policy.critic_arch, policy.activation_fn, *policy.regularizers)
+            layers, width = hidden_layers(inputs, policy._critic_arch, policy.activation_fn, *policy._regularizers)
             self.q_networks.append(nn.Sequential(*layers, nn.Linear(width, outputs)))
             self.add_module(f"qf{i}", self.q_networks[-1])
 
@@ -46,7 +46,7 @@ class CriticPolicy(NetworkPolicy):
     `dropout_rate` and `layer_norm` regularise the critics, as in DroQ (Hiraoka et al. 2022).
     """
 
-    default_net_arch: ClassVar[list[int]] = [256, 256]
+    _default_net_arch: ClassVar[list[int]] = [256, 256]
     actor: Any
 
     def __init__(
@@ -63,14 +63,14 @@ class CriticPolicy(NetworkPolicy):
     ) -> None:
         super().__init__(observation_space, action_space, **common)
         dropout_rate = number_in("dropout_rate", dropout_rate, 0, 1)
-        self.actor_arch, self.critic_arch = split_net_arch(
-            self.default_net_arch if net_arch is None else net_arch, "pi", "qf"
+        self._actor_arch, self._critic_arch = split_net_arch(
+            self._default_net_arch if net_arch is None else net_arch, "pi", "qf"
         )
-        self.n_critics, self.regularizers = positive_count("n_critics", n_critics), (dropout_rate, layer_norm)
+        self.n_critics, self._regularizers = positive_count("n_critics", n_critics), (dropout_rate, layer_norm)
         self.share_features_extractor = share_features_extractor and not self.critic_only_keys
         self.actions: Any = actions_for(action_space)
 
-    def acting_memory(self) -> Memory | None:
+    def _acting_memory(self) -> Memory | None:
         return self.actor.memory
 
     def forward(self, observation: Tree, deterministic: bool = False) -> Tensor:
@@ -90,6 +90,6 @@ class CriticPolicy(NetworkPolicy):
         unit = torch.as_tensor(scaled_action, device=self.device).reshape(-1, self.actions.size)
         return self.actions.unclipped(unit).numpy(force=True).reshape(np.shape(scaled_action))
 
-    def make_critics(self, actor: Network, outputs: int) -> tuple[Critic, Critic]:
+    def _make_critics(self, actor: Network, outputs: int) -> tuple[Critic, Critic]:
         critic = Critic(self, outputs, actor.features_extractor if self.share_features_extractor else None)
         return critic, Critic(self, outputs).as_target_of(critic)

@@ -21,7 +21,7 @@ class DeterministicActor(Network):
 
     def __init__(self, policy: CriticPolicy) -> None:
         super().__init__(policy)
-        layers, width = hidden_layers(self.features_dim, policy.actor_arch, policy.activation_fn)
+        layers, width = hidden_layers(self.features_dim, policy._actor_arch, policy.activation_fn)
         self.mu = nn.Sequential(*layers, nn.Linear(width, policy.actions.size), nn.Tanh())
 
     def forward(self, observation: Tree, deterministic: bool = True) -> Tensor:
@@ -31,13 +31,13 @@ class DeterministicActor(Network):
 class TD3Policy(CriticPolicy):
     """A deterministic `actor` and a `critic`, each with a target."""
 
-    default_net_arch: ClassVar[list[int]] = [400, 300]
+    _default_net_arch: ClassVar[list[int]] = [400, 300]
 
     def __init__(self, observation_space: Space, action_space: Space, **common: Any) -> None:
         super().__init__(observation_space, action_space, **common)
         self.actor = DeterministicActor(self)
         self.actor_target: DeterministicActor = DeterministicActor(self).as_target_of(self.actor)
-        self.critic, self.critic_target = self.make_critics(self.actor, outputs=1)
+        self.critic, self.critic_target = self._make_critics(self.actor, outputs=1)
 
     def act(self, observation: Tree, carry: Carry, deterministic: bool) -> Decision:
         situation = Situation.of(observation, carry)

@@ -56,7 +56,7 @@ class FractalPolicy(ActorCriticPolicy):
         per_cell: Whether each cell scores its own actions. By default, yes if the action space allows it.
     """
 
-    default_activation: ClassVar[Any] = nn.ReLU
+    _default_activation: ClassVar[Any] = nn.ReLU
 
     def __init__(
         self,
@@ -100,7 +100,7 @@ class FractalPolicy(ActorCriticPolicy):
             "column": column,
             "repeats": _count_up_to("repeats", repeats, _MAX_REPEATS),
             "pooled": not self._planes,
-            "activation_fn": common.get("activation_fn") or type(self).default_activation,
+            "activation_fn": common.get("activation_fn") or type(self)._default_activation,
         }
         common |= {"features_extractor_class": FractalEncoder, "features_extractor_kwargs": encoder}
         super().__init__(observation_space, action_space, lr_schedule, **common)
@@ -169,7 +169,7 @@ class FractalPolicy(ActorCriticPolicy):
     def _rebuilt(self, **changes: Any) -> Self:
         own = {"observation_space": self.observation_space, "action_space": self.action_space}
         kwargs: dict[str, Any] = self._arguments[1] | own | changes
-        with engine.Generator(0).lent_to_torch():  # so that the initial weights leave the global generator alone
+        with engine.Generator(0)._lent_to_torch():  # so that the initial weights leave the global generator alone
             policy = type(self)(kwargs.pop("observation_space"), kwargs.pop("action_space"), **kwargs)
         weights, needed = self.state_dict(), policy.state_dict()
         for name in sorted(weights.keys() | needed.keys()):
@@ -182,7 +182,7 @@ class FractalPolicy(ActorCriticPolicy):
         policy.load_state_dict(weights)
         return policy.to(self.device)
 
-    def grow(self) -> None:
+    def _grow(self) -> None:
         """Adds a level. For a policy that an agent trains, call `paceline.grow(agent)`."""
         levels = _count_up_to("levels", len(self.fractal.depths) + 1, _MAX_LEVELS)
         for extractor in (self.features_extractor, self.vf_features_extractor):

@@ -80,7 +80,7 @@ class ARSPolicy(NetworkPolicy):
         self.action_net, self._squashes = nn.Sequential(*layers, nn.Linear(width, self.actions.size)), squash_output
 
     def act(self, observation: Tree, carry: Carry, deterministic: bool) -> Decision:
-        output = self.action_net(self.features_extractor(self.prepare(observation)))
+        output = self.action_net(self.features_extractor(self._prepare(observation)))
         if not isinstance(self.actions, BoxActions):
             return Decision(self.actions.to_env(output.argmax(dim=1)))
         unit = output.tanh() if self._squashes else self.actions.from_env(output)

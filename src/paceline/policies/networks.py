@@ -27,7 +27,7 @@ class NetworkPolicy(Policy):
         use_masking: It was trained under action masks, so samplers and evaluations apply them.
     """
 
-    default_activation: ClassVar[Activation] = nn.ReLU
+    _default_activation: ClassVar[Activation] = nn.ReLU
     takes_masks = True
 
     def __init__(
@@ -56,7 +56,7 @@ class NetworkPolicy(Policy):
         if isinstance(activation_fn, nn.Module) or not callable(activation_fn or nn.ReLU):
             raise SettingError(f"activation_fn must be a class such as torch.nn.ReLU, not {activation_fn!r}.")
         recipes.check_keywords(extractor, features_extractor_kwargs or {})
-        self.activation_fn = activation_fn or type(self).default_activation
+        self.activation_fn = activation_fn or type(self)._default_activation
         self._extractor = extractor, features_extractor_kwargs or {}
         options = normalize if isinstance(normalize, dict) else {"norm_obs": normalize, "norm_reward": normalize}
         self.normalizer = Normalizer(observation_space, **options)
@@ -65,10 +65,10 @@ class NetworkPolicy(Policy):
         memory_options = lstm_hidden_size, n_lstm_layers, lstm_kwargs
         if memory is None and any(option is not None for option in memory_options):
             raise SettingError('The lstm options need a policy with memory, such as "MlpLstmPolicy".')
-        self.memory_plan = None if memory is None else MemoryPlan(memory, *memory_options)
+        self._memory_plan = None if memory is None else MemoryPlan(memory, *memory_options)
         self.use_masking = use_masking
 
-    def prepare(self, observation: Tree, for_critic: bool = False) -> Tree:
+    def _prepare(self, observation: Tree, for_critic: bool = False) -> Tree:
         """What a feature extractor gets."""
         prepared = self._preprocess(self.normalizer.normalize_observation(observation))
         return prepared if for_critic else self._for_actor(prepared)
@@ -87,11 +87,11 @@ class NetworkPolicy(Policy):
         self.normalizer.exempt(getattr(extractor, "raw_parts", ()))
         return extractor
 
-    def acting_memory(self) -> Memory | None:
+    def _acting_memory(self) -> Memory | None:
         return None
 
     def carry_shapes(self) -> dict[str, tuple[int, ...]]:
-        parts = self.acting_memory(), getattr(self, "sde", None)
+        parts = self._acting_memory(), getattr(self, "sde", None)
         return {name: shape for part in parts if part is not None for name, shape in part.carry_shapes().items()}
 
     # What scripts for SB3 call.
@@ -112,7 +112,7 @@ class NetworkPolicy(Policy):
 
     def obs_to_tensor(self, observation: Tree) -> tuple[Tree, bool]:
         """A batch of tensors, and whether `observation` was a batch."""
-        batch, was_batch = self.as_batch(observation)
+        batch, was_batch = self._as_batch(observation)
         return map_tree(lambda part: torch.tensor(part, device=self.device), batch), was_batch
 
 
@@ -139,10 +139,10 @@ class Network(nn.Module):
         self, policy: NetworkPolicy, features_extractor: nn.Module | None = None, is_critic: bool = False
     ) -> None:
         super().__init__()
-        self._prepare: Callable[[Tree, bool], Tree] = policy.prepare
+        self._prepare: Callable[[Tree, bool], Tree] = policy._prepare
         self._is_critic, self._shares_extractor, self._is_target = is_critic, features_extractor is not None, False
         extractor: Any = features_extractor or policy.make_features_extractor(is_critic)
-        self.features_extractor, plan, features = extractor, policy.memory_plan, extractor.features_dim
+        self.features_extractor, plan, features = extractor, policy._memory_plan, extractor.features_dim
         self.memory = plan.make(features) if plan else None
         self.features_dim = plan.size if plan else features
 

@@ -87,7 +87,7 @@ def trace(flat: FlatPolicy) -> Any:
     sizes = (tuple({0: torch.export.Dim.DYNAMIC} for _ in examples),)
     unvalidated = mock.patch.object(torch.distributions.Distribution, "_validate_args", False)
     try:
-        with flat.policy.in_mode(training=False), torch.no_grad(), unvalidated, _quietly():
+        with flat.policy._in_mode(training=False), torch.no_grad(), unvalidated, _quietly():
             program = torch.export.export(flat, examples, dynamic_shapes=sizes, strict=False)
             names: dict[str, Any] = {"input_names": [*flat.input_kinds], "output_names": flat.output_names}
             converted: Any = torch.onnx.export(program, opset_version=OPSET, dynamo=True, verbose=False, **names)

@@ -54,7 +54,7 @@ class Policy(nn.Module, recipes.Recipe):
         self._observations = Layout(observation_space, "observation")
         self._actions = Layout(action_space, "action")
         self.register_buffer("_here", torch.empty(0), persistent=False)
-        self.configure_predict(seed=None)
+        self._configure_predict(seed=None)
 
     def _finish(self) -> None:
         self._here = self._here.to(next(self.parameters(), self._here).device)  # it may wrap a policy on a GPU
@@ -72,7 +72,7 @@ class Policy(nn.Module, recipes.Recipe):
         """The shape of each float32 part of one env's carry."""
         return {}
 
-    def learning_carry_shapes(self) -> dict[str, tuple[int, ...]]:
+    def _learning_carry_shapes(self) -> dict[str, tuple[int, ...]]:
         """Further parts, such as a critic's memory, that a sampler carries and `predict` doesn't."""
         return {}
 
@@ -95,10 +95,10 @@ class Policy(nn.Module, recipes.Recipe):
         """This policy for an env of other spaces, if its weights allow that. Otherwise itself."""
         return self
 
-    def configure_predict(self, seed: int | np.random.SeedSequence | None, eager: bool = False) -> None:
+    def _configure_predict(self, seed: int | np.random.SeedSequence | None, eager: bool = False) -> None:
         """Seeds `predict`, whose random numbers are apart from those of training."""
-        self.generator = engine.Generator(seed)
-        self._decide_captured = engine.capture(self._decide, generator=self.generator, eager=eager)
+        self._generator = engine.Generator(seed)
+        self._decide_captured = engine.capture(self._decide, generator=self._generator, eager=eager)
 
     def predict(
         self,
@@ -112,19 +112,19 @@ class Policy(nn.Module, recipes.Recipe):
 
         The state is None for a policy that carries nothing. `episode_start` marks the envs whose state to forget.
         """
-        batch, was_batch = self.as_batch(observation)
+        batch, was_batch = self._as_batch(observation)
         parts = self._observations.flatten(batch)
         for name, part in zip(self._observations.leaves, parts, strict=True):
             if part.dtype.kind == "f" and not np.isfinite(part).all():
                 raise SpaceError(f"{name} holds NaN or infinity.")
         count, shapes = len(parts[0]), self.carry_shapes()
         carry = carry_of(state, shapes, count, episode_start) if shapes else {}
-        masks = None if action_masks is None else self.checked_masks(action_masks, count)
+        masks = None if action_masks is None else self._checked_masks(action_masks, count)
         if masks is None and self.use_masking:
             warnings.warn(
                 "This policy learned under masks, so pass action_masks= or expect illegal actions.", stacklevel=3
             )
-        with self.in_mode(training=False) if self.training else contextlib.nullcontext():
+        with self._in_mode(training=False) if self.training else contextlib.nullcontext():
             decide = self._decide_captured if self._here.is_cpu else self._decide_on_device
             action, after = decide(batch, carry, bool(deterministic), masks)
         pairs = zip(self._actions.flatten(action), self._actions.leaves.values(), strict=True)
@@ -139,11 +139,11 @@ class Policy(nn.Module, recipes.Recipe):
     def _decide_on_device(self, observation: Tree, carry: Any, deterministic: bool, masks: Any) -> tuple[Tree, Carry]:
         send = functools.partial(torch.tensor, device=self.device)
         observation, carry = map_tree(send, (observation, carry))
-        with self.generator.active():
+        with self._generator.active():
             decision = self._decide(observation, carry, deterministic, None if masks is None else send(masks))
         return map_tree(Tensor.cpu, tuple(decision))
 
-    def as_batch(self, observation: Tree) -> tuple[Tree, bool]:
+    def _as_batch(self, observation: Tree) -> tuple[Tree, bool]:
         """As `Layout.as_batch`. Images may be in the other layout, and the critic's keys may be missing."""
         layout, space = self._observations, self.observation_space
         if self.critic_only_keys and isinstance(observation, dict) and set(self.critic_only_keys) - observation.keys():
@@ -157,7 +157,7 @@ class Policy(nn.Module, recipes.Recipe):
     def _masks(self) -> MaskLayout:
         return MaskLayout(self.action_space)
 
-    def checked_masks(self, action_masks: Any, count: int) -> np.ndarray:
+    def _checked_masks(self, action_masks: Any, count: int) -> np.ndarray:
         if not self.takes_masks:
             raise SettingError(f"A {type(self).__name__} can't apply action masks.")
         given = action_masks.numpy(force=True) if isinstance(action_masks, Tensor) else action_masks
@@ -167,7 +167,7 @@ class Policy(nn.Module, recipes.Recipe):
         return masks
 
     @contextlib.contextmanager
-    def in_mode(self, training: bool) -> Iterator[None]:
+    def _in_mode(self, training: bool) -> Iterator[None]:
         """Train or eval mode for the block, after which every part is as it was."""
         before = [(module, module.training) for module in self.modules()]
         self.train(training)
@@ -178,7 +178,7 @@ class Policy(nn.Module, recipes.Recipe):
                 module.training = mode
 
     def save(self, path: archive.File) -> None:
-        archive.write(path, "policy", {"policy": self.describe()})
+        archive.write(path, "policy", {"policy": self._describe()})
 
     def export(self, path: str | os.PathLike[str], deterministic: bool = True, stats: Any = None) -> dict[str, Any]:
         """Writes an ONNX file that acts as `predict` does, and gives a description of its inputs and outputs.
@@ -189,7 +189,7 @@ class Policy(nn.Module, recipes.Recipe):
 
         return onnx.export(self if self._here.is_cpu else copy.deepcopy(self).cpu(), path, deterministic, stats)
 
-    def describe(self) -> dict[str, Any]:
+    def _describe(self) -> dict[str, Any]:
         return {
             "recipe": recipes.encode(self),
             "weights": dict(self.state_dict()),
@@ -206,13 +206,13 @@ class Policy(nn.Module, recipes.Recipe):
             if not issubclass(found, cls):
                 raise FileError(f"{path} holds a {found.__name__}, not a {cls.__name__}.")
             # Its own generator, so that the initial weights leave the global one alone.
-            with engine.Generator(0).lent_to_torch(), recipes.no_larger_than(content["policy"]["weights"]):
+            with engine.Generator(0)._lent_to_torch(), recipes.no_larger_than(content["policy"]["weights"]):
                 policy = found(*recipes.decode(recipe["args"]), **recipes.decode(kept), **overrides)
-            policy.load_weights(content["policy"]["weights"])
+            policy._load_weights(content["policy"]["weights"])
             policy.was_normalized = tells_of_vec_normalize(content)
         return policy.to("cpu" if device == "auto" else device)
 
-    def load_weights(self, weights: dict[str, np.ndarray]) -> None:
+    def _load_weights(self, weights: dict[str, np.ndarray]) -> None:
         try:
             self.load_state_dict({name: torch.from_numpy(array.copy()) for name, array in weights.items()})
         except RuntimeError as error:

@@ -77,7 +77,7 @@ class DQNPolicy(NetworkPolicy):
     def q_values(self, observation: Tree) -> Tensor:
         return self.q_net(observation)
 
-    def acting_memory(self) -> Memory | None:
+    def _acting_memory(self) -> Memory | None:
         return self.q_net.memory
 
     def act(self, observation: Tree | Situation, carry: Carry, deterministic: bool) -> Decision:

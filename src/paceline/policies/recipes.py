@@ -25,6 +25,12 @@ class _RecordsArguments(type):
         instance._finish()
         return instance
 
+    @property
+    def __signature__(cls) -> inspect.Signature:
+        """Or help() and editors would show that of `__call__`."""
+        signature = inspect.signature(cls.__init__)  # type: ignore[misc]
+        return signature.replace(parameters=[*signature.parameters.values()][1:])
+
 
 class Recipe(metaclass=_RecordsArguments):
     """An object that a file may ask for, because calling its class with saved arguments makes it again."""

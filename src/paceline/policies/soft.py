@@ -30,7 +30,7 @@ class SoftActor(Network):
         self, policy: CriticPolicy, use_sde: bool, log_std_init: float, use_expln: bool, clip_mean: float
     ) -> None:
         super().__init__(policy)
-        layers, width = hidden_layers(self.features_dim, policy.actor_arch, policy.activation_fn)
+        layers, width = hidden_layers(self.features_dim, policy._actor_arch, policy.activation_fn)
         size, continuous = policy.actions.size, isinstance(policy.actions, BoxActions)
         if use_sde and not continuous:
             raise SettingError("use_sde needs continuous (Box) actions.")
@@ -79,7 +79,7 @@ class SACPolicy(CriticPolicy):
         log_std_init, clip_mean = number_in("log_std_init", log_std_init), number_in("clip_mean", clip_mean, 0)
         self.actor = SoftActor(self, use_sde, log_std_init, use_expln, clip_mean)
         self.sde = self.actor.sde
-        self.critic, self.critic_target = self.make_critics(self.actor, self._critic_outputs())
+        self.critic, self.critic_target = self._make_critics(self.actor, self._critic_outputs())
 
     def _critic_outputs(self) -> int:
         return 1 if isinstance(self.actions, BoxActions) else self.actions.size

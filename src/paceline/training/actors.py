@@ -79,7 +79,7 @@ class PolicyActor(_OnEnvTensors):
             self.observation = Situation(self.observation, self._inputs.add(step.extras[MASK]))
         self.carry = {
             name: self._remember(f"carry.{name}", np.zeros((envs.num_envs, *shape), np.float32))
-            for name, shape in (policy.carry_shapes() | policy.learning_carry_shapes()).items()
+            for name, shape in (policy.carry_shapes() | policy._learning_carry_shapes()).items()
         }
         self.function = engine.capture(self.decide, device=policy.device, **capture_options)
         self.act = self._runner()

@@ -85,16 +85,16 @@ class Agent(Sb3Surface):
         self, policy: Any, observation_space: Any, action_space: Any, settings: Any, entropy: int, n_envs: int
     ) -> None:
         self.n_envs, window = n_envs, settings.stats_window_size
-        self.tally = Tally(recent=deque(maxlen=window), records=deque(maxlen=window))
+        self._tally = Tally(recent=deque(maxlen=window), records=deque(maxlen=window))
         self.budget = Budget()
         self.logger, self._custom_logger = Logger(), False
         self.stop_reason: str | None = None
         self.evaluations: list[dict[str, Any]] = []
         """A row for each variant in each evaluation during training."""
         self.best_model: archive.File | None = None
-        self.last_run: tuple[Path, dict[str, int]] | None = None
+        self._last_run: tuple[Path, dict[str, int]] | None = None
         """The folder that this agent last wrote a checkpoint to, and the rows in its logs then."""
-        self.loop: Any = None
+        self._loop: Any = None
         self._earlier_seconds = 0.0
         self._under_way: RolloutProgress | None = None
         self._saved_position: dict[str, Any] | None = None
@@ -102,11 +102,11 @@ class Agent(Sb3Surface):
         self._vec_env = None
         self._env_recipe: dict[str, Any] | None = None
         self._build(policy, observation_space, action_space, settings, entropy)
-        self.sync()
+        self._sync()
 
     def __repr__(self) -> str:
         env = self.envs.name if self.envs else "no env"
-        policy = self.policy_name
+        policy = self._policy_name
         settings = describe({"n_envs": self.n_envs} | self.settings.changed())
         weights = sum(each.numel() for each in self.policy.parameters() if each.requires_grad)
         return (
@@ -115,28 +115,28 @@ class Agent(Sb3Surface):
 
     @property
     def num_timesteps(self) -> int:
-        return self.tally.steps
+        return self._tally.steps
 
     @num_timesteps.setter
     def num_timesteps(self, steps: int) -> None:
         """The counts go on from there, with a new rollout."""
-        if self.loop is not None:
+        if self._loop is not None:
             raise SettingError("num_timesteps can't be assigned during learn.")
-        self.tally.steps = convert("num_timesteps", steps, Whole(0))
+        self._tally.steps = convert("num_timesteps", steps, Whole(0))
         self._under_way = self._saved_position = None
 
     @property
     def seconds(self) -> float:
         """Spent in `learn`, over all the sittings of this run."""
-        return self._earlier_seconds + (self.loop.seconds if self.loop else 0.0)
+        return self._earlier_seconds + (self._loop.seconds if self._loop else 0.0)
 
     @property
-    def policy_name(self) -> str:
+    def _policy_name(self) -> str:
         return getattr(self._policy_choice, "__name__", self._policy_choice)
 
     @property
     def progress_remaining(self) -> float:
-        return self.budget.remaining(self.tally)
+        return self.budget.remaining(self._tally)
 
     @property
     def sampler(self) -> Sampler:
@@ -161,24 +161,24 @@ class Agent(Sb3Surface):
             self.policy.was_normalized = bool(wrapper.norm_obs)
         require_same("env's observation", envs.observation_space, self.observation_space)
         require_same("env's action", envs.action_space, self.action_space)
-        self.meet(envs)
+        self._meet(envs)
         # A seed that depends on the step count keeps a continued run from seeing its first episodes again.
-        seed = int(self.seed_for("sampler", self.num_timesteps).generate_state(1, np.uint64)[0])
+        seed = int(self._seed_for("sampler", self.num_timesteps).generate_state(1, np.uint64)[0])
         sampler = Sampler(envs, self.policy, seed=seed, history=_INFO_RECORDS, **self._engine_options)
         if self.settings.seed is None:
             sampler._seed_envs(None)  # the user may have seeded the envs
-        sampler.tally = self.tally
+        sampler._tally = self._tally
         if self.policy.normalizer.is_active:
-            sampler.tracker = StatisticsTracker(
-                self.policy.normalizer, self.now.gamma, envs, sampler.live, **self._engine_options
+            sampler._tracker = StatisticsTracker(
+                self.policy.normalizer, self.now.gamma, envs, sampler._live, **self._engine_options
             )
         self.n_envs, self._sampler, self._env_recipe, self._under_way = envs.num_envs, sampler, envs.recipe, None
         self._adopted, self._vec_env = None, given
-        self.sync()
+        self._sync()
 
-    def sync(self) -> None:
+    def _sync(self) -> None:
         if self._adopted is not self.settings or self._current.schedules:
-            self.refresh(self.progress_remaining)
+            self._refresh(self.progress_remaining)
 
     def configure(self) -> None:
         if self._sampler:
@@ -219,7 +219,7 @@ class Agent(Sb3Surface):
         callbacks += [] if eval_env is None else [Evaluator(eval_env, eval_freq, n_eval_episodes)]
         callbacks += [] if out is None else [RunFolder(out, checkpoint_freq)]
         callbacks.sort(key=lambda each: isinstance(each, RunFolder))  # a checkpoint holds what the others did
-        self.join_team()
+        self._join_team()
         if self.team.rank:
             callbacks = [each for each in callbacks if not isinstance(each, Evaluator | RunFolder | Progress)]
 
@@ -232,17 +232,17 @@ class Agent(Sb3Surface):
         if reset_num_timesteps:
             if callbacks and isinstance(folder := callbacks[-1], RunFolder):
                 folder._require_usable()  # before the counts are lost
-            self.restart()
+            self._restart()
         else:
-            self.carry_on()
+            self._carry_on()
         self.budget, self.stop_reason = budget, None
         outputs = outputs_for(self.logger, self.settings, name, reset_num_timesteps, self._custom_logger)
         with contextlib.nullcontext() if self.team.rank else outputs:
-            self.loop = Loop(self, callbacks, interval)
+            self._loop = Loop(self, callbacks, interval)
             try:
-                self.loop.run()
+                self._loop.run()
             finally:
-                self._earlier_seconds, self.loop = self.seconds, None
+                self._earlier_seconds, self._loop = self.seconds, None
         return self
 
     def _budget_for(self, steps: Any, episodes: Any, from_zero: bool) -> Budget:
@@ -250,7 +250,7 @@ class Agent(Sb3Surface):
             if from_zero or self.budget == Budget():
                 raise SettingError("learn needs total_timesteps or total_episodes.")
             return self.budget
-        done = Tally() if from_zero else self.tally
+        done = Tally() if from_zero else self._tally
         return Budget(
             math.inf if steps is None else done.steps + convert("total_timesteps", steps, Whole(0)),
             math.inf if episodes is None else done.episodes + convert("total_episodes", episodes, Whole(0)),
@@ -258,7 +258,7 @@ class Agent(Sb3Surface):
 
     def stop(self, reason: str = "a callback") -> None:
         """Ends `learn` after the current step, and any update that it completes."""
-        self.stop_reason, self.sampler.pause_at = reason, 0
+        self.stop_reason, self.sampler._pause_at = reason, 0
 
     def predict(
         self,
@@ -274,11 +274,11 @@ class Agent(Sb3Surface):
 
     def explain(self) -> str:
         """What runs natively, what goes through PyTorch, and why."""
-        return "\n".join(str(function.explain()) for function in self.captured_functions())
+        return "\n".join(str(function.explain()) for function in self._captured_functions())
 
-    def captured_functions(self) -> list[engine.Captured]:
+    def _captured_functions(self) -> list[engine.Captured]:
         sampler = self._sampler
-        acting = [each.function for each in (sampler._actor, sampler.tracker) if each] if sampler else []
+        acting = [each.function for each in (sampler._actor, sampler._tracker) if each] if sampler else []
         return [*filter(None, acting), *self._captured.values()]
 
     def save(
@@ -320,7 +320,7 @@ class Agent(Sb3Surface):
             agent = model_file.build(cls, path, content, overrides)
             agent.policy.was_normalized = tells_of_vec_normalize(content)
             if "replay" in content:
-                agent.replay_buffer.restore_from(content["replay"])
+                agent.replay_buffer._restore_from(content["replay"])
         if force_reset:
             agent._saved_position = None
         if env is not None:
@@ -329,51 +329,51 @@ class Agent(Sb3Surface):
 
     # What the loop asks of an algorithm.
 
-    def restart(self) -> None:
+    def _restart(self) -> None:
         """Counts from zero again, with new episodes."""
-        self.tally.steps = self.tally.episodes = 0
-        self.tally.recent.clear()
-        self.tally.records.clear()
+        self._tally.steps = self._tally.episodes = 0
+        self._tally.recent.clear()
+        self._tally.records.clear()
         self.evaluations, self._earlier_seconds = [], 0.0
-        self._under_way = self._saved_position = self.last_run = self.best_model = None
+        self._under_way = self._saved_position = self._last_run = self.best_model = None
         self.sampler.reset()
 
-    def carry_on(self) -> None:
+    def _carry_on(self) -> None:
         """After loading, takes up the saved rollout and episodes."""
         if self._saved_position is not None:
             position, self._saved_position = self._saved_position, None
             continuation.restore(self, position)
 
     @property
-    def in_rollout(self) -> bool:
+    def _in_rollout(self) -> bool:
         return self._under_way is not None
 
-    def start_rollout(self) -> None:
-        self.sync()
-        self._under_way = RolloutProgress(self.tally.steps, self.tally.episodes, self.progress_remaining)
+    def _start_rollout(self) -> None:
+        self._sync()
+        self._under_way = RolloutProgress(self._tally.steps, self._tally.episodes, self.progress_remaining)
 
-    def collect(self, on_step: Hook, on_episodes: Hook) -> bool:
+    def _collect(self, on_step: Hook, on_episodes: Hook) -> bool:
         """Samples on for the next update. False if it paused before there was enough."""
         raise NotImplementedError
 
-    def finish_rollout(self) -> None:
+    def _finish_rollout(self) -> None:
         """Learns from what has been sampled."""
         assert self._under_way is not None
         first_step, self._under_way = self._under_way.first_step, None
-        self.sync()
-        self.train(first_step)
+        self._sync()
+        self._learn_from_rollout(first_step)
 
-    def train(self, first_step: int) -> None:
+    def _learn_from_rollout(self, first_step: int) -> None:
         raise NotImplementedError
 
-    def position(self) -> dict[str, Any]:
+    def _position(self) -> dict[str, Any]:
         """What a family of algorithms needs, beyond its weights, to go on exactly."""
         return {}
 
-    def take_position(self, position: dict[str, Any]) -> None:
+    def _take_position(self, position: dict[str, Any]) -> None:
         """The reverse. `_under_way` has been set."""
 
-    def log_count(self, iterations: int) -> int:
+    def _log_count(self, iterations: int) -> int:
         """What `log_interval` counts."""
         return iterations
 

@@ -29,7 +29,7 @@ class Checkpoints:
             raise DivergedError(f"The weights are no longer finite after {agent.num_timesteps:,} steps")
         content = model_file.describe(agent) | {"run": run, "numerics": numerics(agent)}
         if hasattr(agent, "replay_buffer"):
-            content["replay"] = agent.replay_buffer.describe()
+            content["replay"] = agent.replay_buffer._describe()
         archive.write(self.folder / f"step-{agent.num_timesteps:012d}.zip", "checkpoint", content)
         for old in list(self.by_step().values())[: -self.keep]:
             old.unlink()
@@ -58,7 +58,7 @@ def numerics(agent: Any) -> dict[str, Any]:
     """What the last bits of a result depend on, besides the run's own state."""
     from llvmlite import binding
 
-    reports = [function.explain() for function in agent.captured_functions()]
+    reports = [function.explain() for function in agent._captured_functions()]
     eager = [f"{report.name} (eager)" for report in reports if report.eager_reason]
     blas = re.search(r"BLAS_INFO=(\w+)", torch.__config__.show())
     return {

@@ -18,7 +18,7 @@ def describe(agent: Any) -> dict[str, Any] | None:
     return {
         "n_envs": agent.n_envs,
         "rollout": agent._under_way and vars(agent._under_way),
-        "family": agent.position(),
+        "family": agent._position(),
         "sampler": agent.sampler.state_dict(),
         "global_generators": generators.get_states(generators.GLOBALS) | {"torch": torch.get_rng_state()},
     }
@@ -31,8 +31,8 @@ def restore(agent: Any, position: dict[str, Any]) -> None:
             return
         if position["rollout"]:
             agent._under_way = RolloutProgress(**position["rollout"])
-            agent.refresh(agent._under_way.progress_remaining)
-        agent.take_position(position["family"])
+            agent._refresh(agent._under_way.progress_remaining)
+        agent._take_position(position["family"])
     lost = agent.sampler.load_state_dict(position["sampler"])
     if lost and not isinstance(agent.envs, VecEnvs):  # there new episodes are what SB3's scripts expect
         warnings.warn(

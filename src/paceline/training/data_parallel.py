@@ -23,7 +23,7 @@ class DataParallelAgent(OnPolicyAgent):
     Settings = DataParallelSettings
     _lockstep: Lockstep | None = None
 
-    def join_team(self) -> None:
+    def _join_team(self) -> None:
         wanted, has_others = self.settings.distributed, launched_ranks()[1] > 1
         if wanted and not has_others:
             raise SettingError("distributed=True needs two or more ranks. Start the script with torchrun.")
@@ -31,15 +31,15 @@ class DataParallelAgent(OnPolicyAgent):
             self.team = team = Team()
             self._lockstep = Lockstep(self, team)
 
-    def restart(self) -> None:
-        super().restart()
+    def _restart(self) -> None:
+        super()._restart()
         if self._lockstep:
             self._lockstep.start()
 
-    def carry_on(self) -> None:
+    def _carry_on(self) -> None:
         """A file holds only the leader's episodes, so after loading, all ranks start new ones."""
         if self._lockstep is None:
-            return super().carry_on()
+            return super()._carry_on()
         self._saved_position = self._under_way = None
         self._lockstep.start()
 
@@ -48,13 +48,13 @@ class DataParallelAgent(OnPolicyAgent):
             return super().stop(reason)
         self._lockstep.wish_to_stop = reason
 
-    def collect(self, on_step: Hook, on_episodes: Hook) -> bool:
+    def _collect(self, on_step: Hook, on_episodes: Hook) -> bool:
         if self._lockstep is None:
-            return super().collect(on_step, on_episodes)
+            return super()._collect(on_step, on_episodes)
         self.rollout.fills_up = True
         return self._lockstep.collect(on_step)
 
-    def train(self, first_step: int) -> None:
-        super().train(first_step)
+    def _learn_from_rollout(self, first_step: int) -> None:
+        super()._learn_from_rollout(first_step)
         if self._lockstep:
             self._lockstep.after_update()

@@ -112,7 +112,7 @@ def evaluate(
         if seed is not None:
             stack.enter_context(global_generators_set_aside(seed))
         envs = stack.enter_context(envs_to_evaluate(policy, env))
-        eager = isinstance(policy, Learner) and policy.is_eager
+        eager = isinstance(policy, Learner) and policy._is_eager
         policy = policy.policy if isinstance(policy, Learner) else policy
         if isinstance(policy, Policy):
             policy = policy.fitted_to(envs.observation_space, envs.action_space)
@@ -155,7 +155,7 @@ def _set_training_aside(agent: Any, envs: Envs, afterwards: contextlib.ExitStack
     if agent.envs is None or not share_an_env(agent.envs, envs):
         return
     afterwards.callback(agent.sampler.reset)
-    for callback in agent.loop.callbacks if agent.loop else ():
+    for callback in agent._loop.callbacks if agent._loop else ():
         if isinstance(callback, Sb3Callbacks):
             callback.settle_locals()
 

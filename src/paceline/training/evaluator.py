@@ -83,7 +83,7 @@ class Evaluator(Callback):
         self._envs: dict[str, Envs] = {}
 
     def on_training_start(self, agent: Any) -> None:
-        if sum(isinstance(each, Evaluator) for each in agent.loop.callbacks) > 1:
+        if sum(isinstance(each, Evaluator) for each in agent._loop.callbacks) > 1:
             raise SettingError(
                 "learn takes one Evaluator, and eval_env counts as one. To score on several envs, give it variants."
             )
@@ -122,7 +122,7 @@ class Evaluator(Callback):
 
     def on_interval(self, agent: Any) -> None:
         step, seconds, results = agent.num_timesteps, round(agent.seconds, 3), {}
-        seed = int(agent.seed_for("evaluation", step).generate_state(1)[0])
+        seed = int(agent._seed_for("evaluation", step).generate_state(1)[0])
         for name, actor, envs, deterministic in self._series(agent):
             _sync_normalization(agent, envs)
             results[name] = result = evaluate(
@@ -145,7 +145,7 @@ class Evaluator(Callback):
                 if value is not None:
                     agent.logger.record(f"{group}/{key}", value)
         self._judge(agent, [row["mean_return"] for row in agent.evaluations if row["variant"] == DEFAULT])
-        agent.loop.evaluated(results)
+        agent._loop.evaluated(results)
 
     def _judge(self, agent: Any, series: list[float]) -> None:
         """Saves the agent if the last of these mean returns is the best, and stops it if a rule says so."""

@@ -19,10 +19,10 @@ def grow(agent: AnyAgent) -> AnyAgent:
     """
     policy = agent.policy
     if not (isinstance(agent, OnPolicyAgent) and isinstance(policy, FractalPolicy)):
-        raise SettingError(f"Only a FractalPolicy can grow, and this agent has a {agent.policy_name}.")
-    if agent.loop is not None:
+        raise SettingError(f"Only a FractalPolicy can grow, and this agent has a {agent._policy_name}.")
+    if agent._loop is not None:
         raise SettingError("A network can't grow within learn. Call grow between two calls of learn.")
-    policy.grow()
+    policy._grow()
     kwargs = (agent.settings.policy_kwargs or {}) | {"levels": len(policy.fractal.depths)}
     agent.settings = dataclasses.replace(agent.settings, policy_kwargs=kwargs)
     _regroup(agent)
@@ -52,4 +52,4 @@ def _drop_rollout(agent: OnPolicyAgent) -> None:
         sampler.policy = agent.policy
         for name, part in carry.items():
             sampler._actor.carry[name].copy_(part)
-    agent.sync()
+    agent._sync()

@@ -44,11 +44,11 @@ class captured:
             method, training = self.func.__get__(agent), self.training
 
         def run(*args: Any, **kwargs: Any) -> Any:
-            with agent.policy.in_mode(training):
+            with agent.policy._in_mode(training):
                 return method(*args, **kwargs)
 
         run.__qualname__ = f"{type(agent).__name__}.{self.func.__name__}"
-        function = engine.capture(run, generator=agent.generator, device=agent._device, **agent._engine_options)
+        function = engine.capture(run, generator=agent._generator, device=agent._device, **agent._engine_options)
         return agent._captured.setdefault(self, function)
 
 
@@ -109,7 +109,7 @@ class Learner:
         self.settings, self._adopted = settings, None
         self.observation_space, self.action_space = observation_space, action_space
         self._entropy, self._policy_choice = entropy, policy
-        self.generator = engine.Generator(self.seed_for("updates"))
+        self._generator = engine.Generator(self._seed_for("updates"))
         self.optimizers: dict[str, Optimizer] = {}
         self.variables: dict[str, nn.Parameter] = {}
         self.n_updates = 0
@@ -127,11 +127,11 @@ class Learner:
             raise SettingError(
                 f"optimizer_class must be a class such as torch.optim.Adam, not {self._optimizer_class!r}."
             )
-        with engine.Generator(self.seed_for("weights")).lent_to_torch():
+        with engine.Generator(self._seed_for("weights"))._lent_to_torch():
             self.policy = self._make_policy(cls, kwargs)
-            for name in () if self.policy.memory_plan else {"sequence_length", "burn_in"} & settings.changed().keys():
+            for name in () if self.policy._memory_plan else {"sequence_length", "burn_in"} & settings.changed().keys():
                 raise SettingError(f'{name} needs a policy with memory, such as "MlpLstmPolicy".')
-            self.policy.configure_predict(self.seed_for("predict"), self.is_eager)
+            self.policy._configure_predict(self._seed_for("predict"), self._is_eager)
             self._settle_on_device()
             self.setup()
 
@@ -140,7 +140,7 @@ class Learner:
         settings = self.settings
         batch_size = getattr(settings, "batch_size", None) or getattr(settings, "n_steps", 1) * self.n_envs
         self._device = hardware.choose(settings.device, self.policy, batch_size)
-        self._engine_options = {"eager": self.is_eager, "cuda_graphs": settings.engine == "cuda_graphs"}
+        self._engine_options = {"eager": self._is_eager, "cuda_graphs": settings.engine == "cuda_graphs"}
         self._keeps_store_on_device = settings.store_on_device and self._device.type != "cpu"
         self.policy.to(self._device)
         self._current = CurrentValues(settings, self._device)
@@ -148,7 +148,7 @@ class Learner:
         self.metrics = engine.Averages(self._device)
 
     def _make_policy(self, cls: type[NetworkPolicy], kwargs: dict[str, Any]) -> NetworkPolicy:
-        options = self.policy_options()
+        options = self._policy_options()
         for name in kwargs.keys() & options.keys():
             if kwargs[name] != options[name]:
                 raise SettingError(
@@ -173,11 +173,11 @@ class Learner:
                 f"{type(self).__name__} can't act in {space}: it needs {' or '.join(self.action_spaces)}. {cure}"
             )
 
-    def seed_for(self, purpose: str, *more: int) -> np.random.SeedSequence:
+    def _seed_for(self, purpose: str, *more: int) -> np.random.SeedSequence:
         return np.random.SeedSequence(self._entropy, spawn_key=(_STREAMS.index(purpose), *more))
 
     @property
-    def is_eager(self) -> bool:
+    def _is_eager(self) -> bool:
         return bool(self.settings.engine == "eager")
 
     def add_optimizer(self, name: str, parameters: Any, plain: bool = False) -> Optimizer:
@@ -194,7 +194,7 @@ class Learner:
         self.variables[name] = nn.Parameter(torch.as_tensor(initial, dtype=torch.float32).to(self._device, copy=True))
         return self.variables[name]
 
-    def refresh(self, progress_remaining: float) -> None:
+    def _refresh(self, progress_remaining: float) -> None:
         """Brings `now` and the learning rates up to date with the settings and schedules."""
         changed = self._adopted is not self.settings
         if changed:
@@ -215,7 +215,7 @@ class Learner:
         rewards, limit = self.policy.normalizer.scale_reward(batch.reward), self.now.reward_clip
         return rewards if limit is None else rewards.clamp(-limit, limit)
 
-    def meet(self, envs: Envs) -> None:
+    def _meet(self, envs: Envs) -> None:
         """Sees the envs that it is about to train on."""
         if getattr(self.settings, "use_masking", False) is None and envs.method("action_masks") is not None:
             warnings.warn(
@@ -224,13 +224,13 @@ class Learner:
                 stacklevel=4,
             )
 
-    def join_team(self) -> None:
+    def _join_team(self) -> None:
         """At the start of `learn`, an algorithm that can be data-parallel looks for other ranks."""
 
     def default_optimizer(self) -> tuple[type[Optimizer], dict[str, Any]]:
         return torch.optim.Adam, {}
 
-    def policy_options(self) -> dict[str, Any]:
+    def _policy_options(self) -> dict[str, Any]:
         """The policy's arguments that come from settings."""
         shared = {"normalize", "use_sde", "dueling", "use_masking"} & self.settings.kinds().keys()
         return {name: getattr(self.settings, name) for name in sorted(shared)}

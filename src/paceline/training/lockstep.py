@@ -53,12 +53,14 @@ class Lockstep:
     def _take_own_streams(self) -> None:
         """Ranks start from one seed or one checkpoint, and must not all see the same episodes."""
         agent = self._agent
-        agent.set_random_seed(int(agent.seed_for("sampler", agent.num_timesteps, self._team.rank).generate_state(1)[0]))
+        agent.set_random_seed(
+            int(agent._seed_for("sampler", agent.num_timesteps, self._team.rank).generate_state(1)[0])
+        )
         agent.sampler.reset()
 
     def collect(self, on_step: Any) -> bool:
         """A whole rollout on every rank, or False if any rank wishes to stop."""
-        agent, tally, store = self._agent, self._agent.tally, self._agent.rollout.store
+        agent, tally, store = self._agent, self._agent._tally, self._agent.rollout.store
         if wishes := [wish for wish in self._team.gather(self.wish_to_stop) if wish]:
             agent.stop_reason = wishes[0]
             return False
@@ -67,9 +69,9 @@ class Lockstep:
 
         def note(ended: list[Episode]) -> None:
             finished.extend(ended)
-            on_step(ended) if on_step else agent.loop.report_episodes(ended)
+            on_step(ended) if on_step else agent._loop.report_episodes(ended)
 
-        agent.sampler.pause_at = math.inf
+        agent.sampler._pause_at = math.inf
         agent.sampler.collect(store.length, None, note if on_step else None, note)
 
         shares = self._team.gather((tally.steps - steps, finished, self._statistics()))
@@ -80,7 +82,7 @@ class Lockstep:
         tally.recent.clear()
         tally.recent.extend([*recent, *(episode for share in shares for episode in share[1])])
         for rank, (_, theirs, _) in enumerate(shares):
-            agent.loop.report_episodes([] if rank == self._team.rank else theirs)
+            agent._loop.report_episodes([] if rank == self._team.rank else theirs)
         for i, moments in enumerate(self._moments):
             for buffer, value in zip(_buffers(moments), pooled(before[i], [x[2][i] for x in shares]), strict=True):
                 buffer.copy_(torch.as_tensor(value))

@@ -82,7 +82,7 @@ class Loop:
             for callback in self.callbacks:
                 callback.on_training_start(agent)
                 started.append(callback)
-            agent.sampler.on_episode_start = hook("on_episode_start", self.callbacks, agent)
+            agent.sampler._on_episode_start = hook("on_episode_start", self.callbacks, agent)
             outsiders = agent.envs, agent.sampler.processor, [*filter(callable, vars(agent.settings).values())]
             with engine.unsteady() if reach.leads_to_a_policy(outsiders) else engine.steady():
                 self._iterate()
@@ -96,7 +96,7 @@ class Loop:
 
     def _end(self, started: list[Callback]) -> None:
         agent = self._agent
-        agent.sampler.on_episode_start, agent.sampler.pause_at = None, math.inf
+        agent.sampler._on_episode_start, agent.sampler._pause_at = None, math.inf
         with contextlib.ExitStack() as stack:  # each runs even if an earlier one raises
             for callback in reversed(started):
                 stack.callback(callback.on_training_end, agent)
@@ -107,26 +107,26 @@ class Loop:
                 agent.logger._mark_as_written(_TRAIN)
 
     def _iterate(self) -> None:
-        agent, tally, budget, sampler = self._agent, self._agent.tally, self._agent.budget, self._agent.sampler
+        agent, tally, budget, sampler = self._agent, self._agent._tally, self._agent.budget, self._agent.sampler
         names = "on_rollout_start", "on_rollout_end", "on_update_end"
         rollout_start, rollout_end, update_end = (hook(name, self.callbacks, agent) for name in names)
-        start_rollout, finish_rollout = agent.start_rollout, agent.finish_rollout
+        start_rollout, finish_rollout = agent._start_rollout, agent._finish_rollout
         if reach.has_users_hooks(agent):
             start_rollout, finish_rollout = _unsteadily(start_rollout), _unsteadily(finish_rollout)
         on_step = self._after_step if self._on_step or self._on_uncopied_step else None
         on_episodes = self._after_step if self._on_episode_end or budget.episodes < math.inf else None
-        logged = agent.log_count(0) // (self.log_interval or 1)
-        sampler.pause_at = next_due = min(self._due.values(), default=math.inf)
+        logged = agent._log_count(0) // (self.log_interval or 1)
+        sampler._pause_at = next_due = min(self._due.values(), default=math.inf)
         while (
             not agent.stop_reason
             and tally.episodes < budget.episodes
-            and (tally.steps < budget.steps or agent.in_rollout)
+            and (tally.steps < budget.steps or agent._in_rollout)
         ):
-            if not agent.in_rollout:
+            if not agent._in_rollout:
                 if rollout_start:
                     rollout_start()
                 start_rollout()
-            if agent.collect(on_step, on_episodes) and not self._skips_update:
+            if agent._collect(on_step, on_episodes) and not self._skips_update:
                 if rollout_end:
                     rollout_end()
                 self.is_sound = False
@@ -135,12 +135,12 @@ class Loop:
                 self.iterations += 1
                 if update_end:
                     update_end()
-                if self.log_interval and (count := agent.log_count(self.iterations) // self.log_interval) != logged:
+                if self.log_interval and (count := agent._log_count(self.iterations) // self.log_interval) != logged:
                     logged = count
                     self.log()
             if tally.steps >= next_due:
                 self._fire_intervals()
-                sampler.pause_at = next_due = min(self._due.values())
+                sampler._pause_at = next_due = min(self._due.values())
 
     def _after_step(self, finished: list[Episode]) -> bool:
         agent = self._agent
@@ -152,7 +152,7 @@ class Loop:
             self.in_step = False
         if finished:
             self.report_episodes(finished)
-        return agent.tally.episodes >= agent.budget.episodes
+        return agent._tally.episodes >= agent.budget.episodes
 
     def report_episodes(self, finished: list[Episode]) -> None:
         if self._on_episode_end:
@@ -195,13 +195,13 @@ class Loop:
         groups = {
             "time": {
                 "total_timesteps": agent.num_timesteps,
-                "episodes": agent.tally.episodes,
+                "episodes": agent._tally.episodes,
                 "iterations": self.iterations,
                 "time_elapsed": round(agent.seconds, 3),
                 "fps": round((agent.num_timesteps - self._start_step) / self.seconds),
                 "sampling_fps": round(sampler.steps_per_second),
             },
-            "rollout": agent.tally.means() | agent.rollout_statistics(),
+            "rollout": agent._tally.means() | agent.rollout_statistics(),
             "info": {key: statistics.fmean(values) for key, values in infos.items()},
         }
         for group, values in groups.items():

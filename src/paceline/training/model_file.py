@@ -27,21 +27,21 @@ def _named_parameters(agent: "Agent") -> dict[torch.Tensor, str]:
 
 
 def describe(agent: "Agent") -> dict[str, Any]:
-    names, tally = _named_parameters(agent), agent.tally
+    names, tally = _named_parameters(agent), agent._tally
     return {
         "algorithm": recipes.class_name(type(agent)),
         "settings_class": agent.Settings.__name__,
         "settings": agent.settings.encode(),
         "tabulated": agent.settings.functions(),
         "policy_choice": recipes.encode(agent._policy_choice),
-        "policy": agent.policy.describe(),
+        "policy": agent.policy._describe(),
         "observation_space": spaces.describe(agent.observation_space),
         "action_space": spaces.describe(agent.action_space),
         "env": recipes.encode(agent._env_recipe),
         "n_envs": agent.n_envs,
         "entropy": agent._entropy,
-        "generator": agent.generator.state_dict(),
-        "predict_generator": agent.policy.generator.state_dict(),
+        "generator": agent._generator.state_dict(),
+        "predict_generator": agent.policy._generator.state_dict(),
         "variables": agent.variables,
         "optimizers": {
             name: {
@@ -66,7 +66,7 @@ def _wrapper_statistics(agent: Any) -> dict[str, Any] | None:
     """Of the `VecNormalize` around the env, for `evaluate` and `export`. Without an env, those that were loaded."""
     if agent.envs is None:
         return getattr(agent, "_loaded_statistics", None)
-    return agent.wrapper_statistics()
+    return agent._wrapper_statistics()
 
 
 def restore_wrapper_statistics(agent: "Agent", content: dict[str, Any]) -> None:
@@ -99,7 +99,7 @@ def build(cls: Any, file: archive.File, content: dict[str, Any], overrides: dict
     with recipes.no_larger_than(content["policy"]["weights"]):
         entropy = settings.seed if is_reseeded else content["entropy"]
         agent._assemble(choice, observation_space, action_space, settings, entropy, n_envs)
-    agent.policy.load_weights(content["policy"]["weights"])
+    agent.policy._load_weights(content["policy"]["weights"])
     _restore_training(agent, content)
     if not any("learning_rate" in name for name in overrides):  # one may have been set by hand
         for name, optimizer in agent.optimizers.items():
@@ -107,8 +107,8 @@ def build(cls: Any, file: archive.File, content: dict[str, Any], overrides: dict
                 group["lr"] = float(rate)
     agent._loaded_statistics = content.get("wrapper_statistics")
     if not is_reseeded and content["generator"] is not None:
-        agent.generator.load_state_dict(spaces.map_tree(torch.from_numpy, content["generator"]))
-        agent.policy.generator.load_state_dict(spaces.map_tree(torch.from_numpy, content["predict_generator"]))
+        agent._generator.load_state_dict(spaces.map_tree(torch.from_numpy, content["generator"]))
+        agent.policy._generator.load_state_dict(spaces.map_tree(torch.from_numpy, content["predict_generator"]))
         agent._saved_position = content["position"]
     return agent
 
@@ -160,10 +160,10 @@ def _restore_training(agent: "Agent", content: dict[str, Any]) -> None:
                 state["state"][i] = recipes.decode(saved[names[weights]])
         optimizer.load_state_dict(state)
     tally = content["tally"]
-    agent.tally.steps, agent.tally.episodes = tally["steps"], tally["episodes"]
-    agent.tally.recent.extend(Episode(*episode) for episode in tally["recent"])
+    agent._tally.steps, agent._tally.episodes = tally["steps"], tally["episodes"]
+    agent._tally.recent.extend(Episode(*episode) for episode in tally["recent"])
     agent.n_updates, agent.budget = int(content["n_updates"]), Budget(**content["budget"])
     agent._earlier_seconds, agent.evaluations = float(content["seconds"]), list(content["evaluations"])
     with contextlib.suppress(FileError):  # the env's arguments may be more than a file can hold
         agent._env_recipe = recipes.decode(content["env"])
-    agent.sync()
+    agent._sync()

@@ -93,9 +93,9 @@ class OffPolicyAgent(Agent):
     def after_rollout(self, first_step: int) -> None:
         """A place for whatever is due every so many steps. The rollout began after `first_step`."""
 
-    def meet(self, envs: Envs) -> None:
+    def _meet(self, envs: Envs) -> None:
         """The depth of the envs' frame stack becomes a setting, so that a loaded agent's replay is as compact."""
-        super().meet(envs)
+        super()._meet(envs)
         settings, options = self.settings, self.settings.replay_buffer_kwargs or {}
         can_stack = "frame_stack" in recipes.keywords_of(settings.replay_buffer_class or Replay)
         if envs.frame_stack > 1 and can_stack and "frame_stack" not in options:
@@ -142,7 +142,7 @@ class OffPolicyAgent(Agent):
         settings = self.settings
         cls, options = settings.replay_buffer_class or Replay, settings.replay_buffer_kwargs or {}
         alpha = settings.prioritized_replay_alpha if settings.prioritized_replay else 0.0
-        ours = {"n_steps": settings.n_steps, "alpha": alpha, "seed": self.seed_for("draws", self.num_timesteps)}
+        ours = {"n_steps": settings.n_steps, "alpha": alpha, "seed": self._seed_for("draws", self.num_timesteps)}
         ours |= {"use_masking": True} if self.policy.use_masking else {}
         known = recipes.keywords_of(cls) - {*ours, *_SET_BY_THE_AGENT}
         for name in options.keys() - known:
@@ -178,19 +178,19 @@ class OffPolicyAgent(Agent):
         if self._sampler and self._sampler.buffer is None:
             if self.replay_buffer.store.n_envs != self.n_envs:
                 old, self._replay = self.replay_buffer, self._make_replay()
-                self._replay.take_over(old)
-            self.replay_buffer.connect(self._sampler.envs)
+                self._replay._take_over(old)
+            self.replay_buffer._connect(self._sampler.envs)
             self._sampler.buffer = self.replay_buffer
             self._sampler.processor = self._sampler.processor or Unnormalized.for_sampler(self._sampler)
             if self._keeps_store_on_device and isinstance(self._sampler.processor, Unnormalized):
                 raise SettingError(
                     "VecNormalize works on the host, so it rules out store_on_device. Use normalize=True in its place."
                 )
-            self._readers = self.replay_buffer.move_to(
+            self._readers = self.replay_buffer._move_to(
                 self._device, self._keeps_store_on_device, settings.prioritized_replay
             )
 
-    def is_warming_up(self) -> bool:
+    def _is_warming_up(self) -> bool:
         """Whether it is too early to learn: also after loading without the replay, until that has filled again."""
         settings = self.settings
         if self.num_timesteps <= settings.learning_starts:
@@ -200,19 +200,19 @@ class OffPolicyAgent(Agent):
             self._is_warm = len(self.replay_buffer) >= max(needed, 1)
         return not self._is_warm
 
-    def carry_on(self) -> None:
-        super().carry_on()
-        if self.num_timesteps > self.settings.learning_starts and self.is_warming_up():
+    def _carry_on(self) -> None:
+        super()._carry_on()
+        if self.num_timesteps > self.settings.learning_starts and self._is_warming_up():
             warnings.warn(
                 "The replay is nearly empty, so the policy gathers learning_starts steps before it learns again. "
                 "Use save_replay_buffer and load_replay_buffer to go on without a pause.",
                 stacklevel=3,
             )
 
-    def start_rollout(self) -> None:
-        super().start_rollout()
+    def _start_rollout(self) -> None:
+        super()._start_rollout()
         settings = self.settings
-        self._behave(self.tally.steps < settings.learning_starts and not getattr(settings, "use_sde_at_warmup", False))
+        self._behave(self._tally.steps < settings.learning_starts and not getattr(settings, "use_sde_at_warmup", False))
         self.before_rollout()
 
     def _behave(self, at_random: bool) -> None:
@@ -220,8 +220,8 @@ class OffPolicyAgent(Agent):
         if self.sampler.policy is not behaviour:
             self.sampler.policy = behaviour
 
-    def collect(self, on_step: Hook, on_episodes: Hook) -> bool:
-        rollout, tally, (count, unit) = self._under_way, self.tally, self._period
+    def _collect(self, on_step: Hook, on_episodes: Hook) -> bool:
+        rollout, tally, (count, unit) = self._under_way, self._tally, self._period
         assert rollout is not None
         if unit == "step":
             rollout.taken += self.sampler.collect(count - rollout.taken, None, on_step, on_episodes)
@@ -231,17 +231,17 @@ class OffPolicyAgent(Agent):
         self.sampler.collect(limit, rollout.first_episode + count - tally.episodes, on_step, on_episodes)
         return tally.episodes >= rollout.first_episode + count or tally.steps >= self.budget.steps
 
-    def position(self) -> dict[str, Any]:
+    def _position(self) -> dict[str, Any]:
         warm_at = self.replay_buffer.store.written if self._is_warm else None
         return {"at_random": self.sampler.policy is self._random_policy, "warm_at": warm_at}
 
-    def take_position(self, position: dict[str, Any]) -> None:
+    def _take_position(self, position: dict[str, Any]) -> None:
         self._behave(position["at_random"])
         self._is_warm = position["warm_at"] == self.replay_buffer.store.written
 
-    def train(self, first_step: int) -> None:
+    def _learn_from_rollout(self, first_step: int) -> None:
         self.after_rollout(first_step)
-        if self.is_warming_up():
+        if self._is_warming_up():
             return
         settings, replay, numbers = self.settings, self.replay_buffer, self.numbers
         replay.n_steps, replay.gamma = settings.n_steps, numbers["gamma"]
@@ -257,12 +257,12 @@ class OffPolicyAgent(Agent):
 
     def _draw(self, replay: Replay) -> Reader:
         settings = self.settings
-        if self.policy.memory_plan:
+        if self.policy._memory_plan:
             length = min(settings.sequence_length, settings.batch_size)
             count = settings.batch_size // length
-            reader: Reader = replay.draw_sequences(count, length, settings.burn_in, self._readers)
+            reader: Reader = replay._draw_sequences(count, length, settings.burn_in, self._readers)
         else:
-            reader = replay.draw(settings.batch_size, self._readers)
+            reader = replay._draw_batch(settings.batch_size, self._readers)
         if processor := self.sampler.processor:
             processor._after_draw(reader)
         return reader
@@ -274,5 +274,5 @@ class OffPolicyAgent(Agent):
             raise SettingError(f"For prioritized_replay, {type(self).__name__}.update must call batch.prioritize.")
         self.replay_buffer.update_priorities(*reader.priorities(errors + _PRIORITY_FLOOR))
 
-    def log_count(self, iterations: int) -> int:
-        return self.tally.episodes
+    def _log_count(self, iterations: int) -> int:
+        return self._tally.episodes

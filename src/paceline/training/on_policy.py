@@ -46,7 +46,7 @@ class OnPolicyAgent(Agent):
 
     policy: ActorCriticPolicy
     rollout: Rollout
-    starts_episodes: Any = False
+    _starts_episodes: Any = False
     """For each env, whether the rollout's first step is also an episode's."""
     _appraised_with: Any = None
 
@@ -68,7 +68,7 @@ class OnPolicyAgent(Agent):
 
     def setup(self) -> None:
         self.policy.optimizer = self.add_optimizer("policy", self.optimized_parameters())
-        self._stream = new_stream(self.seed_for("draws"))
+        self._stream = new_stream(self._seed_for("draws"))
 
     def configure(self) -> None:
         super().configure()
@@ -89,39 +89,39 @@ class OnPolicyAgent(Agent):
         self.rollout = Rollout(length, *spaces, self.n_envs, extras, self._stream, *placement)
         self.sampler.buffer, self._appraised_with = self.rollout.store, None
 
-    def start_rollout(self) -> None:
-        super().start_rollout()
+    def _start_rollout(self) -> None:
+        super()._start_rollout()
         if self.rollout.store.length != self.settings.n_steps:
             self._new_rollout(self.settings.n_steps)
         self.rollout.store.clear()
-        self.starts_episodes, self._appraised_with = self.sampler.open_episodes[1] == 0, None
+        self._starts_episodes, self._appraised_with = self.sampler.open_episodes[1] == 0, None
 
-    def collect(self, on_step: Hook, on_episodes: Hook) -> bool:
+    def _collect(self, on_step: Hook, on_episodes: Hook) -> bool:
         store = self.rollout.store
         self.sampler.collect(store.length - store.written, None, on_step, on_episodes)
         return store.written == store.length
 
-    def position(self) -> dict[str, Any]:
+    def _position(self) -> dict[str, Any]:
         store = self.rollout.store
         return {"stream": self._stream} | (
-            {"length": store.length, "store": store.state_dict()} if self.in_rollout else {}
+            {"length": store.length, "store": store.state_dict()} if self._in_rollout else {}
         )
 
-    def take_position(self, position: dict[str, Any]) -> None:
+    def _take_position(self, position: dict[str, Any]) -> None:
         self._stream[:] = position["stream"]
-        if self.in_rollout:
+        if self._in_rollout:
             self._new_rollout(position["length"])
             self.rollout.store.load_state_dict(position["store"])
 
-    def train(self, first_step: int) -> None:
+    def _learn_from_rollout(self, first_step: int) -> None:
         if len(self.rollout.store):
-            self.appraise()
+            self._estimate_advantages()
             self.update()
 
-    def appraise(self, anew: bool = False) -> None:
+    def _estimate_advantages(self, anew: bool = False) -> None:
         """Estimates the advantages, unless that was done for a callback, which may have changed them since."""
         store, discounts = self.rollout.store, (self.numbers["gamma"], self.numbers["gae_lambda"])
-        self.rollout.sequence_length = self.settings.sequence_length if self.policy.memory_plan else None
+        self.rollout.sequence_length = self.settings.sequence_length if self.policy._memory_plan else None
         if len(store) and (anew or self._appraised_with != (store.written, discounts)):
             self._appraised_with = store.written, discounts
             self.rollout.estimate_advantages(self._appraise, self._appraise_next, *discounts)
@@ -139,7 +139,7 @@ class OnPolicyAgent(Agent):
 
     def train_statistics(self) -> dict[str, float]:
         statistics = super().train_statistics()
-        if self.n_updates and not self.in_rollout and len(self.rollout.store):
+        if self.n_updates and not self._in_rollout and len(self.rollout.store):
             statistics["explained_variance"] = self.rollout.explained_variance()
         if hasattr(self.policy, "log_std"):
             statistics["std"] = self.policy.log_std.detach().exp().mean().item()

@@ -23,7 +23,7 @@ def write_params(path: Path, agent: Any, run_options: dict[str, Any]) -> None:
         "env_kwargs": recipe.get("kwargs", {}),
         "env_wrapper": recipe.get("wrappers", []),
         **{name: None if limit == math.inf else limit for name, limit in vars(agent.budget).items()},
-        "policy": agent.policy_name,
+        "policy": agent._policy_name,
         "n_envs": agent.n_envs,
         **vars(agent.settings),
         "run": run_options,

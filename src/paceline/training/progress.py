@@ -52,7 +52,7 @@ class Progress(Callback):
     def _show(self, agent: Any) -> None:
         self._shown_at, self._shown_step = time.perf_counter(), agent.num_timesteps
         rate = (agent.num_timesteps - self._first_step) / (self._shown_at - self._start)
-        mean = agent.tally.means().get("ep_rew_mean")
+        mean = agent._tally.means().get("ep_rew_mean")
         text = f"{agent.num_timesteps:,} steps  return {'-' if mean is None else f'{mean:.1f}'}  {rate:,.0f} steps/s"
         done = 1 - agent.progress_remaining
         if self._bar:

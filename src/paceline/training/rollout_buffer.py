@@ -33,7 +33,7 @@ def unclipped(policy: Any, samples: np.ndarray) -> Any:
 
 def _estimate(name: str) -> Any:
     def get(buffer: "RolloutBuffer") -> np.ndarray:
-        buffer._agent.appraise()
+        buffer._agent._estimate_advantages()
         return buffer._agent.rollout.annotations[name].reshape(buffer.store.rows, buffer.store.n_envs)[:-1]
 
     return property(get, lambda buffer, value: np.copyto(get(buffer), value))
@@ -67,7 +67,7 @@ class RolloutBuffer(StoreNames):
     @property
     def episode_starts(self) -> np.ndarray:
         starts = np.roll(self._gather(self._ends), 1, axis=0)
-        starts[0] = self._agent.starts_episodes
+        starts[0] = self._agent._starts_episodes
         return starts
 
     values, advantages, returns = _estimate("value"), _estimate("advantage"), _estimate("target")
@@ -75,7 +75,7 @@ class RolloutBuffer(StoreNames):
 
     def compute_returns_and_advantage(self, last_values: Any = None, dones: Any = None) -> None:
         """Anew, after a change to `rewards`. The rollout itself knows what SB3 needs the two arguments for."""
-        self._agent.appraise(anew=True)
+        self._agent._estimate_advantages(anew=True)
 
     def get(self, batch_size: int | None = None) -> Iterator[RolloutBufferSamples]:
         """One pass in a random order, which leaves training's own order as it is."""

@@ -85,7 +85,7 @@ class RunFolder(Callback):
         self._closing.callback(self._lock.release)
         try:
             self._logs, self._rows = {}, self._claim(agent)
-            for callback in agent.loop.callbacks:
+            for callback in agent._loop.callbacks:
                 if isinstance(callback, Evaluator):
                     callback._keep_best_in(self.path / "best_model.zip", agent)
             self._checkpoint(agent)  # before any other file, so that a folder either counts as empty or can resume
@@ -99,7 +99,7 @@ class RunFolder(Callback):
         """Takes up this agent's own run, or else clears the way for a new one. Gives the rows each log is to keep."""
         for folder in (self.path, self._checkpoints.folder):
             archive.remove_leftovers(folder)
-        path, rows = agent.last_run or (None, {})
+        path, rows = agent._last_run or (None, {})
         if path == self.path.resolve() and max(self._checkpoints.by_step(), default=0) <= agent.num_timesteps:
             return dict(rows)
         self._make_room()
@@ -159,7 +159,7 @@ class RunFolder(Callback):
     def on_training_end(self, agent: Any) -> None:
         # After a failed update or worker, the last checkpoint is the better one to keep.
         with self._closing, contextlib.suppress(WorkerError):
-            if agent.loop.is_sound:
+            if agent._loop.is_sound:
                 self._checkpoint(agent)
 
     def _checkpoint(self, agent: Any) -> None:
@@ -173,23 +173,23 @@ class RunFolder(Callback):
             )
         except DivergedError as error:
             raise DivergedError(f"{error}. The last good checkpoint is in {self._checkpoints.folder}.") from None
-        agent.last_run = self.path.resolve(), dict(self._rows)
+        agent._last_run = self.path.resolve(), dict(self._rows)
         agent.save(self.path / "model.zip")
         took = time.monotonic() - start
         self._next_by_the_clock = start + max(_SECONDS_BETWEEN_CHECKPOINTS, took / _MAX_SHARE_OF_TIME)
 
     def _options(self, agent: Any) -> dict[str, Any]:
-        evaluator = next((each for each in agent.loop.callbacks if type(each) is Evaluator), None)
+        evaluator = next((each for each in agent._loop.callbacks if type(each) is Evaluator), None)
         return {
             "folder": {"checkpoint_freq": self.interval, "keep": self._checkpoints.keep, "log_formats": self._formats},
-            "log_interval": agent.loop.log_interval,
+            "log_interval": agent._loop.log_interval,
             "evaluator": evaluator and evaluator._describe(),
             "notes": self._notes,
         }
 
     @staticmethod
     def _callback_states(agent: Any) -> list[list[Any]]:
-        users = [each for each in agent.loop.callbacks if not type(each).__module__.startswith("paceline.")]
+        users = [each for each in agent._loop.callbacks if not type(each).__module__.startswith("paceline.")]
         return [[type(each).__qualname__, each.state_dict()] for each in users]
 
 

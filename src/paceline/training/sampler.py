@@ -80,18 +80,18 @@ class Sampler:
             raise SettingError(f"info_interval must be at least 1, or None, not {info_interval}.")
         envs = make_envs(env)
         self.envs = envs = in_layout(envs, policy.observation_space) if isinstance(policy, Policy) else envs
-        self.tally = Tally(recent=deque(maxlen=history))
+        self._tally = Tally(recent=deque(maxlen=history))
         self.info_interval = info_interval
         self.info_records: deque[InfoRecord] = deque(maxlen=history)
-        self.tracker: StatisticsTracker | None = None
-        self.masks: MaskWatcher | None = None
+        self._tracker: StatisticsTracker | None = None
+        self._masks: MaskWatcher | None = None
         self._use_masking = use_masking
-        self.on_episode_start: Callable[[int, Any], None] | None = None
-        self.pause_at = math.inf
+        self._on_episode_start: Callable[[int, Any], None] | None = None
+        self._pause_at = math.inf
         """`collect` returns once the tally has reached this many steps."""
-        self.generator = engine.Generator(seed)
+        self._generator = engine.Generator(seed)
         self._deterministic = deterministic
-        self._capture_options = {"generator": self.generator, "eager": eager, "cuda_graphs": cuda_graphs}
+        self._capture_options = {"generator": self._generator, "eager": eager, "cuda_graphs": cuda_graphs}
         # Hashed, so that the envs of neighbouring seeds share no stream.
         self._env_seed = None if seed is None else int(np.random.SeedSequence([seed, 1]).generate_state(1)[0] >> 2)
         self._needs_reset, self._has_monitor = True, is_monitored(envs)
@@ -100,7 +100,7 @@ class Sampler:
 
         n, layout = envs.num_envs, envs.observation_layout
         observation, action, reward = layout.allocate(n), envs.action_layout.allocate(n), np.zeros(n, np.float32)
-        self.live = Transition(
+        self._live = Transition(
             observation, action, reward, envs.next_observation, envs.terminated, envs.truncated, np.arange(n)
         )
         """The step in progress, in arrays that are overwritten."""
@@ -124,13 +124,13 @@ class Sampler:
             require_same("env's observation", envs.observation_space, policy.observation_space)
             require_same("env's action", envs.action_space, policy.action_space)
             extras = policy.extras()
-        self.live.extras = {name: np.zeros((envs.num_envs, *shape), dtype) for name, (shape, dtype) in extras.items()}
+        self._live.extras = {name: np.zeros((envs.num_envs, *shape), dtype) for name, (shape, dtype) in extras.items()}
         if getattr(policy, "use_masking", False) if self._use_masking is None else self._use_masking:
-            self.masks = self.masks or MaskWatcher(envs)
-            self.live.extras |= {MASK: self.masks.current}
+            self._masks = self._masks or MaskWatcher(envs)
+            self._live.extras |= {MASK: self._masks.current}
         else:
-            self.masks = None
-        self._actor = make_actor(policy, envs, self.live, self._deterministic, **self._capture_options)
+            self._masks = None
+        self._actor = make_actor(policy, envs, self._live, self._deterministic, **self._capture_options)
         self._act = self._actor.act
         self._policy = policy
         self._connect()
@@ -156,13 +156,13 @@ class Sampler:
     def _connect(self) -> None:
         buffer = self._buffer
         store = buffer.store if isinstance(buffer, Replay) and type(buffer).add is Replay.add else buffer
-        if self.masks:
-            self.masks.needs_next = NEXT_MASK in store.extras if isinstance(store, Store) else buffer is not None
-            self.live.extras.pop(NEXT_MASK, None)
-            self.live.extras |= {NEXT_MASK: self.masks.next} if self.masks.needs_next else {}
+        if self._masks:
+            self._masks.needs_next = NEXT_MASK in store.extras if isinstance(store, Store) else buffer is not None
+            self._live.extras.pop(NEXT_MASK, None)
+            self._live.extras |= {NEXT_MASK: self._masks.next} if self._masks.needs_next else {}
         self._push: Callable[[], None] | None = self._push_copy
         if self._processor is None and isinstance(store, Store):
-            self._push = store.attach(self.live, self.envs.stepped)
+            self._push = store.attach(self._live, self.envs.stepped)
         elif self._processor is None and buffer is None:
             self._push = None
 
@@ -181,13 +181,13 @@ class Sampler:
     def last_step(self) -> Transition:
         """A copy of the last step, without any env that only reset in it."""
         rows = np.flatnonzero(self.envs.stepped)
-        step = self.live.take(rows)
+        step = self._live.take(rows)
         step.infos = [copy_info(self.envs.info(row)) for row in rows.tolist()]
         return step
 
     @property
     def episodes(self) -> deque[Episode]:
-        return self.tally.recent
+        return self._tally.recent
 
     @property
     def open_episodes(self) -> tuple[np.ndarray, np.ndarray]:
@@ -240,29 +240,29 @@ class Sampler:
         """
         if steps is None and episodes is None and not (on_step or on_episodes):
             raise SettingError("collect needs a number of steps or of episodes.")
-        envs, tally, live, clock = self.envs, self.tally, self.live, time.perf_counter
+        envs, tally, live, clock = self.envs, self._tally, self._live, time.perf_counter
         counting = envs.reward, envs.stepped, live.reward, self._returns, self._lengths, self._floats
         last_episode = tally.episodes + episodes if episodes is not None else math.inf
         taken, first_step, start = 0, tally.steps, clock()
         try:
-            while (steps is None or taken < steps) and tally.episodes < last_episode and tally.steps < self.pause_at:
+            while (steps is None or taken < steps) and tally.episodes < last_episode and tally.steps < self._pause_at:
                 if self._needs_reset:
                     self._reset_now()
                 self._needs_reset = True  # unless the step gets to its end
                 for target, source in self._observations:
                     target[...] = source
-                if self.on_episode_start:
-                    self._announce_episodes(self.on_episode_start)
-                if self.tracker:
-                    self.tracker.track()
-                if self.masks:
-                    self.masks.before_step()
+                if self._on_episode_start:
+                    self._announce_episodes(self._on_episode_start)
+                if self._tracker:
+                    self._tracker.track()
+                if self._masks:
+                    self._masks.before_step()
                 self._act()
                 ended = envs.step(live.action)
                 if (count := self._count_step(*counting)) < 0:
                     self._refuse_non_finite(after_reset=False)
-                if self.masks:
-                    self.masks.after_step(ended)
+                if self._masks:
+                    self._masks.after_step(ended)
                 if self._push:
                     self._push()
                 tally.steps += count
@@ -284,7 +284,7 @@ class Sampler:
 
     def _announce_episodes(self, listener: Callable[[int, Any], None]) -> None:
         for env in np.flatnonzero((self._lengths == 0) & ~self.envs.only_resetting).tolist():
-            listener(env, map_tree(lambda part: part[env].copy(), self.live.observation))  # noqa: B023
+            listener(env, map_tree(lambda part: part[env].copy(), self._live.observation))  # noqa: B023
 
     def _finish_episode(self, env: int) -> Episode | None:
         """None if only a life was lost."""
@@ -294,23 +294,23 @@ class Sampler:
         ends = self.envs.terminated.item(env), self.envs.truncated.item(env)
         episode = Episode(self._returns.item(env), self._lengths.item(env), env, *ends, success)
         self._returns[env] = self._lengths[env] = 0
-        return self.tally.add(episode, info, self._has_monitor)
+        return self._tally.add(episode, info, self._has_monitor)
 
     def _record_infos(self) -> None:
         for env in np.flatnonzero(self.envs.stepped).tolist():
-            self.info_records.append(InfoRecord(self.tally.steps, env, numbers_in(self.envs.info(env))))
+            self.info_records.append(InfoRecord(self._tally.steps, env, numbers_in(self.envs.info(env))))
 
     def _refuse_non_finite(self, after_reset: bool) -> None:
-        if complaint := find_non_finite(self.envs, None if after_reset else self.live.reward, self._lengths):
+        if complaint := find_non_finite(self.envs, None if after_reset else self._live.reward, self._lengths):
             self._needs_reset = True
             raise EnvError(
-                f"{complaint}, after {self.tally.steps:,} steps in all. Nothing was learned from it. "
+                f"{complaint}, after {self._tally.steps:,} steps in all. Nothing was learned from it. "
                 "Make the env give finite numbers."
             )
 
     def state_dict(self) -> dict[str, Any]:
         """What `load_state_dict` needs to go on with the open episodes."""
-        state = {"generator": self.generator.state_dict(), "env_seed": self._env_seed}
+        state = {"generator": self._generator.state_dict(), "env_seed": self._env_seed}
         if self._needs_reset:
             return state | {"cut": np.flatnonzero(self._lengths).tolist()}
         with self._arrays() as arrays:
@@ -318,7 +318,7 @@ class Sampler:
 
     def load_state_dict(self, state: dict[str, Any]) -> list[int]:
         """Gives the envs whose episode couldn't be repeated. Theirs are cut, and they start anew."""
-        self.generator.load_state_dict(map_tree(torch.as_tensor, state["generator"]))
+        self._generator.load_state_dict(map_tree(torch.as_tensor, state["generator"]))
         self._needs_reset, envs = True, self.envs
         if "arrays" not in state:
             self._env_seed = state["env_seed"]
@@ -340,7 +340,7 @@ class Sampler:
         """All that passes from one step to the next, besides the observation. Each has a row for each env."""
         envs = self.envs
         flags = {"terminated": envs.terminated, "truncated": envs.truncated, "stepped": envs.stepped}
-        counts = {"returns": self._returns, "lengths": self._lengths, "reward": self.live.reward}
+        counts = {"returns": self._returns, "lengths": self._lengths, "reward": self._live.reward}
         with contextlib.ExitStack() as stack:
-            memories = [stack.enter_context(each.memory()) for each in (self._actor, self.tracker) if each]
+            memories = [stack.enter_context(each.memory()) for each in (self._actor, self._tracker) if each]
             yield counts | flags | {name: array for memory in memories for name, array in memory.items()}

@@ -30,7 +30,7 @@ def goes_on(answer: Any, callback: Any) -> bool:
 
 
 def _actions(agent: Any) -> Any:
-    live = agent.sampler.live
+    live = agent.sampler._live
     if type(agent.action_space) is Box and "sample" in live.extras:
         return unclipped(agent.policy, live.extras["sample"])
     return copied(live.action)
@@ -55,24 +55,24 @@ _Makers = dict[str, Callable[[Any], Any]]
 _FROM_THE_START: _Makers = {"self": _handed_over}
 _ALWAYS: _Makers = _FROM_THE_START | {
     "infos": lambda agent: infos_of(agent._sampler.envs),
-    "dones": lambda agent: agent._sampler.live.terminated | agent._sampler.live.truncated,
-    "rewards": lambda agent: agent._sampler.live.reward.copy(),
+    "dones": lambda agent: agent._sampler._live.terminated | agent._sampler._live.truncated,
+    "rewards": lambda agent: agent._sampler._live.reward.copy(),
     "new_obs": lambda agent: copied(agent._sampler.envs.observation),
     "actions": _actions,
 }
 _ON_POLICY: _Makers = _ALWAYS | {
-    "clipped_actions": lambda agent: copied(agent.sampler.live.action),
-    "obs_tensor": lambda agent: _tensors(agent, agent.sampler.live.observation),
+    "clipped_actions": lambda agent: copied(agent.sampler._live.action),
+    "obs_tensor": lambda agent: _tensors(agent, agent.sampler._live.observation),
     "values": _values,
-    "log_probs": lambda agent: _tensors(agent, agent.sampler.live.extras["log_prob"]),
-    "action_masks": lambda agent: agent.sampler.live.extras["action_mask"].copy(),
-    "n_steps": lambda agent: agent.rollout.store.written - agent.loop.in_step,
+    "log_probs": lambda agent: _tensors(agent, agent.sampler._live.extras["log_prob"]),
+    "action_masks": lambda agent: agent.sampler._live.extras["action_mask"].copy(),
+    "n_steps": lambda agent: agent.rollout.store.written - agent._loop.in_step,
     "n_rollout_steps": lambda agent: agent.rollout.store.length,
     "rollout_buffer": lambda agent: _handed_over(agent).rollout_buffer,
-    "iteration": lambda agent: agent.loop.iterations,
+    "iteration": lambda agent: agent._loop.iterations,
 }
 _OFF_POLICY: _Makers = _ALWAYS | {
-    "buffer_actions": lambda agent: to_unit(agent.action_space, copied(agent.sampler.live.action)),
+    "buffer_actions": lambda agent: to_unit(agent.action_space, copied(agent.sampler._live.action)),
     "replay_buffer": lambda agent: agent.replay_buffer,
     "action_noise": lambda agent: getattr(_handed_over(agent), "action_noise", None),
     "learning_starts": lambda agent: agent.learning_starts,
@@ -91,7 +91,7 @@ class Locals(dict[str, Any]):
         self.made: dict[str, Any] = {}
         self._all_makers = _OFF_POLICY
         if hasattr(agent, "rollout"):
-            has_masks, has_memory = "action_mask" in agent.sampler.live.extras, agent.policy.memory_plan is not None
+            has_masks, has_memory = "action_mask" in agent.sampler._live.extras, agent.policy._memory_plan is not None
             absent = [*([] if has_masks else ["action_masks"]), *(["values"] if has_memory else [])]
             self._all_makers = {key: make for key, make in _ON_POLICY.items() if key not in absent}
 
@@ -164,7 +164,7 @@ class Sb3Callbacks(Callback):
             each.init_callback(agent)
         for each in self._objects:
             each.on_training_start(self._locals, self._globals)
-        if agent.in_rollout:
+        if agent._in_rollout:
             self.on_rollout_start(agent)
 
     def on_rollout_start(self, agent: Any) -> None:
@@ -184,10 +184,10 @@ class Sb3Callbacks(Callback):
                 answer = function(variables, self._globals)
                 go_on &= answer is None or bool(answer)
         rewards = variables.made.get("rewards")
-        if rewards is not None and rewards.tobytes() != agent.sampler.live.reward.tobytes():
+        if rewards is not None and rewards.tobytes() != agent.sampler._live.reward.tobytes():
             _store_rewards(agent.sampler, rewards)
         if not go_on:
-            agent.loop.stop_at_once()
+            agent._loop.stop_at_once()
 
     def settle_locals(self) -> None:
         """Makes the step's entries now, because something is about to step the agent's envs."""
@@ -195,8 +195,8 @@ class Sb3Callbacks(Callback):
 
     def on_rollout_end(self, agent: Any) -> None:
         if hasattr(agent, "rollout"):
-            agent.sync()
-            agent.appraise()
+            agent._sync()
+            agent._estimate_advantages()
             for key in ("values", "n_steps"):  # a step's are of before it
                 self._locals.pop(key, None)
         for each in self._objects:
@@ -205,10 +205,10 @@ class Sb3Callbacks(Callback):
     def on_update_end(self, agent: Any) -> None:
         if agent.n_updates != self._n_updates:
             self._n_updates = agent.n_updates
-            agent.loop.record_training()
+            agent._loop.record_training()
 
     def on_training_end(self, agent: Any) -> None:
-        for each in self._objects if agent.loop.has_finished else ():
+        for each in self._objects if agent._loop.has_finished else ():
             each.on_training_end()
 
 

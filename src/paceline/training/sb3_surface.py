@@ -1,7 +1,6 @@
 """What SB3's scripts read from a model, set on it and call, beyond an agent's own interface."""
 
 import copy
-import inspect
 import math
 import time
 from collections import deque
@@ -30,6 +29,7 @@ from paceline.training.rollout_buffer import RolloutBuffer
 
 _NEVER_CALLED = {
     "collect_rollouts": "Use a callback, or set model.sampler.processor",
+    "train": "Override update, or the loss that it calls, as the files in paceline/algorithms do",
     "_store_transition": "Set model.sampler.processor to a paceline.StepProcessor",
     "_sample_action": "Use action_noise, or a paceline.Policy of your own",
     "_on_step": "Use a callback",
@@ -39,7 +39,6 @@ _NEVER_CALLED = {
     "dump_logs": "Record your values in a callback",
     "_dump_logs": "Record your values in a callback",
 }
-_OWN_UPDATE = "Override update, or the loss that it calls, as the files in paceline/algorithms do"
 _ALWAYS_SO = {
     "handle_timeout_termination": (True, "Time-outs are always handled, and each observation is stored once."),
     "copy_info_dict": (False, "Replay keeps no infos: put what compute_reward needs in the goal."),
@@ -65,9 +64,9 @@ def _refused(name: str, cure: str) -> property:
 
 
 class Sb3Surface(Learner):
-    tally: Any
+    _tally: Any
     budget: Any
-    loop: Any
+    _loop: Any
     sampler: Any
     logger: Logger
     _sampler: Any
@@ -80,10 +79,8 @@ class Sb3Surface(Learner):
         cls.device = property(lambda agent: agent._device, cls.device.__set__)  # type: ignore[attr-defined]
         if "clip_range" in cls.Settings.kinds():
             cls.clip_range = _shown_as(cls.clip_range, lambda x: x if callable(x) else _CallableNumber(x))  # type: ignore[attr-defined]
-        ignored = {name: cure for name, cure in _NEVER_CALLED.items() if name in vars(cls)}
-        if "train" in vars(cls) and "first_step" not in inspect.signature(vars(cls)["train"]).parameters:
-            ignored["train"] = _OWN_UPDATE
-        for name, cure in ignored.items():
+        for name in _NEVER_CALLED.keys() & vars(cls).keys():
+            cure = _NEVER_CALLED[name]
             raise SettingError(f"{cls.__name__} overrides SB3's {name}, which Paceline's loop doesn't call. {cure}.")
 
     def get_env(self) -> VecEnv | None:
@@ -100,7 +97,7 @@ class Sb3Surface(Learner):
 
     _vec_normalize_env = property(get_vec_normalize_env)
 
-    def wrapper_statistics(self) -> dict[str, Any] | None:
+    def _wrapper_statistics(self) -> dict[str, Any] | None:
         """Those of the VecNormalize that the env is under, for a model file."""
         normalizer = self.get_vec_normalize_env()
         return None if normalizer is None else describe_normalizer(normalizer)
@@ -118,24 +115,24 @@ class Sb3Surface(Learner):
     _logger = property(lambda self: self.logger, set_logger)
 
     def dump_logs(self) -> None:
-        if self.loop is None:
-            self.logger.dump(self.tally.steps)
+        if self._loop is None:
+            self.logger.dump(self._tally.steps)
         else:
-            self.loop.log()
+            self._loop.log()
 
     _dump_logs = dump_logs
 
     @property
     def ep_info_buffer(self) -> deque[Mapping[str, Any]]:
         """The latest episodes, each with `r` and `l`, and whatever else its Monitor noted."""
-        recent, records = list(self.tally.recent), self.tally.records
+        recent, records = list(self._tally.recent), self._tally.records
         loaded = recent[: max(len(recent) - len(records), 0)]
         records.extendleft({"r": each.total_reward, "l": each.length} for each in reversed(loaded))
         return records
 
     @property
     def ep_success_buffer(self) -> deque[bool]:
-        return deque(each.success for each in self.tally.recent if each.success is not None)
+        return deque(each.success for each in self._tally.recent if each.success is not None)
 
     @property
     def lr_schedule(self) -> ScheduleFunction:
@@ -148,7 +145,7 @@ class Sb3Surface(Learner):
 
     def _setup_lr_schedule(self) -> None:
         """Scripts call it after assigning `learning_rate`."""
-        self.sync()  # type: ignore[attr-defined]
+        self._sync()  # type: ignore[attr-defined]
 
     @property
     def rollout_buffer(self) -> RolloutBuffer:
@@ -159,10 +156,10 @@ class Sb3Surface(Learner):
     @property
     def _last_obs(self) -> Any:
         """Within a callback's step, the observation that was acted on."""
-        if self._sampler is None or not self.tally.steps:
+        if self._sampler is None or not self._tally.steps:
             return None
-        in_step = self.loop is not None and self.loop.in_step
-        return map_tree(np.copy, (self.sampler.live if in_step else self.sampler.envs).observation)
+        in_step = self._loop is not None and self._loop.in_step
+        return map_tree(np.copy, (self.sampler._live if in_step else self.sampler.envs).observation)
 
     @_last_obs.setter
     def _last_obs(self, observation: Any) -> None:
@@ -173,13 +170,14 @@ class Sb3Surface(Learner):
 
     _current_progress_remaining = property(lambda self: self.progress_remaining)
     _total_timesteps = property(lambda self: int(steps) if (steps := self.budget.steps) < math.inf else 0)
-    _episode_num = property(lambda self: self.tally.episodes)
+    _episode_num = property(lambda self: self._tally.episodes)
     _n_updates = property(lambda self: self.n_updates)
-    start_time = property(lambda self: time.time_ns() - int(1e9 * (self.loop.seconds if self.loop else 0)))
+    start_time = property(lambda self: time.time_ns() - int(1e9 * (self._loop.seconds if self._loop else 0)))
     exploration_schedule = _refused(
         "exploration_schedule", "Set exploration_initial_eps, exploration_final_eps and exploration_fraction"
     )
     collect_rollouts = _refused("collect_rollouts", "Call learn, or gather steps with paceline.Sampler")
+    train = _refused("train", "Call learn, or update for one step of learning")
     _setup_learn = _refused("_setup_learn", "Call learn; model.logger works before it")
     _setup_model = _refused("_setup_model", "Assigning a setting is enough, and load takes the fixed ones")
 
@@ -188,16 +186,16 @@ class Sb3Surface(Learner):
         if seed is None:
             return
         self._entropy = seed_globally(seed)
-        generators = {"updates": self.generator, "predict": self.policy.generator}
-        generators |= {"sampler": self.sampler.generator} if self._sampler else {}
+        generators = {"updates": self._generator, "predict": self.policy._generator}
+        generators |= {"sampler": self.sampler._generator} if self._sampler else {}
         for purpose, generator in generators.items():
-            generator.load_state_dict(engine.Generator(self.seed_for(purpose)).state_dict())
+            generator.load_state_dict(engine.Generator(self._seed_for(purpose)).state_dict())
         for owner in (self, getattr(self, "_replay", None)):
             if hasattr(owner, "_stream"):
-                owner._stream[:] = new_stream(self.seed_for("draws"))  # type: ignore[union-attr]
+                owner._stream[:] = new_stream(self._seed_for("draws"))  # type: ignore[union-attr]
         self._seed_env(seed)
         if self._sampler:
-            self.sampler._seed_envs(int(self.seed_for("sampler").generate_state(1)[0] >> 2))
+            self.sampler._seed_envs(int(self._seed_for("sampler").generate_state(1)[0] >> 2))
 
     def _seed_env(self, seed: int) -> None:
         """For a script that steps the agent's env itself."""

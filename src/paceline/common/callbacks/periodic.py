@@ -98,7 +98,7 @@ class ProgressBarCallback(BaseCallback):
 
     def _on_training_start(self) -> None:
         self._progress.on_training_start(self.model)
-        self.model.loop.ending.callback(self._progress.on_training_end, self.model)
+        self.model._loop.ending.callback(self._progress.on_training_end, self.model)
 
     def _on_step(self) -> bool:
         self._progress.on_update_end(self._own_model)

@@ -149,7 +149,7 @@ class _Steward(Callback):
         self._job, self._pulse, self._ended = job, pulse, threading.Event()
 
     def on_training_start(self, agent: Any) -> None:
-        folder = next(each for each in agent.loop.callbacks if isinstance(each, RunFolder))
+        folder = next(each for each in agent._loop.callbacks if isinstance(each, RunFolder))
         folder._notes["study"] = self._job.setup.identity
         self._beat(agent)
         self._thread = threading.Thread(target=self._keep_beating, args=[agent], daemon=True)
