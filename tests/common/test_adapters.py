@@ -320,8 +320,8 @@ def test_however_a_callback_gets_to_the_policy_its_change_holds_from_the_next_st
 
 
 def test_a_callback_that_only_reads_the_step_causes_no_checks_of_guards(monkeypatch):
-    checks, hold = [], Guards.hold
-    monkeypatch.setattr(Guards, "hold", lambda self: checks.append(None) or hold(self))
+    checks, hold = [], Guards.others_hold
+    monkeypatch.setattr(Guards, "others_hold", lambda self: checks.append(None) or hold(self))
 
     class Reader(callbacks.BaseCallback):
         def _on_step(self):
