@@ -250,7 +250,7 @@ def main():
     chosen = options.checks or names
 
     with tempfile.TemporaryDirectory() as temporary:
-        work = Path(options.work or temporary).resolve() / "paceline-install-check"
+        work = Path(options.work or temporary).expanduser().resolve() / "paceline-install-check"
         if work.is_relative_to(ROOT):
             parser.error("--work must lie outside the checkout")
         try:
