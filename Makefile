@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test setup lint install-check
+.PHONY: demo test setup lint install-check test-processors
 
 demo: $(READY)
 	rm -rf runs/demo
@@ -19,6 +19,13 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The kernels as other processors would get them. The last has AVX-512's vector sizes, in AVX2's instructions.
+KERNEL_TESTS := $(BIN)/pytest -q tests/engine tests/experience --ignore tests/engine/test_jit.py
+test-processors: $(READY)
+	NUMBA_CPU_NAME=generic $(KERNEL_TESTS)
+	NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=+avx,+avx2,+fma $(KERNEL_TESTS)
+	NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=+avx512f,-avx512f,+avx,+avx2,+fma $(KERNEL_TESTS)
 
 # Slow, and downloads gigabytes, so CI leaves it out. docs/installing.md explains the variables.
 install-check:

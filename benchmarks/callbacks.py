@@ -18,11 +18,13 @@ LIBRARIES = ("paceline", "stable_baselines3")
 WARM_UP = 4096
 
 
-def make_callback(library: str) -> Any:
+def make_callback(library: str, uses_model: bool) -> Any:
     class Totals(importlib.import_module(f"{library}.common.callbacks").BaseCallback):
         reward = monitored = 0.0
 
         def _on_step(self) -> bool:
+            if uses_model:
+                self.gamma = self.model.gamma
             self.reward += self.locals["rewards"][0]
             self.last = self.locals["actions"], self.locals["new_obs"]
             for done, info in zip(self.locals["dones"], self.locals["infos"], strict=True):
@@ -33,8 +35,8 @@ def make_callback(library: str) -> Any:
     return Totals()
 
 
-def measure(library: str, steps: int, with_callback: bool) -> float:
-    callback = make_callback(library) if with_callback else None
+def measure(library: str, steps: int, kind: str) -> float:
+    callback = None if kind == "none" else make_callback(library, "model" in kind)
     model = importlib.import_module(library).PPO("MlpPolicy", "CartPole-v1", seed=0, device="cpu")
     before = model.learn(WARM_UP, callback).num_timesteps
     start = time.process_time()
@@ -51,13 +53,13 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=20_480)
     options = parser.parse_args()
     torch.set_num_threads(1)
-    cases = [("paceline", False), *((library, True) for library in LIBRARIES)]
+    cases = [("paceline", "none"), ("paceline", "uses the model"), *((library, "reads") for library in LIBRARIES)]
     rounds = [[measure(library, options.steps, used) for library, used in cases] for _ in range(options.repeats)]
     medians = [statistics.median(rates) for rates in zip(*rounds, strict=True)]
     print("| Library | Callback | Steps/s | Range | Ratio to SB3 |\n|---|---|--:|--:|--:|")
     for (library, used), median, rates in zip(cases, medians, zip(*rounds, strict=True), strict=True):
         spread = f"{min(rates):,.0f}-{max(rates):,.0f}"
-        print(f"| {library} | {'yes' if used else 'no'} | {median:,.0f} | {spread} | {median / medians[-1]:.1f}x |")
+        print(f"| {library} | {used} | {median:,.0f} | {spread} | {median / medians[-1]:.1f}x |")
 
 
 if __name__ == "__main__":

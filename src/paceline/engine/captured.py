@@ -42,6 +42,8 @@ class Captured:
         self._generator, self._device = generator, device
         self._always_eager = self._eager_because = always_eager
         self._variants: list[Variant] = []
+        self._settled: tuple[object, Any] = object(), None
+        """A steady stretch, and the tape that serves every call without arguments in it. Acting is such a call."""
         self._lock = threading.RLock()
         self._calls = self._captures = self._eager_calls = 0
         self._capture_debt = 0.0
@@ -74,6 +76,10 @@ class Captured:
         return Report(self._name, self._eager_because, self._captures, self._eager_calls, tapes)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        stretch, settled = self._settled
+        if stretch is state.steady and not (args or kwargs) and settled.is_routine:
+            with self._lock:
+                return settled.run(())
         if self._eager_because is not None or state.recording is not None:
             return self._run_eagerly(args, kwargs)
         inputs: list[Tensor | np.ndarray] = []
@@ -84,6 +90,8 @@ class Captured:
                 if variant.signature == signature and variant.is_routine and variant.applies():
                     if inputs and variant.overwrites(inputs):
                         break
+                    if not (args or kwargs) and variant.is_settled:
+                        self._settled = state.steady, variant
                     return variant.run(inputs)
         with GLOBALS_LOCK, self._lock:  # always in this order, or two threads could each wait for the other
             return self._call_with_globals(signature, inputs, args, kwargs)

@@ -16,7 +16,7 @@ class Stretch:
 
 
 def steady() -> contextlib.AbstractContextManager[None]:
-    """A promise that, in this block, modules and tensors are changed only within `unsteady` or before `recheck`.
+    """A promise that, in this block, modules, tensors and modes change only within `unsteady` or before `recheck`.
 
     Tapes then check their guards on those once, not on every call. Those on a user's own objects are always checked.
     """

@@ -1,6 +1,7 @@
 """A tape or a graph, with the conditions under which it stands for a captured function."""
 
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -45,6 +46,11 @@ class Variant:
         """Whether the next call is to be recorded again, and compared with the tape."""
         return self.runs == self._verify_at
 
+    @property
+    def is_settled(self) -> bool:
+        """Having applied, it goes on applying for the rest of this steady stretch."""
+        return state.steady is not None and not (self._has_user_code or self._leaves or self._leaves_with_any_grad)
+
     def applies(self) -> bool:
         if self._leaves and not all(map(operator.is_, map(_grad_of, self._leaves), self._grads)):
             return False
@@ -58,7 +64,7 @@ class Variant:
             self._held = self.guards.others_hold() and (self._has_user_code or self.guards.users.hold())
         return self._held and (not self._has_user_code or self.guards.users.hold())
 
-    def run(self, inputs: list[Tensor | np.ndarray]) -> Any:
+    def run(self, inputs: Sequence[Tensor | np.ndarray]) -> Any:
         self.runs += 1
         if self.runs == self._verify_at:
             self.is_routine = False

@@ -39,6 +39,7 @@ class SerialEnvs(Envs):
         forms = [_plain_form(leaf) for leaf in layout.leaves.values()]
         arrays = map(layout.flatten, (self.observation, self.next_observation))
         self._leaves = [*zip(layout.leaves, forms, *arrays, strict=True)]
+        self._plain = _plain_form(self.observation_space)
         self._flags_are_stale = True
         """Otherwise they still say that every env stepped and none ended, as most steps will."""
 
@@ -79,7 +80,10 @@ class SerialEnvs(Envs):
             except (TypeError, ValueError):
                 observation, terminated, truncated = self._unpack_unusual(i, result)
                 is_over = terminated or truncated
-            self._observe(i, observation, False)
+            if type(observation) is np.ndarray and (observation.shape, observation.dtype) == self._plain:
+                self.observation[i] = self.next_observation[i] = observation
+            else:
+                self._observe(i, observation, is_first=False)
             if is_over:
                 ended.append(i)
                 self._finish_episode(i, bool(terminated), bool(truncated))

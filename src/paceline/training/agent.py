@@ -24,7 +24,7 @@ from paceline.reporting.system import get_system_info
 from paceline.spaces import Tree, require_same
 from paceline.training import continuation, hardware, model_file
 from paceline.training.actors import StatisticsTracker
-from paceline.training.callbacks import as_callbacks
+from paceline.training.callbacks import Callback, as_callbacks
 from paceline.training.evaluator import Evaluator
 from paceline.training.kinds import MAX_ENVS, NONE, Either, Whole
 from paceline.training.learner import seed_globally
@@ -210,25 +210,17 @@ class Agent(Sb3Surface):
         budget = self._budget_for(total_timesteps, total_episodes, reset_num_timesteps)
         log_interval = self.default_log_interval if log_interval == "default" else log_interval
         interval = convert("log_interval", log_interval, Either(NONE, Whole(1)))
-        if (eval_env is None and (eval_freq, n_eval_episodes) != (10_000, 10)) or (out is None and checkpoint_freq):
-            raise SettingError("eval_freq and n_eval_episodes need eval_env, and checkpoint_freq needs out.")
         name = tb_log_name or type(self).__name__
         arguments = {"log_interval": interval, "tb_log_name": name, "reset_num_timesteps": reset_num_timesteps}
         callbacks = adapted(as_callbacks(callback), arguments | {"progress_bar": progress_bar, "callback": callback})
-        callbacks += [Progress()] if progress_bar else []
-        callbacks += [] if eval_env is None else [Evaluator(eval_env, eval_freq, n_eval_episodes)]
-        callbacks += [] if out is None else [RunFolder(out, checkpoint_freq)]
+        callbacks += _built_in_callbacks(progress_bar, eval_env, eval_freq, n_eval_episodes, out, checkpoint_freq)
         callbacks.sort(key=lambda each: isinstance(each, RunFolder))  # a checkpoint holds what the others did
         self._join_team()
         if self.team.rank:
             callbacks = [each for each in callbacks if not isinstance(each, Evaluator | RunFolder | Progress)]
 
-        if self.settings.device == "auto" and self._device.type == "cpu" and not self.num_timesteps:
-            hardware.explain_choice_of_cpu()
         self.sampler.reset_rate()
-        if self.policy.was_normalized and self.get_vec_normalize_env() is None:
-            warnings.warn("This agent was trained under VecNormalize, and now learns without it.", stacklevel=2)
-            self.policy.was_normalized = False
+        self._give_notices()
         if reset_num_timesteps:
             if callbacks and isinstance(folder := callbacks[-1], RunFolder):
                 folder._require_usable()  # before the counts are lost
@@ -244,6 +236,13 @@ class Agent(Sb3Surface):
             finally:
                 self._earlier_seconds, self._loop = self.seconds, None
         return self
+
+    def _give_notices(self) -> None:
+        if self.settings.device == "auto" and self._device.type == "cpu" and not self.num_timesteps:
+            hardware.explain_choice_of_cpu()
+        if self.policy.was_normalized and self.get_vec_normalize_env() is None:
+            warnings.warn("This agent was trained under VecNormalize, and now learns without it.", stacklevel=3)
+            self.policy.was_normalized = False
 
     def _budget_for(self, steps: Any, episodes: Any, from_zero: bool) -> Budget:
         if steps is None and episodes is None:
@@ -383,6 +382,17 @@ class Agent(Sb3Surface):
     def train_statistics(self) -> dict[str, float]:
         rate = next(iter(self.optimizers.values())).param_groups[0]["lr"]
         return {"n_updates": self.n_updates, "learning_rate": rate, **self.metrics.drain()}
+
+
+def _built_in_callbacks(
+    progress_bar: bool, eval_env: Any, eval_freq: int, n_eval_episodes: int, out: Any, checkpoint_freq: int | None
+) -> list[Callback]:
+    """Those that the arguments of `learn` are short for."""
+    if (eval_env is None and (eval_freq, n_eval_episodes) != (10_000, 10)) or (out is None and checkpoint_freq):
+        raise SettingError("eval_freq and n_eval_episodes need eval_env, and checkpoint_freq needs out.")
+    callbacks: list[Callback] = [Progress()] if progress_bar else []
+    callbacks += [] if eval_env is None else [Evaluator(eval_env, eval_freq, n_eval_episodes)]
+    return callbacks + ([] if out is None else [RunFolder(out, checkpoint_freq)])
 
 
 def _refuse_double_normalization(own: Any, wrapper: Any) -> None:
