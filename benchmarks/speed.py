@@ -1,6 +1,6 @@
 """Times training beside Stable-Baselines3, SBX and RLtools, with equal settings and equal numbers of updates.
 
-    python benchmarks/speed.py [--only TEXT...] [--turns 3] [--longer 1] [--out FILE] [--plot FILE]
+    python benchmarks/speed.py [--only TEXT...] [--turns 5] [--longer 1] [--out FILE] [--plot FILE]
     python benchmarks/speed.py --device cuda [--engine cuda_graphs] --only 256x256 --out runs/gpu.json
 
 Each library has a process of its own, and they take turns: a warm-up and a trial, each with one thread
@@ -18,7 +18,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from speed_cases import CASES
+from speed_cases import CASES, wake_core
 
 NAMES = {"paceline": "Paceline", "sb3": "SB3", "sbx": "SBX", "rltools": "RLtools"}
 PEERS = ["torch==2.13.0", "sbx-rl", "rltools[mkl]", "gymnasium[mujoco]"]
@@ -42,8 +42,8 @@ class Process:
 
     def learn(self, steps: int, threads: int) -> float:
         """Gives the seconds a step."""
-        time.sleep(0.2)  # for the idle threads of the one before to fall asleep
         print(json.dumps([steps, threads]), file=self._popen.stdin, flush=True)
+        wake_core()
         self.seconds += (taken := self._reply())
         return taken / steps
 
@@ -138,7 +138,7 @@ def main() -> None:
     parser.add_argument(
         "--only", nargs="*", metavar="TEXT", help="cases whose name holds one of these; none only reports"
     )
-    parser.add_argument("--turns", type=int, default=3)
+    parser.add_argument("--turns", type=int, default=5)
     parser.add_argument("--longer", type=int, default=1, help="multiplies the steps in a turn")
     parser.add_argument("--device", default="cpu", help="on any other, SB3 is the only peer")
     parser.add_argument("--engine", default="auto", help="Paceline's")

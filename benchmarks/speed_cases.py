@@ -1,5 +1,6 @@
 """What speed.py times. This file is also read in the peers' environment, which has no Paceline."""
 
+import time
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -58,6 +59,16 @@ CASES = {
         "PPO", "NativeCartPole", 10 * 256 * 64, {"n_steps": 64, "batch_size": 512, "n_epochs": 1}, 256, peers=()
     ),
 }
+
+
+def wake_core() -> None:
+    """Before each turn, on both cores. After a pause, a virtual machine's core can be half as fast for half a second.
+
+    Meanwhile the idle threads of the library before fall asleep.
+    """
+    end = time.perf_counter() + 0.8
+    while time.perf_counter() < end:
+        pass
 
 
 def make_env(name: str) -> gym.Env:

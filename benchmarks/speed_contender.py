@@ -10,7 +10,7 @@ import time
 from typing import Any
 
 import numpy as np
-from speed_cases import ATARI, CASES, Case, make_env, own_extractor
+from speed_cases import ATARI, CASES, Case, make_env, own_extractor, wake_core
 
 
 class Contender:
@@ -164,6 +164,7 @@ def serve(name: str, library: str, *options: str) -> None:
     print("null", file=replies)
     for line in sys.stdin:
         if request := json.loads(line):
+            wake_core()
             print(seconds(lambda: contender.learn(*request)), file=replies)
         else:
             memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
