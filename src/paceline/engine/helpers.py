@@ -89,5 +89,5 @@ class Trials:
             self._help_won, self._winners_time, self._spells, self._spells_between_trials = self.wants_help, time, 0, 2
         else:
             self._spells = 0
-            self._spells_between_trials = min(2 * self._spells_between_trials, _MOST_SPELLS_BETWEEN_TRIALS)
+            self._spells_between_trials = min(4 * self._spells_between_trials, _MOST_SPELLS_BETWEEN_TRIALS)
         self.wants_help = self._help_won != (self._spells >= self._spells_between_trials)

@@ -80,7 +80,7 @@ def _lead(table: int, rows: int, second_rows: int, desk: int) -> int:
 @kernel
 def _assist(desk: int) -> None:
     spins = 0
-    while spins < _PATIENCE:
+    while spins < _PATIENCE or acquire(desk + Desk.FREE) <= 0:  # it stays through a run's long serial stretches
         is_free = acquire(desk + Desk.KEY) > 0
         if is_free and acquire(desk + Desk.SECOND_NEEDS) <= acquire(desk + Desk.FIRST_DONE) and claim(desk + Desk.KEY):
             release(desk + Desk.IS_HELPED, 1)
