@@ -160,7 +160,7 @@ def describe(results: list[dict[str, Any]]) -> str:
 
 
 def print_table(cells: list[Cell], folder: Path) -> None:
-    print("| Env | Algorithm | Steps | Ours: median (seeds) | Published | SB3, same settings | CPU seconds |")
+    print("| Env | Algorithm | Steps | Paceline: median (seeds) | Published | SB3, same settings | CPU seconds |")
     print("|---|---|--:|---|--:|---|--:|")
     for cell in cells:
         ours, theirs = cell.results(folder), cell.results(folder, "sb3")
