@@ -1,5 +1,7 @@
 import gc
+import signal
 
+import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
@@ -13,3 +15,11 @@ settings.load_profile("seeded")
 def pytest_collection_finish():
     """The imports leave so many objects that each full garbage collection would cost tenths of a second."""
     gc.freeze()
+
+
+@pytest.fixture
+def ctrl_c_works():
+    """A shell starts its background jobs with SIGINT ignored."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)

@@ -95,7 +95,7 @@ def test_the_manual_and_the_examples_use_only_public_names(source, reference):
         "from paceline.experience import Batch",
         "from paceline.envs import make_envs",
         "import paceline; paceline.archive.write",
-        "from paceline import engine as e; e.steady()",
+        "from paceline import engine as e; e.make_optimizer()",
     ],
 )
 def test_a_private_name_would_be_noticed(code, reference):

@@ -65,3 +65,10 @@ def test_auto_takes_a_gpu_only_for_large_networks(chosen):
 def test_auto_says_when_it_leaves_a_gpu_idle(chosen, capsys, device, lines):
     small(DQN, "CartPole-v1", device=device, engine="eager").learn(2).learn(2, reset_num_timesteps=False)
     assert capsys.readouterr().err.count("training on the CPU") == lines
+
+
+def test_auto_says_in_one_line_that_a_gpu_is_untested(capsys):
+    hardware.explain_choice(torch.device("cuda", 0))
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "training on cuda:0" in line
+    assert "untested" in line

@@ -25,7 +25,6 @@ from paceline import DQN, PPO, TD3, NoisyPolicy, engine
 from paceline.common import buffers, callbacks, logger, monitor, noise, torch_layers, utils
 from paceline.common.env_util import make_vec_env
 from paceline.common.evaluation import evaluate_policy
-from paceline.engine.guards import Guards
 from paceline.errors import FileError
 from tests.probes import UNIT, Bandit, Counter, small, weights
 
@@ -317,17 +316,3 @@ def test_however_a_callback_gets_to_the_policy_its_change_holds_from_the_next_st
     HELD["agent"] = agent
     agent.learn(999, Swap())
     assert (set(env.actions[280:300]), set(env.actions[300:])) == ({0, 1}, {1})
-
-
-def test_a_callback_that_only_reads_the_step_causes_no_checks_of_guards(monkeypatch):
-    checks, hold = [], Guards.others_hold
-    monkeypatch.setattr(Guards, "others_hold", lambda self: checks.append(None) or hold(self))
-
-    class Reader(callbacks.BaseCallback):
-        def _on_step(self):
-            self.logger.record("mine", np.mean(self.locals["rewards"]) + self.training_env.num_envs)
-            return self.n_calls < 900
-
-    evaluation = callbacks.EvalCallback(Counter(), eval_freq=9999)
-    small(PPO, Counter(), n_steps=999).learn(999, callbacks.CallbackList([Reader(), evaluation]))
-    assert 256 <= len(checks) < 270

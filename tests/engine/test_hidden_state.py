@@ -620,28 +620,3 @@ def test_verification_notices_a_change_of_state_that_begins_later(monkeypatch):
     with pytest.warns(engine.EagerWarning, match="changes Python state"):
         results = [function(torch.ones(1)) for _ in range(5)]
     assert (results, log) == ([2] * 5, [1] * 5)
-
-
-TOUCH_TORCHS_OBJECTS = [an_attribute_of_a_module, a_tensor_whose_data_is_replaced, an_attribute_of_a_tensor]
-TOUCH_TORCHS_OBJECTS += [the_rate_of_a_stock_optimizer_under_a_scheduler]
-
-
-@pytest.mark.parametrize("make", [each for each in READERS if each not in TOUCH_TORCHS_OBJECTS])
-def test_steady_never_skips_the_guards_on_what_a_users_code_keeps(make):
-    with engine.steady():
-        test_a_change_from_outside_takes_effect_at_once(make)
-
-
-def test_steady_skips_the_guards_of_library_code_until_it_is_told():
-    layer, x = nn.LeakyReLU(1.0), -torch.ones(1)
-    function = engine.capture(layer)
-    with engine.steady():
-        for _ in range(3):
-            function(x)
-        layer.negative_slope = 2.0
-        assert function(x) == -1
-        engine.recheck()
-        assert [function(x) for _ in range(3)] == [-2] * 3
-        with engine.unsteady():
-            layer.negative_slope = 3.0
-        assert function(x) == -3

@@ -331,6 +331,7 @@ def test_a_layer_that_is_frozen_by_other_code_than_a_callback_stands_still(cls):
     assert torch.equal(agent.policy.value_net.weight, unfrozen.learn(24).policy.value_net.weight)
 
 
+@pytest.mark.usefixtures("ctrl_c_works")
 def test_ctrl_c_waits_for_the_end_of_an_update():
     class Interrupted(PPO):
         def update(self):

@@ -268,6 +268,7 @@ class Tallies(Callback):
         self.steps = state["steps"]
 
 
+@pytest.mark.usefixtures("ctrl_c_works")
 @pytest.mark.parametrize(("number", "exception"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)])
 def test_a_signal_checkpoints_at_once_and_callbacks_get_their_state_back(tmp_path, number, exception):
     with pytest.raises(exception):

@@ -10,7 +10,6 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from paceline import engine
 from paceline.envs import Envs
 from paceline.envs.vec.base import is_a, is_vec_env
 from paceline.envs.vec.view import infos_of, wrappers_of
@@ -87,8 +86,6 @@ def play(
             for each in filter(None, (watcher, draw)):
                 each()
 
-        if callback is None and isinstance(sampler.policy, Policy):
-            stack.enter_context(engine.steady())
         result = play_episodes(sampler, episodes, max_episode_steps, after_step if watcher or draw else None)
     if result.capped:
         warnings.warn(

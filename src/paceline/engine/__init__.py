@@ -7,7 +7,6 @@ from paceline.engine.optim import Adam, AdamW, RMSprop, make_optimizer, minimize
 from paceline.engine.primitives import check, uncaptured
 from paceline.engine.random import Generator
 from paceline.engine.report import Report
-from paceline.engine.steadiness import recheck, steady, unsteady  # noqa: F401
 
 __all__ = [
     "Adam",

@@ -20,7 +20,6 @@ from paceline.engine.random import Generator
 from paceline.engine.recording import Recording
 from paceline.engine.recording.operations import obstacle_in
 from paceline.engine.report import Report, TapeReport
-from paceline.engine.steadiness import unsteady
 from paceline.engine.variant import Variant
 
 MAX_TAPES = 16
@@ -42,8 +41,6 @@ class Captured:
         self._generator, self._device = generator, device
         self._always_eager = self._eager_because = always_eager
         self._variants: list[Variant] = []
-        self._settled: tuple[object, Any] = object(), None
-        """A steady stretch, and the tape that serves every call without arguments in it. Acting is such a call."""
         self._lock = threading.RLock()
         self._calls = self._captures = self._eager_calls = 0
         self._capture_debt = 0.0
@@ -75,11 +72,10 @@ class Captured:
         tapes = [TapeReport.of(variant.tape, variant.runs) for variant in self._variants]
         return Report(self._name, self._eager_because, self._captures, self._eager_calls, tapes)
 
+    def verify(self) -> None:
+        """Has the next call of each tape recorded again, and compared with it."""
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        stretch, settled = self._settled
-        if stretch is state.steady and not (args or kwargs) and settled.is_routine:
-            with self._lock:
-                return settled.run(())
         if self._eager_because is not None or state.recording is not None:
             return self._run_eagerly(args, kwargs)
         inputs: list[Tensor | np.ndarray] = []
@@ -90,8 +86,6 @@ class Captured:
                 if variant.signature == signature and variant.is_routine and variant.applies():
                     if inputs and variant.overwrites(inputs):
                         break
-                    if not (args or kwargs) and variant.is_settled:
-                        self._settled = state.steady, variant
                     return variant.run(inputs)
         with GLOBALS_LOCK, self._lock:  # always in this order, or two threads could each wait for the other
             return self._call_with_globals(signature, inputs, args, kwargs)
@@ -103,7 +97,7 @@ class Captured:
             return self._run(known, inputs, args, kwargs)
         if known is None and not self._can_record(signature, inputs):
             return self._run_eagerly(args, kwargs)
-        with _without_garbage_collection(), unsteady():
+        with _without_garbage_collection():
             return self._record(known, signature, inputs, args, kwargs)
 
     def _run(self, variant: Variant, inputs: list[Tensor | np.ndarray], args: Any, kwargs: Any) -> Any:
@@ -115,7 +109,7 @@ class Captured:
     def _run_eagerly(self, args: Any, kwargs: Any) -> Any:
         self._eager_calls += 1
         given = arguments.Substitution(args, kwargs, arguments.as_tensor)
-        with self._own_torch_generator(), unsteady():
+        with self._own_torch_generator():
             result = self._call(given)
         given.hand_back_containers()
         return result

@@ -17,8 +17,6 @@ from paceline.errors import DivergedError
 class _ThreadState(threading.local):
     recording: Any = None
     """The `Recording` in progress on this thread."""
-    steady: Any = None
-    """The current `Stretch` of `engine.steady`."""
     stream: Tensor | None = None
     """That of the innermost `Generator` that is active on this thread."""
 

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from paceline.engine.graph import Graph
-from paceline.engine.primitives import state
 from paceline.engine.recording import Recording
 from paceline.engine.tape import Tape
 from paceline.engine.trace import Trace
@@ -36,47 +35,30 @@ class Variant:
         self._leaves = [gradient.leaf for gradient in trace.gradients if gradient.needs_before]
         self._grads = [gradient.before for gradient in trace.gradients if gradient.needs_before]
         self._leaves_with_any_grad = [gradient.leaf for gradient in trace.gradients if gradient.needs_any]
-        self._has_user_code = watch.has_user_code
-        self._checked_in: object = None
-        self._held = False
-        """Whether the guards that needn't be checked again in that steady stretch held."""
 
     @property
     def is_due(self) -> bool:
         """Whether the next call is to be recorded again, and compared with the tape."""
         return self.runs == self._verify_at
 
-    @property
-    def is_settled(self) -> bool:
-        """Having applied, it goes on applying for the rest of this steady stretch."""
-        return state.steady is not None and not (self._has_user_code or self._leaves or self._leaves_with_any_grad)
-
     def applies(self) -> bool:
         if self._leaves and not all(map(operator.is_, map(_grad_of, self._leaves), self._grads)):
             return False
         if self._leaves_with_any_grad and any(leaf.grad is None for leaf in self._leaves_with_any_grad):
             return False
-        stretch = state.steady
-        if stretch is None:
-            return self.guards.hold()
-        if stretch is not self._checked_in:
-            self._checked_in = stretch
-            self._held = self.guards.others_hold() and (self._has_user_code or self.guards.users.hold())
-        return self._held and (not self._has_user_code or self.guards.users.hold())
+        return self.guards.hold()
 
     def run(self, inputs: Sequence[Tensor | np.ndarray]) -> Any:
         self.runs += 1
         if self.runs == self._verify_at:
             self.is_routine = False
-        tape, stretch = self.tape, state.steady
-        if stretch is None and self._written:
+        tape = self.tape
+        if self._written:
             # An autograd graph that saved one of these must refuse to use it, as after eager code.
             torch.autograd.graph.increment_version(self._written)
         result = tape.run(inputs)
-        if tape.has_gradients and (stretch is None or stretch.gradients_set_by is not tape):
+        if tape.has_gradients:
             tape.set_gradients()
-            if stretch is not None:
-                stretch.gradients_set_by = tape
         return result
 
     def overwrites(self, inputs: list[Tensor | np.ndarray]) -> bool:

@@ -100,6 +100,7 @@ class Agent(Sb3Surface):
         self._saved_position: dict[str, Any] | None = None
         self._sampler: Sampler | None = None
         self._vec_env = None
+        self._has_explained_device = False
         self._env_recipe: dict[str, Any] | None = None
         self._build(policy, observation_space, action_space, settings, entropy)
         self._sync()
@@ -238,8 +239,9 @@ class Agent(Sb3Surface):
         return self
 
     def _give_notices(self) -> None:
-        if self.settings.device == "auto" and self._device.type == "cpu" and not self.num_timesteps:
-            hardware.explain_choice_of_cpu()
+        if self.settings.device == "auto" and not self._has_explained_device:
+            self._has_explained_device = True
+            hardware.explain_choice(self._device)
         if self.policy.was_normalized and self.get_vec_normalize_env() is None:
             warnings.warn("This agent was trained under VecNormalize, and now learns without it.", stacklevel=3)
             self.policy.was_normalized = False

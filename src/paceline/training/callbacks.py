@@ -2,9 +2,8 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
-from paceline import engine
 from paceline.errors import SettingError
 from paceline.experience import Transition
 from paceline.reporting.episodes import Episode
@@ -19,8 +18,6 @@ class Callback:
 
     interval: int | None = None
     """Steps, over all envs, between calls of `on_interval`."""
-    _only_reads: ClassVar[bool] = False
-    """It changes nothing that a tape depends on, so guards need no new check after it."""
 
     def on_training_start(self, agent: Any) -> None: ...
 
@@ -31,7 +28,7 @@ class Callback:
     def on_step(self, agent: Any, step: Transition) -> None: ...
 
     def _on_uncopied_step(self, agent: Any) -> None:
-        """For one that reads the sampler's own arrays, and only some. It must suspend `engine.steady` itself."""
+        """For one that reads the sampler's own arrays, and only some."""
 
     def on_episode_end(self, agent: Any, episode: Episode) -> None: ...
 
@@ -85,14 +82,9 @@ def hook(name: str, callbacks: list[Callback], agent: Any) -> Callable[..., None
         each for each in callbacks if getattr(getattr(each, name), "__func__", None) is not vars(Callback)[name]
     ]
     methods = [getattr(each, name) for each in listeners]
-    only_reads = name == "_on_uncopied_step" or all(each._only_reads for each in listeners)
 
     def call(*args: Any) -> None:
         for method in methods:
-            if only_reads:
-                method(agent, *args)
-            else:
-                with engine.unsteady():
-                    method(agent, *args)
+            method(agent, *args)
 
     return call if listeners else None

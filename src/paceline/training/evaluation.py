@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from paceline import engine
 from paceline.envs import EnvLike, Envs, generators, make_envs
 from paceline.envs.vec.base import normalizer_of
 from paceline.policies import Policy
@@ -119,7 +118,6 @@ def evaluate(
         sampler = Sampler(
             envs, policy, seed=seed, deterministic=deterministic, history=0, use_masking=use_masking, eager=eager
         )
-        stack.enter_context(engine.steady())
         return play_episodes(sampler, episodes, max_episode_steps, envs.method("render") if render else None)
 
 

@@ -34,8 +34,15 @@ def choose(name: str, policy: Any, batch_size: int) -> torch.device:
     return find(name)
 
 
-def explain_choice_of_cpu() -> None:
-    if has_gpu():
+def explain_choice(device: torch.device) -> None:
+    """Says what `device="auto"` has picked, on a machine where it had a choice."""
+    if device.type != "cpu":
+        print(
+            f"paceline: training on {device}. Paceline's GPU path is untested: it has not yet run on a real GPU. "
+            "Pass device='cpu' for the tested path, or device='cuda' to hide this line.",
+            file=sys.stderr,
+        )
+    elif has_gpu():
         print(
             "paceline: training on the CPU, which should be faster than the GPU for networks this small. "
             "Pass device='cuda' to use the GPU, or device='cpu' to hide this line.",

@@ -203,7 +203,6 @@ class Learner:
         self._current.advance(progress_remaining)
         if changed:
             self.configure()
-            engine.recheck()
         for optimizer in self.optimizers.values():
             for i, group in enumerate(optimizer.param_groups):
                 rate = self.numbers.get(group.get("setting", ""), self.numbers["learning_rate"])

@@ -5,13 +5,11 @@ import math
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from paceline import engine
 from paceline.reporting.episodes import Episode, Tally
-from paceline.training import reach
 from paceline.training.callbacks import Callback, hook
 from paceline.training.interrupts import deferred_signals
 
@@ -46,14 +44,6 @@ class RolloutProgress:
     """Steps of the whole batch of envs."""
 
 
-def _unsteadily(function: Callable[[], None]) -> Callable[[], None]:
-    def call() -> None:
-        with engine.unsteady():
-            function()
-
-    return call
-
-
 class Loop:
     def __init__(self, agent: "Agent", callbacks: list[Callback], log_interval: int | None) -> None:
         self._agent, self.callbacks, self.log_interval = agent, callbacks, log_interval
@@ -83,9 +73,9 @@ class Loop:
                 callback.on_training_start(agent)
                 started.append(callback)
             agent.sampler._on_episode_start = hook("on_episode_start", self.callbacks, agent)
-            outsiders = agent.envs, agent.sampler.processor, [*filter(callable, vars(agent.settings).values())]
-            with engine.unsteady() if reach.leads_to_a_policy(outsiders) else engine.steady():
-                self._iterate()
+            self._iterate()
+            for function in agent._captured_functions():
+                function.verify()
             engine.raise_failed_checks()
             self.has_finished = True
 
@@ -110,9 +100,6 @@ class Loop:
         agent, tally, budget, sampler = self._agent, self._agent._tally, self._agent.budget, self._agent.sampler
         names = "on_rollout_start", "on_rollout_end", "on_update_end"
         rollout_start, rollout_end, update_end = (hook(name, self.callbacks, agent) for name in names)
-        start_rollout, finish_rollout = agent._start_rollout, agent._finish_rollout
-        if reach.has_users_hooks(agent):
-            start_rollout, finish_rollout = _unsteadily(start_rollout), _unsteadily(finish_rollout)
         on_step = self._after_step if self._on_step or self._on_uncopied_step else None
         on_episodes = self._after_step if self._on_episode_end or budget.episodes < math.inf else None
         logged = agent._log_count(0) // (self.log_interval or 1)
@@ -125,12 +112,12 @@ class Loop:
             if not agent._in_rollout:
                 if rollout_start:
                     rollout_start()
-                start_rollout()
+                agent._start_rollout()
             if agent._collect(on_step, on_episodes) and not self._skips_update:
                 if rollout_end:
                     rollout_end()
                 self.is_sound = False
-                finish_rollout()
+                agent._finish_rollout()
                 self.is_sound = True
                 self.iterations += 1
                 if update_end:
@@ -166,8 +153,7 @@ class Loop:
         for callback, due in self._due.items():
             if self._agent.num_timesteps >= due:
                 self._due[callback] = self._next_multiple(callback.interval or 1)
-                with engine.unsteady():
-                    callback.on_interval(self._agent)
+                callback.on_interval(self._agent)
 
     def evaluated(self, results: dict[str, Any]) -> None:
         """An `Evaluator` has new results."""

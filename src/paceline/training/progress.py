@@ -11,8 +11,6 @@ _SECONDS_BETWEEN_LINES = 30
 
 
 class Progress(Callback):
-    _only_reads = True
-
     def on_training_start(self, agent: Any) -> None:
         self._start = self._shown_at = time.perf_counter()
         self._first_step, self._shown_step, self._tenths = agent.num_timesteps, -1, 0

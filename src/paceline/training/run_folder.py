@@ -43,8 +43,6 @@ class RunFolder(Callback):
         overwrite: Deletes an earlier run's files, where otherwise a folder that holds anything is refused.
     """
 
-    _only_reads = True
-
     def __init__(
         self,
         path: str | os.PathLike[str],

@@ -12,7 +12,6 @@ from gymnasium.spaces import Box
 from paceline.envs.vec.view import copied, infos_of
 from paceline.experience.sb3_names import to_unit
 from paceline.spaces import map_tree
-from paceline.training import reach
 from paceline.training.callbacks import Callback, is_sb3_callback
 from paceline.training.rollout_buffer import unclipped
 from paceline.training.unnormalized import Unnormalized
@@ -46,13 +45,8 @@ def _values(agent: Any) -> torch.Tensor:
     return agent.policy.predict_values(_tensors(agent, agent._last_obs))
 
 
-def _handed_over(agent: Any) -> Any:
-    reach.note_request()
-    return agent
-
-
 _Makers = dict[str, Callable[[Any], Any]]
-_FROM_THE_START: _Makers = {"self": _handed_over}
+_FROM_THE_START: _Makers = {"self": lambda agent: agent}
 _ALWAYS: _Makers = _FROM_THE_START | {
     "infos": lambda agent: infos_of(agent._sampler.envs),
     "dones": lambda agent: agent._sampler._live.terminated | agent._sampler._live.truncated,
@@ -68,21 +62,19 @@ _ON_POLICY: _Makers = _ALWAYS | {
     "action_masks": lambda agent: agent.sampler._live.extras["action_mask"].copy(),
     "n_steps": lambda agent: agent.rollout.store.written - agent._loop.in_step,
     "n_rollout_steps": lambda agent: agent.rollout.store.length,
-    "rollout_buffer": lambda agent: _handed_over(agent).rollout_buffer,
+    "rollout_buffer": lambda agent: agent.rollout_buffer,
     "iteration": lambda agent: agent._loop.iterations,
 }
 _OFF_POLICY: _Makers = _ALWAYS | {
     "buffer_actions": lambda agent: to_unit(agent.action_space, copied(agent.sampler._live.action)),
     "replay_buffer": lambda agent: agent.replay_buffer,
-    "action_noise": lambda agent: getattr(_handed_over(agent), "action_noise", None),
+    "action_noise": lambda agent: getattr(agent, "action_noise", None),
     "learning_starts": lambda agent: agent.learning_starts,
 }
 
 
 class Locals(dict[str, Any]):
     """What SB3 has in local variables. The entries of a step are made only if they are read."""
-
-    _noted_attributes = ("_agent",)
 
     def __init__(self, agent: Any, lasting: dict[str, Any]) -> None:
         super().__init__(lasting)
@@ -150,7 +142,6 @@ class Sb3Callbacks(Callback):
         self._objects = [each for each in callbacks if is_sb3_callback(each)]
         self._functions = [each for each in callbacks if not is_sb3_callback(each)]
         self._arguments = arguments
-        self._excursion = reach.Excursion(callbacks)
         self._locals: Any = {}
         self._globals: dict[str, Any] = {}
 
@@ -174,15 +165,14 @@ class Sb3Callbacks(Callback):
     def _on_uncopied_step(self, agent: Any) -> None:
         variables, go_on = self._locals, True
         variables.next_step()
-        with self._excursion:
-            for each in self._watch_locals:
-                each.update_locals(variables)
-            for each in self._objects:
-                if (answer := each.on_step()) is not True:
-                    go_on &= goes_on(answer, each)
-            for function in self._functions:
-                answer = function(variables, self._globals)
-                go_on &= answer is None or bool(answer)
+        for each in self._watch_locals:
+            each.update_locals(variables)
+        for each in self._objects:
+            if (answer := each.on_step()) is not True:
+                go_on &= goes_on(answer, each)
+        for function in self._functions:
+            answer = function(variables, self._globals)
+            go_on &= answer is None or bool(answer)
         rewards = variables.made.get("rewards")
         if rewards is not None and rewards.tobytes() != agent.sampler._live.reward.tobytes():
             _store_rewards(agent.sampler, rewards)

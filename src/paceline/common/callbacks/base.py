@@ -5,7 +5,6 @@ from typing import Any
 
 from paceline.errors import SettingError
 from paceline.reporting.logger import Logger
-from paceline.training import reach
 from paceline.training.callbacks import is_sb3_callback
 from paceline.training.sb3_callbacks import goes_on
 
@@ -13,9 +12,7 @@ from paceline.training.sb3_callbacks import goes_on
 class BaseCallback:
     """Override `_on_step`, and any other method that starts with `_on` or is `_init_callback`."""
 
-    # Reading `model` tells `reach` that the policy may change. Code here that only reads uses `_own_model`.
-    _noted_attributes = ("_own_model",)
-    _own_model: Any
+    model: Any
 
     def __init__(self, verbose: int = 0) -> None:
         super().__init__()
@@ -25,21 +22,12 @@ class BaseCallback:
         self.parent: Any = None
 
     @property
-    def model(self) -> Any:
-        reach.note_request()
-        return self._own_model
-
-    @model.setter
-    def model(self, model: Any) -> None:
-        self._own_model = model
-
-    @property
     def training_env(self) -> Any:
-        return self._own_model.get_env()
+        return self.model.get_env()
 
     @property
     def logger(self) -> Logger:
-        return self._own_model.logger
+        return self.model.logger
 
     def _init_callback(self) -> None: ...
 
@@ -69,7 +57,7 @@ class BaseCallback:
         self._on_rollout_start()
 
     def on_step(self) -> bool:
-        self.n_calls, self.num_timesteps = self.n_calls + 1, self._own_model.num_timesteps
+        self.n_calls, self.num_timesteps = self.n_calls + 1, self.model.num_timesteps
         answer = self._on_step()
         return answer is True or goes_on(answer, self)
 

@@ -101,5 +101,5 @@ class ProgressBarCallback(BaseCallback):
         self.model._loop.ending.callback(self._progress.on_training_end, self.model)
 
     def _on_step(self) -> bool:
-        self._progress.on_update_end(self._own_model)
+        self._progress.on_update_end(self.model)
         return True

@@ -143,8 +143,6 @@ def _threads(count: int) -> Iterator[None]:
 class _Steward(Callback):
     """Notes in a run what it is, pauses it, and keeps its pulse from a thread, however slow its steps are."""
 
-    _only_reads = True
-
     def __init__(self, job: Job, pulse: Path) -> None:
         self._job, self._pulse, self._ended = job, pulse, threading.Event()
 
