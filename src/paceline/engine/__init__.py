@@ -1,7 +1,7 @@
 """Write eager PyTorch, run it captured. This package knows nothing of reinforcement learning."""
 
 from paceline.engine.averages import Averages
-from paceline.engine.captured import Captured, EagerWarning, capture
+from paceline.engine.captured import Captured, EagerWarning, capture, verify_tapes  # noqa: F401
 from paceline.engine.devices import raise_failed_checks
 from paceline.engine.optim import Adam, AdamW, RMSprop, make_optimizer, minimize, polyak_update  # noqa: F401
 from paceline.engine.primitives import check, uncaptured

@@ -72,9 +72,6 @@ class Captured:
         tapes = [TapeReport.of(variant.tape, variant.runs) for variant in self._variants]
         return Report(self._name, self._eager_because, self._captures, self._eager_calls, tapes)
 
-    def verify(self) -> None:
-        """Has the next call of each tape recorded again, and compared with it."""
-
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._eager_because is not None or state.recording is not None:
             return self._run_eagerly(args, kwargs)
@@ -187,6 +184,13 @@ class Captured:
         code = getattr(self.__wrapped__, "__code__", None)
         filename, line = (code.co_filename, code.co_firstlineno) if code else ("paceline", 0)
         warnings.warn_explicit(f"{self._name} {message}.", EagerWarning, filename, line)
+
+
+def verify_tapes(functions: list[Captured]) -> None:
+    """Has the next call of each tape recorded again, and compared with it."""
+    for function in functions:
+        for variant in function._variants:
+            variant.verify_soon()
 
 
 @contextlib.contextmanager

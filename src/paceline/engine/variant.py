@@ -41,6 +41,10 @@ class Variant:
         """Whether the next call is to be recorded again, and compared with the tape."""
         return self.runs == self._verify_at
 
+    def verify_soon(self) -> None:
+        if self.runs > 2 * self._verified_at + 4096:
+            self._verify_at, self.is_routine = self.runs, False
+
     def applies(self) -> bool:
         if self._leaves and not all(map(operator.is_, map(_grad_of, self._leaves), self._grads)):
             return False

@@ -74,8 +74,7 @@ class Loop:
                 started.append(callback)
             agent.sampler._on_episode_start = hook("on_episode_start", self.callbacks, agent)
             self._iterate()
-            for function in agent._captured_functions():
-                function.verify()
+            engine.verify_tapes(agent._captured_functions())
             engine.raise_failed_checks()
             self.has_finished = True
 
