@@ -28,6 +28,11 @@ def _auto(value: Any) -> str:
     return f"auto_{kinds.POSITIVE.check(initial)}" if initial else "auto"
 
 
+def _initial_alpha(ent_coef: Any) -> float | None:
+    initial = ent_coef.partition("_")[2] if isinstance(ent_coef, str) else None
+    return float(initial) if initial else None
+
+
 _ENTROPY_WEIGHT = kinds.Either(kinds.WEIGHT, kinds.Custom(_auto, "'auto', or 'auto_0.1' to learn it from 0.1"))
 
 
@@ -54,12 +59,19 @@ class SAC(OffPolicyAgent):
     def setup(self) -> None:
         self.actor, self.critic, self.critic_target = self.policy.actor, self.policy.critic, self.policy.critic_target
         self.add_actor_and_critic_optimizers()
-        initial = float(str(self.settings.ent_coef).partition("auto_")[2] or 1)
-        self.log_ent_coef = self.add_variable("log_ent_coef", math.log(initial))
+        self._last_ent_coef = self.settings.ent_coef
+        self.log_ent_coef = self.add_variable("log_ent_coef", math.log(_initial_alpha(self._last_ent_coef) or 1))
         self.ent_coef_optimizer = self.add_optimizer("ent_coef", [self.log_ent_coef], plain=True)
 
         self._is_discrete, size = is_discrete(self.action_space), self.policy.actions.size
         self._default_target_entropy = 0.5 * math.log(size) if self._is_discrete else -float(size)
+
+    def configure(self) -> None:
+        """Assigning `ent_coef="auto_0.1"` starts α from 0.1 again."""
+        super().configure()
+        if (ent_coef := self.settings.ent_coef) != self._last_ent_coef and (initial := _initial_alpha(ent_coef)):
+            self.log_ent_coef.detach().fill_(math.log(initial))
+        self._last_ent_coef = ent_coef
 
     def update(self, batch: Batch) -> None:
         with_actor = (self.n_updates + 1) % self.now.policy_delay == 0

@@ -8,7 +8,7 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 
 from paceline.envs.protocol import Envs, copy_info
 from paceline.envs.recipe import recipe_of
@@ -27,6 +27,11 @@ class _CopiesLastStep(gym.Wrapper):
         return (copy.deepcopy(result[0]), *result[1:4], copy_info(result[4])) if result[2] or result[3] else result
 
 
+def _reset_on_a_copy(reset: Callable[..., Any], *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
+    """A vector env pops `reset_mask` from its options, so its wrappers would take a partial reset for a full one."""
+    return reset(seed=seed, options=copy.copy(options))
+
+
 class VectorEnvs(Envs):
     def __init__(self, env: VectorEnv) -> None:
         name = env.spec.id if env.spec else type(env.unwrapped).__name__
@@ -37,7 +42,8 @@ class VectorEnvs(Envs):
         mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
         self._mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
         self._ended = np.zeros(env.num_envs, bool)
-        self._infos: dict[str, Any] = {}
+        self._infos: Any = {}
+        """A dict of arrays, or under `DictInfoToList` a list of dicts."""
         self._first_infos: Any = {}
         """Of the last reset, which is the latest news of the envs marked in `_just_reset`."""
         self._just_reset = np.ones(env.num_envs, bool)
@@ -47,6 +53,10 @@ class VectorEnvs(Envs):
             inner.envs = [_CopiesLastStep(each) for each in inner.envs]
         elif self._mode is AutoresetMode.SAME_STEP:
             self._suspect_endings = 0
+        layer: Any = env
+        while self._mode is AutoresetMode.DISABLED and isinstance(layer, VectorWrapper):
+            layer = layer.env
+            layer.reset = functools.partial(_reset_on_a_copy, layer.reset)
 
     def _reset(self, seed: int | None) -> None:
         observation, self._first_infos = self.env.reset(seed=seed)
@@ -67,19 +77,23 @@ class VectorEnvs(Envs):
         self._write(self.next_observation, _ALL, observation)
         self._write(self.observation, _ALL, observation)
         if ended and self._mode is AutoresetMode.SAME_STEP:
-            finals = self._infos["final_obs"]
             for i in ended:
-                self._write(self.next_observation, i, map_tree(lambda part: part[i], finals))  # noqa: B023
+                self._write(self.next_observation, i, self._final_observation(i))
         elif ended and self._mode is AutoresetMode.DISABLED:
-            self._infos = copy_info(self._infos)
+            self._infos = [copy_info(self._pick(self._infos, i)) for i in range(self.num_envs)]
             firsts, self._first_infos = self.env.reset(options={"reset_mask": self._ended.copy()})
             self._write(self.observation, ended, map_tree(lambda part: np.asarray(part)[ended], firsts))
         return ended
 
+    def _final_observation(self, i: int) -> Tree:
+        if isinstance(self._infos, dict):
+            return map_tree(lambda part: part[i], self._infos["final_obs"])
+        return self._infos[i]["final_obs"]
+
     def _watch_for_lost_finals(self, i: int, firsts: Tree) -> None:
         """In another process, a reset may overwrite a final observation before Gymnasium copies it."""
         first, last = (map_tree(lambda part: part[i], tree) for tree in (firsts, self.observation))
-        trees = first, last, map_tree(lambda part: part[i], self._infos["final_obs"])
+        trees = first, last, self._final_observation(i)
         parts = list(zip(*map(self.observation_layout.flatten, trees), strict=True))
         is_suspect = any(
             np.array_equal(final, first) and not np.array_equal(final, last) for first, last, final in parts
@@ -94,20 +108,23 @@ class VectorEnvs(Envs):
             )
 
     def info(self, index: int) -> dict[str, Any]:
-        if self._ended[index] and "final_info" in self._infos:
-            return self._pick(self._infos["final_info"], index)
-        return self._pick(self._infos, index)
+        info = self._pick(self._infos, index)
+        if self._ended[index] and "final_info" in info:  # the rest is the reset's, but for a vector wrapper's record
+            return info["final_info"] | {
+                key: info[key] for key in info.keys() & {"episode"} - info["final_info"].keys()
+            }
+        return {key: value for key, value in info.items() if key not in ("final_obs", "final_info")}
 
     def _pick(self, infos: Any, index: int) -> dict[str, Any]:
-        if not isinstance(infos, dict):  # a list, from DictInfoToList
+        if not isinstance(infos, dict):
             return infos[index]
         picked = {}
         for key, value in infos.items():
             mask = infos.get(f"_{key}")
             is_mask = isinstance(key, str) and key.startswith("_") and key[1:] in infos
-            if is_mask or key in ("final_obs", "final_info") or (mask is not None and not mask[index]):
+            if is_mask or key == "final_obs" or (mask is not None and not mask[index]):
                 continue
-            if isinstance(value, dict):
+            if isinstance(value, dict) or key == "final_info":
                 picked[key] = self._pick(value, index)
             else:
                 picked[key] = value[index] if np.shape(value)[:1] == (self.num_envs,) else value
