@@ -180,3 +180,29 @@ def test_the_zoos_own_files():
     for file in (SHARED / "models" / "sb3").glob("*/config.yml"):
         algorithm, _, env = file.parent.name.partition("-")
         assert from_config(file, algorithm, env, n_envs=1).budget.steps >= 20_000
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "words"),
+    [
+        ("key.toml", "a" + ".a" * 100_000 + " = 1", "levels deep"),
+        ("table.toml", "x = '''\n'''\n[a" + ' . "a"' * 20_000 + "]", "levels deep"),
+        ("key.json", '{"a' + ".a" * 400 + '": 1}', "more than 20 dots"),
+        ("long.json", '{"env_kwargs": {"' + "a" * 100_000 + '": 1}}', "key of over"),
+        ("number.yml", "gamma: 0x" + "f" * 100_000, "300 digits"),
+        ("text.yml", "gamma: '0x" + "f" * 9000 + "'", "300 digits"),
+        ("aliases.yml", f"gamma: [&a '[{'1,' * 4000}]'{', *a' * 100}]", "aliases written out"),
+    ],
+    ids=lambda value: value[:12],
+)
+def test_what_would_take_long_to_read_or_to_quote_is_refused_in_few_words(tmp_path, name, text, words):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(PacelineError, match=words) as caught:
+        from_config(tmp_path / name, "a2c", "CartPole-v1")
+    assert len(str(caught.value)) < 1000
+
+
+def test_dots_in_the_values_and_comments_of_toml_are_no_levels(tmp_path):
+    dots = "a." * 30
+    (tmp_path / "dots.toml").write_text(f'a = "{dots}" # {dots}\nb = """\n{dots}\n"""\nc = [{"0.5, " * 30}]')
+    assert documents.read(tmp_path / "dots.toml") == {"a": dots, "b": f"{dots}\n", "c": [0.5] * 30}

@@ -1,9 +1,12 @@
 import json
 import shutil
 import sys
+import threading
+import time
 import warnings
 from pathlib import Path
 
+import filelock
 import gymnasium as gym
 import psutil
 import pytest
@@ -13,7 +16,7 @@ from hypothesis import strategies as st
 
 from paceline import A2C, Schedule, pools, resume
 from paceline.errors import EnvError, FileError, SettingError, WorkerError
-from paceline.experiments.studies import grids, spelling, sweep
+from paceline.experiments.studies import grids, leases, spelling, sweep
 from paceline.experiments.studies.folders import StudyFolder
 from paceline.reporting.tables import read_rows
 from tests.experiments.hazards import ID, TINY, ctrl_c_in_mid_run, essence
@@ -145,6 +148,53 @@ def test_a_run_that_was_changed_by_hand_is_noticed(finished):
         small()
 
 
+@pytest.mark.parametrize("lost", ["params.json", "evaluations.csv", ".finished"])
+def test_a_finished_run_that_lacks_a_file_is_not_trained_again(finished, unbroken, lost):
+    run = finished / ID / "a2c" / "seed-0"
+    (run / lost).unlink()
+    episodes = (run / "monitor.csv").read_text()
+    with warnings.catch_warnings(action="ignore"):  # this env's constructor draws anew
+        assert essence(small(seeds=1)) == essence(unbroken[:1])
+    assert ((run / "monitor.csv").read_text(), (run / lost).exists()) == (episodes, True)
+
+
+def test_a_run_without_its_params_is_neither_mixed_in_nor_deleted(finished):
+    for file in finished.rglob("params.json"):
+        file.unlink()
+    shutil.rmtree(finished / ID / "a2c" / "seed-1" / "checkpoints")
+    before = model_times(finished)
+    with warnings.catch_warnings(action="ignore"):
+        other, bare = small(seeds=2, settings=TINY | {"gamma": 0.5})
+    assert ("gamma was unset" in other.error, "already holds files" in bare.error) == (True, True)
+    assert model_times(finished) == before
+
+
+def test_a_locked_run_is_waited_for_only_while_its_worker_lives(monkeypatch):
+    monkeypatch.setattr(leases, "MAX_SILENT_SECONDS", 0.6)
+    (run := Path("out", ID, "a2c", "seed-0")).parent.mkdir(parents=True)
+    Path("out/study.json").write_text('{"format_version": 1, "kind": "sweep", "purpose": {}}')
+    with filelock.FileLock(run / ".job.lock"):
+        assert "no sign of life" in small(seeds=1)[0].error
+    has_lease = threading.Event()
+
+    def work_on():
+        with leases.Lease(run, Path("pulse")):
+            has_lease.set()
+            time.sleep(1.5)
+
+    threading.Thread(target=work_on).start()
+    has_lease.wait()
+    assert small(seeds=1)[0].error is None
+
+
+def test_a_renamed_study_stops_without_making_its_old_folder_again(monkeypatch):
+    collect = pools.InlinePool.collect
+    monkeypatch.setattr(pools.InlinePool, "collect", lambda *args: (collect(*args), Path("out").rename("new"))[0])
+    with pytest.raises(FileError, match="was moved"):
+        small()
+    assert not Path("out").exists()
+
+
 def test_a_folder_takes_one_study_at_a_time_and_of_one_kind():
     with StudyFolder(Path("out"), "sweep"), pytest.raises(FileError, match="Another study is running"):
         small()
@@ -235,6 +285,7 @@ def test_a_name_stays_within_its_folder(text):
         ({"vary": {"gama": [0.9]}}, "Did you mean 'gamma'"),
         ({"vary": {"n_steps": [4, 8]}}, "both set and varied"),
         ({"vary": {"gamma": range(101), "ent_coef": range(100)}}, "30,300 runs"),
+        ({"vary": {"gamma": range(10**30)}}, "more than 10,000 values"),
         ({"settings": {"env_kwargs": {"broken": object()}}}, "able to resume"),
         ({"seeds": [1, 1]}, "all different"),
         ({"seeds": 0}, "seeds must be"),

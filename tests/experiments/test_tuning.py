@@ -1,3 +1,4 @@
+import errno
 import sys
 from pathlib import Path
 
@@ -95,6 +96,24 @@ def test_failed_trials_are_noted_and_end_the_study_only_in_a_row():
     assert {(row["state"], "off the dial" in row["error"]) for row in trials()} == {("complete", False), ("fail", True)}
     with pytest.raises(SettingError, match=r"5 trials in a row failed.*off the dial"):
         dial("hopeless", space={"env_kwargs.x": "int(2, 9)"})
+
+
+@pytest.mark.parametrize("stage", ["trials", "finalists"])
+def test_a_full_disk_stops_the_study_and_judges_no_trial(monkeypatch, stage):
+    train = Job._train
+
+    def train_on_a_full_disk(job, *arguments):
+        if stage in job.folder.parts:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return train(job, *arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Job, "_train", train_on_a_full_disk)
+        with pytest.raises(FileError, match="No space left"):
+            dial(trials=2, confirm=1)
+    assert not Path("out/best.yml").exists()
+    dial(trials=2, confirm=1)
+    assert [row["state"] for row in trials()] == ["complete", "complete"]
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)

@@ -12,7 +12,6 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from paceline.common import monitor as sb3_style
 from paceline.reporting import ConsoleOutput, CsvOutput, JsonLinesOutput, Logger, Monitor, TensorBoardOutput
 from paceline.reporting.confidence import confidence_interval
-from paceline.reporting.outputs import read_json_lines
 from paceline.reporting.tables import read_rows
 from tests.probes import Counter
 
@@ -25,7 +24,7 @@ def test_a_late_key_gets_a_column_and_text_stays_text(tmp_path):
         logger.dump()
     with (tmp_path / "progress.csv").open(newline="") as file:
         rows = list(csv.reader(file))
-    assert rows == [["a", "note", "b"], ["1", "nan", "nan"], ["-2", '\'=SUM(A1), "x"', "nan"], ["nan", "nan", "0.5"]]
+    assert rows == [["a", "note", "b"], ["1", "nan", "nan"], ["-2", '\'=SUM(A1), "x"\n', "nan"], ["nan", "nan", "0.5"]]
 
 
 @pytest.mark.parametrize("damage", [b"", b"3,0.", b"3,0.\0\0\0\0", b"\0\0\0\0"])
@@ -40,7 +39,7 @@ def test_row_24_logs_go_on_after_a_kill_with_one_header_and_every_whole_row(tmp_
             for path in tmp_path.iterdir():
                 path.write_bytes(path.read_bytes() + damage)
     assert (tmp_path / "log.csv").read_text() == "a,b,c\n1,nan,nan\n2,0.5,nan\nnan,4,nan\n"
-    assert read_json_lines(tmp_path / "log.jsonl") == [{"a": 1}, {"a": 2, "b": 0.5}, {"b": 4, "c": None}]
+    assert (tmp_path / "log.jsonl").read_text() == '{"a": 1}\n{"a": 2, "b": 0.5}\n{"b": 4, "c": null}\n'
 
 
 def test_arrays_and_tensors_stay_in_their_cells(tmp_path):
@@ -55,11 +54,11 @@ def test_arrays_and_tensors_stay_in_their_cells(tmp_path):
 def test_rows_follow_a_file_that_an_editor_has_replaced(tmp_path):
     output = CsvOutput(path := tmp_path / "progress.csv")
     output.write({"a": 1, "b": 2}, 0)
-    (tmp_path / "saved").write_bytes(b"b;a\r\n2;1\r\n")
+    (tmp_path / "saved").write_bytes(b"\xef\xbb\xbfb,a\r\n2,1\r\n")
     (tmp_path / "saved").replace(path)
     output.write({"a": 3, "b": 4}, 0)
     output.close()
-    assert path.read_text() == "b,a\n2,1\n4,3\n"
+    assert path.read_text("utf-8-sig") == "b,a\n2,1\n4,3\n"
 
 
 def test_tensorboard_passes_over_what_it_cannot_show(tmp_path):

@@ -210,6 +210,7 @@ class TestGroups:
 
 
 class TestLiveAndDamagedRuns:
+    @pytest.mark.filterwarnings("ignore:The last row")
     def test_a_run_cut_at_any_byte_is_read_without_complaint(self, tmp_path):
         files = evaluations((10, "default", 5)) | {
             "monitor.csv": "#{}\nr,l,t\n125,10,1\n",

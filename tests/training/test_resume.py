@@ -29,7 +29,6 @@ from paceline import (
 from paceline.common.env_util import make_vec_env
 from paceline.common.vec_env import VecNormalize
 from paceline.errors import DivergedError, EnvError, FileError
-from paceline.reporting.outputs import read_json_lines
 from paceline.reporting.tables import read_numbers
 from tests.probes import ALGORITHMS, OFF_POLICY, Counter, name_of, small, usual_env, weights
 
@@ -192,7 +191,8 @@ def test_only_the_last_checkpoints_stay_and_a_damaged_one_gives_way(tmp_path):
     newest.write_bytes(newest.read_bytes()[:-300])
     with pytest.warns(UserWarning, match="damaged.* Going back to step-000000000050"):
         assert torch.equal(weights(resume(tmp_path)), expected)
-    assert [row["time/total_timesteps"] for row in read_json_lines(tmp_path / "progress.jsonl")] == [13, 26, 39, 52, 60]
+    rows = map(json.loads, (tmp_path / "progress.jsonl").read_text().splitlines())
+    assert [row["time/total_timesteps"] for row in rows] == [13, 26, 39, 52, 60]
     for path in (older, newest):
         path.write_bytes(b"")
     with pytest.raises(FileError, match="no whole checkpoint"):

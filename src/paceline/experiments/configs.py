@@ -18,6 +18,7 @@ _RUN_KEYS = ("algorithm", "env", "preset")
 # What these hold goes to other people's code, where text may well be meant as text.
 _VERBATIM = ("env_kwargs", "env_wrapper", "vec_env_wrapper")
 _TEXT = ("algorithm", "env", "tensorboard_log", "noise_type")
+_MESSAGE_END = 600
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,11 @@ def read_config(file: str | os.PathLike[str], algorithm: str | None = None, env:
         env = env or require_no_import(str(its_env).strip(), "name it in the command")
         return Config(algorithm, env, settings, convert("preset", use_preset or False, FLAG), os.fspath(file))
     except SettingError as error:
-        raise type(error)(f"{file}: {error}") from None
+        message = str(error)  # it may quote a long value, and ends with the cure
+        shortened = (
+            message if len(message) <= 2 * _MESSAGE_END else f"{message[:_MESSAGE_END]}...{message[-_MESSAGE_END:]}"
+        )
+        raise type(error)(f"{file}: {shortened}") from None
 
 
 def _parsed(content: dict[Any, Any]) -> dict[str, Any]:

@@ -12,9 +12,13 @@ import yaml
 from paceline.errors import FileError, MissingFileError
 
 MAX_BYTES, MAX_DEPTH, MAX_VALUES = 256 * 1024, 20, 100_000
+MAX_KEY_LENGTH, MAX_INT_BITS = 1000, 1000
 _TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep"
 _YAML = "tag:yaml.org,2002:"
 _ORDERED_DICT = f"{_YAML}python/object/apply:collections.OrderedDict"
+_TOML_TEXT_OR_COMMENT = re.compile(
+    r'''"""(?:\\.|[^\\])*?(?:"{3,5}|\\?\Z)|'{3}.*?(?:'{3,5}|\Z)|"(?:\\.|[^"\\\n])*"?|'[^'\n]*'?|#[^\n]*''', re.DOTALL
+)
 
 
 def read(path: Path) -> Any:
@@ -31,7 +35,7 @@ def read(path: Path) -> Any:
             raise ValueError(f"it is larger than {MAX_BYTES // 1024} KiB")
         lines = re.split(r"\r\n?|\n", data.decode(json.detect_encoding(data)).replace("\xa0", " "))
         content = parse("\n".join(lines))
-        _require_shallow(content)
+        _require_small(content)
         return content
     except RecursionError:
         reason = _TOO_DEEP
@@ -44,14 +48,20 @@ def read(path: Path) -> Any:
         reason = " ".join(str(error).split())
     numbers = [int(number) for number in re.findall(r"\bline (\d{1,6})", reason)]
     quoted = f" That line is {lines[numbers[0] - 1][:100]!r}." if numbers and 0 < numbers[0] <= len(lines) else ""
-    raise FileError(f"{path} can't be read: {reason}.{quoted}")
+    raise FileError(f"{path} can't be read: {reason:.300}.{quoted}")
 
 
-def _require_shallow(value: Any, depth: int = 0) -> None:
+def _require_small(value: Any, depth: int = 0) -> None:
     if depth > MAX_DEPTH:
         raise RecursionError
-    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ():
-        _require_shallow(item, depth + 1)
+    if isinstance(value, int) and value.bit_length() > MAX_INT_BITS:
+        raise ValueError("it has a number of over 300 digits")
+    if isinstance(value, dict):
+        if any(len(str(key)) > MAX_KEY_LENGTH for key in value):
+            raise ValueError(f"it has a key of over {MAX_KEY_LENGTH:,} characters")
+        value = list(value.values())
+    for item in value if isinstance(value, list | tuple) else ():
+        _require_small(item, depth + 1)
 
 
 def _without_repeats(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
@@ -83,10 +93,10 @@ class _Loader(yaml.SafeLoader):
 
 
 class _YamlReader:
-    """Builds values from PyYAML's nodes. Each use of an alias is a copy, and counts towards the limit."""
+    """Builds values from PyYAML's nodes. Each use of an alias is a copy, and counts towards the limits."""
 
     def __init__(self, text: str) -> None:
-        self._loader, self._count = _Loader(text), 0
+        self._loader, self._count, self._characters = _Loader(text), 0, 0
 
     def read(self) -> Any:
         root = self._loader.get_single_node()
@@ -94,8 +104,11 @@ class _YamlReader:
 
     def _value(self, node: Any) -> Any:
         self._count += 1
+        self._characters += len(node.value) if isinstance(node, yaml.ScalarNode) else 0
         if self._count > MAX_VALUES:
             raise ValueError(f"with its aliases written out it has more than {MAX_VALUES:,} values")
+        if self._characters > MAX_BYTES:
+            raise ValueError(f"with its aliases written out it is larger than {MAX_BYTES // 1024} KiB")
         match node, node.tag.removeprefix(_YAML):
             case yaml.MappingNode(), "map":
                 return self._mapping(node.value)
@@ -147,9 +160,16 @@ def _yaml(text: str) -> Any:
     return _YamlReader(text).read()
 
 
+def _toml(text: str) -> Any:
+    """The parser's time and memory grow with the square of a key's dots, so they are counted first."""
+    if any(part.count(".") > MAX_DEPTH for part in re.split(r"[=,\n]", _TOML_TEXT_OR_COMMENT.sub("", text))):
+        raise RecursionError
+    return tomllib.loads(text)
+
+
 _PARSERS: dict[str, Callable[[str], Any]] = {
     ".yml": _yaml,
     ".yaml": _yaml,
-    ".toml": tomllib.loads,
+    ".toml": _toml,
     ".json": lambda text: json.loads(text, object_pairs_hook=_without_repeats),
 }

@@ -8,6 +8,7 @@ import torch
 
 from paceline import policies
 from paceline.errors import SettingError, suggest
+from paceline.experiments.documents import MAX_DEPTH, MAX_INT_BITS, MAX_KEY_LENGTH
 from paceline.schedules import Schedule
 
 MAX_LENGTH = 10_000
@@ -34,12 +35,14 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
         path, equals, text = assignment.partition("=")
         keys = split_key(path)
         if not equals or not all(keys):
-            raise SettingError(f"{assignment!r} must have the form KEY=VALUE, such as gamma=0.98.")
+            raise SettingError(f"{assignment[:100]!r} must have the form KEY=VALUE, such as gamma=0.98.")
         result = merge(result, nested({".".join(keys): parse(keys[-1], text)}))
     return result
 
 
 def split_key(path: str) -> list[str]:
+    if len(path) > MAX_KEY_LENGTH or path.count(".") > MAX_DEPTH:
+        raise SettingError(f"{path[:60]!r}... is too long for a setting's name, or has more than {MAX_DEPTH} dots.")
     return [key.strip().replace("-", "_") for key in path.split(".")]
 
 
@@ -96,6 +99,8 @@ def parse(name: str, text: str) -> Any:
 
 def _value(name: str, node: ast.expr) -> Any:
     match node:
+        case ast.Constant(int() as value) if value.bit_length() > MAX_INT_BITS:
+            raise SettingError(f"The value of {name} has a number of over 300 digits.")
         case ast.Constant(value):
             return _named_class(name, value) if isinstance(value, str) and name in _CLASS_SETTINGS else value
         case ast.UnaryOp(ast.USub() | ast.UAdd() as sign, operand) if isinstance(
@@ -117,7 +122,7 @@ def _value(name: str, node: ast.expr) -> Any:
             try:
                 return _CALLS[called](*(_value(name, arg) for arg in args), **named)
             except (TypeError, ValueError) as error:
-                raise SettingError(f"{ast.unparse(node)} in {name} is not right: {error}") from None
+                raise SettingError(f"{ast.unparse(node):.100} in {name} is not right: {error!s:.300}") from None
     raise SettingError(f"{ast.unparse(node)[:100]} in {name} can't be read. Use literals, or {', '.join(_CALLS)}.")
 
 
@@ -130,4 +135,4 @@ def _named_class(name: str, word: str) -> type:
     for key, cls in known.items():
         if key.lower() == wanted.lower():
             return cls
-    raise SettingError(f"There is no {name} {word!r}. {suggest(wanted, known)}")
+    raise SettingError(f"There is no {name} {word[:100]!r}. {suggest(wanted, known)}")

@@ -11,6 +11,9 @@ import cloudpickle
 from paceline.errors import MissingExtraError, SettingError, WorkerError
 from paceline.pools import workers
 
+# A host that is cut off neither answers nor hangs up.
+_SECONDS_FOR_AN_ANSWER, _SECONDS_TO_DISMISS = 120, 10
+
 
 class ClusterPool:
     def __init__(self, address: str, threads: int) -> None:
@@ -32,8 +35,18 @@ class ClusterPool:
     @property
     def size(self) -> int:
         """Workers may come and go."""
+        return max(1, self._count_threads())
+
+    @property
+    def has_workers(self) -> bool:
+        return self._count_threads() > 0
+
+    def _count_threads(self) -> int:
         self._require_scheduler()
-        return max(1, sum(self._client.nthreads().values()))
+        try:
+            return sum(self._client.nthreads().values())
+        except OSError:
+            raise self._gone() from None
 
     def submit(self, key: int, function: Callable[[], Any]) -> None:
         self._require_scheduler()
@@ -44,14 +57,17 @@ class ClusterPool:
             time.sleep(timeout)
         self._require_scheduler()
         done = [key for key, future in self._futures.items() if future.done()]
-        return {key: workers.result(self._futures.pop(key)) for key in done}
+        return {key: workers.result(self._futures.pop(key), _SECONDS_FOR_AN_ANSWER) for key in done}
 
     def _require_scheduler(self) -> None:
         if self._client.status != "running":
-            raise WorkerError(f"The scheduler at {self._address} is gone. Once one is up, run the same study again.")
+            raise self._gone()
+
+    def _gone(self) -> WorkerError:
+        return WorkerError(f"The scheduler at {self._address} is gone. Once one is up, run the same study again.")
 
     def close(self) -> None:
         if self._client.status == "running":
             with contextlib.suppress(OSError):
-                self._client.run(workers.dismiss, self._crew, on_error="ignore")
+                self._client.run(workers.dismiss, self._crew, on_error="ignore", callback_timeout=_SECONDS_TO_DISMISS)
         self._client.close()

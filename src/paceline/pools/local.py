@@ -17,6 +17,10 @@ class Pool(Protocol):
     def size(self) -> int:
         """How many calls it can make at once."""
 
+    @property
+    def has_workers(self) -> bool:
+        """Without any, calls wait."""
+
     def submit(self, key: int, function: Callable[[], Any]) -> None: ...
 
     def collect(self, timeout: float) -> dict[int, Any]:
@@ -29,7 +33,7 @@ class Pool(Protocol):
 class InlinePool:
     """Makes its calls in this process, where a debugger can follow them."""
 
-    size = 1
+    size, has_workers = 1, True
 
     def __init__(self) -> None:
         self._waiting: dict[int, Callable[[], Any]] = {}
@@ -47,6 +51,8 @@ class InlinePool:
 
 class LocalPool:
     """By default it has as many processes as give each `threads` cores."""
+
+    has_workers = True
 
     def __init__(self, processes: int | None, threads: int) -> None:
         if os.name != "posix":

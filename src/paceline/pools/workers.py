@@ -64,10 +64,10 @@ def call(crew: Crew, request: bytes) -> bytes:
     return worker.call(request)
 
 
-def result(future: Any) -> Any:
+def result(future: Any, timeout: float | None = None) -> Any:
     """Of a finished `call`, or else a `WorkerError`."""
     try:
-        return pickle.loads(future.result())
+        return pickle.loads(future.result(timeout))
     except WorkerError as error:
         return error
     except Exception as error:

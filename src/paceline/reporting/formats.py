@@ -5,10 +5,9 @@ import os
 from pathlib import Path
 from typing import IO, Any, ClassVar
 
-import numpy as np
-
 from paceline.reporting.logger import select
-from paceline.reporting.outputs import CsvOutput, JsonLinesOutput, TensorBoardOutput
+from paceline.reporting.outputs import CsvOutput, JsonLinesOutput, TensorBoardOutput, print_words, short_text
+from paceline.reporting.values import converting
 
 FilePath = str | os.PathLike[str]
 
@@ -70,12 +69,16 @@ class HumanOutputFormat(KVWriter, SeqWriter):
         self.file = Path(target).open("a", encoding="utf-8") if self.own_file else target  # noqa: SIM115
 
     def write(self, key_values: dict[str, Any], key_excluded: dict[str, tuple[str, ...]], step: int = 0) -> None:
-        values, rows = select(key_values, key_excluded, "stdout", "log"), []
-        for group, keys in itertools.groupby(sorted(values), lambda key: key[: key.find("/") + 1]):
+        values = select(key_values, key_excluded, "stdout", "log")
+        with converting(values, lambda _, value: short_text(value, digits=3)) as texts:
+            self._write_table(texts)
+
+    def _write_table(self, texts: dict[str, str]) -> None:
+        rows = []
+        for group, keys in itertools.groupby(sorted(texts), lambda key: key[: key.find("/") + 1]):
             rows += [(group, "")] if group else []
             for key in keys:
-                text = f"{values[key]:.3g}" if isinstance(values[key], float | np.floating) else str(values[key])
-                rows.append((self._cut(f"   {key[len(group) :]}" if group else key), self._cut(text)))
+                rows.append((self._cut(f"   {key[len(group) :]}" if group else key), self._cut(texts[key])))
         if rows:
             left, right = (max(map(len, column)) for column in zip(*rows, strict=True))
             rule = "-" * (left + right + 7)
@@ -85,7 +88,7 @@ class HumanOutputFormat(KVWriter, SeqWriter):
         return text if len(text) <= self.max_length else f"{text[: self.max_length - 3]}..."
 
     def write_sequence(self, sequence: list[str]) -> None:
-        print(*sequence, file=self.file, flush=True)
+        print_words(sequence, self.file)
 
     def close(self) -> None:
         if self.own_file:

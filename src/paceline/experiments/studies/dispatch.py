@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, Self, TypedDict
 
 from paceline import pools
-from paceline.errors import SettingError, UnknownSettingError, WorkerError
+from paceline.errors import FileError, SettingError, UnknownSettingError, WorkerError
 from paceline.experiments.studies.display import Display
 from paceline.experiments.studies.folders import StudyFolder
 from paceline.experiments.studies.jobs import Job, Outcome, WorkerOptions
@@ -44,14 +44,15 @@ class _Signalled(Exception):
 class Dispatcher:
     """Use it within `with`. However the block ends, live runs get to checkpoint, unless a second signal comes."""
 
-    def __init__(self, folder: StudyFolder, execution: Execution) -> None:
+    def __init__(self, folder: StudyFolder, execution: Execution, judges_runs: bool = False) -> None:
+        """With `judges_runs`, a failure counts against a run's settings, so one of the machine's stops the study."""
         if unknown := min(execution.keys() - Execution.__optional_keys__, default=None):
             raise UnknownSettingError(f"A study takes no {unknown!r}. An agent's settings go in settings={{...}}.")
         self.folder, self._scheduler = folder, execution.get("scheduler")
         self._processes = convert("processes", execution.get("processes"), Either(NONE, Whole(0, _MAX_PROCESSES)))
         if self._scheduler is not None and self._processes is not None:
             raise SettingError("On a cluster, its workers decide how many runs train at once. Leave processes out.")
-        self._progress_bar = execution.get("progress_bar", False)
+        self._progress_bar, self._judges_runs = execution.get("progress_bar", False), judges_runs
         self._options = WorkerOptions(
             convert("threads", execution.get("threads", 1), Whole(1, _MAX_PROCESSES)),
             convert("checkpoint_every", execution.get("checkpoint_every"), Either(NONE, Whole(1))),
@@ -61,7 +62,7 @@ class Dispatcher:
         self._pending: dict[int, tuple[Job, int]] = {}
         self._ready: collections.deque[tuple[Job, Outcome]] = collections.deque()
         self._warned: set[str] = set()
-        self._is_signalled = False
+        self._is_signalled, self._has_workers = False, True
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
@@ -98,15 +99,23 @@ class Dispatcher:
         while self._ready or self._pending:
             if self._is_signalled:
                 raise _Signalled
+            self.folder.require_in_place()
             if self._ready:
                 yield self._ready.popleft()
             else:
                 self.display.show({self.name(self._pending[key][0]): share for key, share in self._training().items()})
+                self._mention_missing_workers()
                 outcomes = self.pool.collect(_SECONDS_BETWEEN_LOOKS)
                 for key in outcomes:
                     self.folder.pulse(key).unlink(missing_ok=True)
                 for key, outcome in outcomes.items():
                     self._receive(*self._pending.pop(key), outcome)
+
+    def _mention_missing_workers(self) -> None:
+        """A cluster's may be on their way, so this is no error."""
+        had_workers, self._has_workers = self._has_workers, self.pool.has_workers
+        if had_workers and not self._has_workers:
+            warnings.warn(f"{self._scheduler} has no workers. The study waits until one joins.", stacklevel=1)
 
     def _training(self) -> dict[int, float]:
         return {key: share for key, share in sorted(self.folder.shares_done().items()) if key in self._pending}
@@ -119,6 +128,8 @@ class Dispatcher:
         for message in [each for each in outcome.warnings if each not in self._warned]:
             self._warned.add(message)
             warnings.warn(f"{self.name(job)}: {message}", stacklevel=1)
+        if outcome.is_machines_fault and self._judges_runs:
+            raise FileError(f"{self.name(job)}: {outcome.error} Once that is mended, start the same study again.")
         if outcome.score is not None or outcome.error is not None:
             self._ready.append((job, outcome))
         elif self._is_signalled:
@@ -135,5 +146,5 @@ class Dispatcher:
         if training and kind and issubclass(kind, Exception) and self._processes != 0:
             self.display.say("Waiting for the live runs to checkpoint. Another Ctrl-C ends them at once.")
             with contextlib.suppress(WorkerError):
-                while training:
+                while training and self.pool.has_workers:
                     training -= self.pool.collect(_SECONDS_BETWEEN_LOOKS).keys()

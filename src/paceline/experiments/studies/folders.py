@@ -14,7 +14,7 @@ from paceline import archive
 from paceline.errors import FileError
 from paceline.experiments.resuming import STUDY_MANIFEST
 from paceline.experiments.studies.setups import differences
-from paceline.reporting.tables import Table
+from paceline.reporting.tables import write_table
 
 _FORMAT_VERSION = 1
 
@@ -70,6 +70,10 @@ class StudyFolder:
         self.stop_runs()
         self._lock.release()
 
+    def require_in_place(self) -> None:
+        if not self._pulses.is_dir():
+            raise FileError(f"{self.path} was moved or deleted, so the study stops. Start it again in its new place.")
+
     def pulse(self, key: int) -> Path:
         return self._pulses / str(key)
 
@@ -88,9 +92,5 @@ class StudyFolder:
                 shutil.rmtree(folder.rename(folder.with_name(f".live-ended-{secrets.token_hex(4)}")))
 
     def write_table(self, name: str, rows: Iterable[dict[str, Any]]) -> None:
-        draft = self.path / f".{name}.tmp"
-        draft.unlink(missing_ok=True)
-        with contextlib.closing(Table(draft)) as table:
-            for row in rows:
-                table.append(row)
-        draft.replace(self.path / name)
+        self.require_in_place()
+        write_table(self.path / name, rows)

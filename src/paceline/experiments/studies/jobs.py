@@ -1,9 +1,9 @@
 """One run of a study. Its folder is its only state, so any process on any machine can take it up."""
 
 import contextlib
+import errno
 import importlib
 import json
-import threading
 import traceback
 import warnings
 from collections.abc import Iterator
@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import filelock
 import gymnasium as gym
 import torch
 from gymnasium.envs.registration import EnvSpec
@@ -19,13 +18,16 @@ from gymnasium.envs.registration import EnvSpec
 from paceline.envs import ids
 from paceline.errors import FileError, PacelineError
 from paceline.experiments.resuming import resume
+from paceline.experiments.studies.leases import Lease, LeaseError
 from paceline.experiments.studies.setups import Setup, differences
 from paceline.reporting.tables import read_rows
 from paceline.training import Callback, RunFolder
+from paceline.training.checkpoints import Checkpoints
 from paceline.training.learner import seed_globally
 
-_FINISHED, _LOCK, _TRACEBACK = ".finished", ".job.lock", "error.txt"
-_SECONDS_BETWEEN_BEATS = 0.25
+_FINISHED, _TRACEBACK = ".finished", "error.txt"
+_CURE = "Choose another folder, or delete that run."
+_MACHINE_FAULTS = {"ENOSPC", "EDQUOT", "EFBIG", "EIO", "EROFS", "ESTALE", "EMFILE", "ENFILE", "ENOLCK"}
 
 
 class Outcome(NamedTuple):
@@ -34,6 +36,8 @@ class Outcome(NamedTuple):
     score: float | None = None
     error: str | None = None
     warnings: tuple[str, ...] = ()
+    is_machines_fault: bool = False
+    """Whether the error, such as a full disk, says nothing about the run's settings."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +58,7 @@ class Job:
 
     def known_score(self) -> float | None:
         """None while there is training to do."""
-        if not has_begun(self.folder, self.setup, self.seed):
+        if not has_params(self.folder, self.setup, self.seed):
             return None
         if self.pause_at is None and not (self.folder / _FINISHED).exists():
             return None
@@ -62,25 +66,21 @@ class Job:
 
     def _score(self) -> float | None:
         step, file = self.pause_at or self.setup.evaluation_steps[-1], self.folder / "evaluations.csv"
-        rows = read_rows(file) if file.exists() else []
+        rows = read_rows(file, ["step", "variant", "mean_return"]) if file.exists() else []
         due = (row for row in rows if row["variant"] == "default" and float(row["step"]) >= step)
         return next((float(row["mean_return"]) for row in due), None)
 
     def carry_out(self, options: WorkerOptions, pulse: Path) -> Outcome:
         """Keeps the share that is done in the file `pulse`, and stops at a checkpoint once that file's folder goes."""
-        if not pulse.parent.is_dir():
-            return Outcome(error=f"Its worker can't see {pulse.parents[1]}. Every machine needs it at that path.")
-        self.folder.mkdir(parents=True, exist_ok=True)
         with warnings.catch_warnings(record=True) as caught:
             try:
-                # A worker that was given up for lost may still be at work here.
-                with filelock.FileLock(self.folder / _LOCK), _threads(options.threads):
-                    outcome = Outcome(self._train(options, pulse))
+                with Lease(self.folder, pulse) as lease, _threads(options.threads):
+                    outcome = Outcome(self._train(options, lease))
             except Exception as error:
-                outcome = Outcome(error=self._explain(error))
+                outcome = Outcome(error=self._explain(error), is_machines_fault=_is_machines_fault(error))
         return outcome._replace(warnings=tuple(str(each.message) for each in caught))
 
-    def _train(self, options: WorkerOptions, pulse: Path) -> float | None:
+    def _train(self, options: WorkerOptions, lease: Lease) -> float | None:
         if (score := self.known_score()) is not None:
             return score
         for name in (_TRACEBACK, _FINISHED):
@@ -90,14 +90,15 @@ class Job:
         ids.register(self.spec.id)
         gym.registry[self.spec.id] = self.spec  # the user's script, which registered it, doesn't run here
         seed_globally(self.seed)  # envs are made before the agent, and must not see what the last job left
-        steward = _Steward(self, pulse)
-        if has_begun(self.folder, self.setup, self.seed):
+        has_begun = (self.folder / "params.json").exists() or Checkpoints(self.folder / "checkpoints").by_step()
+        steward = _Steward(self, lease, is_resumed=bool(has_begun))
+        if has_begun:
             agent = resume(self.folder, callback=steward)
         else:
             run = self.setup.run(self.seed)
             agent = run.make_agent(self.folder)
             evaluator = run.make_evaluator(self.setup.eval_every, self.setup.eval_episodes)
-            folder = RunFolder(self.folder, options.checkpoint_every, keep=2, overwrite=True)
+            folder = RunFolder(self.folder, options.checkpoint_every, keep=2)
             run.train(agent, folder, [evaluator, steward])
         if agent.stop_reason:
             return self.known_score()
@@ -114,20 +115,28 @@ class Job:
         return f"{type(error).__name__}: {error} (the traceback is in {self.folder / _TRACEBACK})"
 
 
-def has_begun(folder: Path, setup: Setup, seed: int | None = None) -> bool:
-    """Raises if the run there is not one of `setup`."""
-    cure = "Choose another folder, or delete that run."
+def _is_machines_fault(error: BaseException | None) -> bool:
+    if isinstance(error, OSError) and errno.errorcode.get(error.errno or 0) in _MACHINE_FAULTS:
+        return True
+    return error is not None and (isinstance(error, LeaseError) or _is_machines_fault(error.__context__))
+
+
+def has_params(folder: Path, setup: Setup, seed: int | None = None) -> bool:
+    """Raises if they are not those of a run of `setup`."""
     try:
         params = json.loads((folder / "params.json").read_bytes())
         identity = params["run"]["notes"]["study"] | {"steps": params["steps"]}  # which `resume` can raise
     except (FileNotFoundError, NotADirectoryError):
         return False
     except (ValueError, LookupError, TypeError):
-        raise FileError(f"{folder} holds a run that no study made, or its params.json is damaged. {cure}") from None
-    seeds = ({}, {}) if seed is None else ({"seed": params.get("seed")}, {"seed": seed})
-    if changes := differences(identity | seeds[0], setup.identity | seeds[1]):
-        raise FileError(f"{folder} holds a run with other settings: {changes}. {cure}")
+        raise FileError(f"{folder} holds a run that no study made, or its params.json is damaged. {_CURE}") from None
+    _require_same(folder, identity | {"seed": None if seed is None else params.get("seed")}, setup, seed)
     return True
+
+
+def _require_same(folder: Path, identity: dict[str, Any], setup: Setup, seed: int | None) -> None:
+    if changes := differences(identity, setup.identity | {"seed": seed}):
+        raise FileError(f"{folder} holds a run with other settings: {changes}. {_CURE}")
 
 
 @contextlib.contextmanager
@@ -141,33 +150,19 @@ def _threads(count: int) -> Iterator[None]:
 
 
 class _Steward(Callback):
-    """Notes in a run what it is, pauses it, and keeps its pulse from a thread, however slow its steps are."""
+    """Notes in a run what it is, and stops it at its pause or at its study's wish."""
 
-    def __init__(self, job: Job, pulse: Path) -> None:
-        self._job, self._pulse, self._ended = job, pulse, threading.Event()
+    def __init__(self, job: Job, lease: Lease, is_resumed: bool) -> None:
+        self._job, self._lease, self._is_resumed = job, lease, is_resumed
 
     def on_training_start(self, agent: Any) -> None:
-        folder = next(each for each in agent._loop.callbacks if isinstance(each, RunFolder))
-        folder._notes["study"] = self._job.setup.identity
-        self._beat(agent)
-        self._thread = threading.Thread(target=self._keep_beating, args=[agent], daemon=True)
-        self._thread.start()
-
-    def _keep_beating(self, agent: Any) -> None:
-        while not self._ended.wait(_SECONDS_BETWEEN_BEATS):
-            self._beat(agent)
-
-    def _beat(self, agent: Any) -> None:
-        with contextlib.suppress(OSError):  # a full disk is for the checkpoint to report
-            try:
-                self._pulse.write_text(f"{1 - agent.progress_remaining:.4f}")
-            except FileNotFoundError:
-                agent.stop("its study stopped")
+        job, folder = self._job, next(each for each in agent._loop.callbacks if isinstance(each, RunFolder))
+        if self._is_resumed:  # params.json may be missing, but the checkpoint says what the run is too
+            identity = folder._notes.get("study", {}) | {"steps": agent.budget.steps, "seed": agent.seed}
+            _require_same(job.folder, identity, job.setup, job.seed)
+        folder._notes["study"] = job.setup.identity
+        self._lease.follow(agent)
 
     def on_evaluation(self, agent: Any, results: dict[str, Any]) -> None:
         if self._job.pause_at is not None and agent.num_timesteps >= self._job.pause_at:
             agent.stop("it has reached its pause")
-
-    def on_training_end(self, agent: Any) -> None:
-        self._ended.set()
-        self._thread.join()

@@ -1,5 +1,6 @@
 """Settings between the forms that a study meets: dotted keys, lists of choices, labels and settings files."""
 
+import itertools
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -11,6 +12,7 @@ from paceline.experiments import values
 from paceline.policies import recipes
 from paceline.schedules import Schedule
 
+MAX_CHOICES = 10_000
 _TOKENS = re.compile(r"""'[^']*'|"[^"]*"|.""", re.DOTALL)
 
 
@@ -30,19 +32,20 @@ def choices(key: str, options: Any) -> list[Any]:
     """From a list, or from text in which the commas outside brackets and quotes part the values."""
     if isinstance(options, str):
         options = _split(key, options)
-    if not isinstance(options, list | tuple | range | np.ndarray) or not len(options):
+    if not isinstance(options, list | tuple | range | np.ndarray) or not len(options[:1]):
         raise SettingError(f"{key} needs a list of values, not {options!r:.100}.")
+    if len(options[: MAX_CHOICES + 1]) > MAX_CHOICES:  # a range may be too long for len
+        raise SettingError(f"{key} has more than {MAX_CHOICES:,} values, which is the most that a study takes.")
     return values.parse_within(key.rpartition(".")[2], options.tolist() if hasattr(options, "tolist") else [*options])
 
 
 def _split(key: str, listing: str) -> list[str]:
-    parts, depth = [""], 0
-    for token in _TOKENS.findall(listing):
-        depth += (token in "([{") - (token in ")]}")
-        if token == "," and not depth:
-            parts.append("")
-        else:
-            parts[-1] += token
+    commas, depth = [], 0
+    for token in _TOKENS.finditer(listing):
+        depth += (token[0] in "([{") - (token[0] in ")]}")
+        if token[0] == "," and not depth:
+            commas.append(token.start())
+    parts = [listing[start + 1 : end] for start, end in itertools.pairwise([-1, *commas, len(listing)])]
     if depth or not all(part.strip() for part in parts):
         raise SettingError(f"The values of {key} can't be read: {listing[:100]}. Is a value or a bracket missing?")
     return parts

@@ -10,7 +10,7 @@ from gymnasium.envs.registration import EnvSpec
 from paceline.experiments.studies import grids
 from paceline.experiments.studies.dispatch import Dispatcher, Execution
 from paceline.experiments.studies.folders import StudyFolder
-from paceline.experiments.studies.jobs import Job, Outcome, has_begun
+from paceline.experiments.studies.jobs import Job, Outcome, has_params
 
 AnyPath = str | os.PathLike[str]
 
@@ -85,7 +85,7 @@ def run_cells(
     """Seed by seed, so that a sweep that is cut short has about as many runs of each cell."""
     for path, cell in cells.items():
         for folder in sorted(path.glob("seed-*")):  # other seeds too, since a cell's runs must be alike
-            has_begun(folder, cell.setup)
+            has_params(folder, cell.setup)
     display = dispatcher.display
     display.units, display.done, display.total = "runs", 0, len(cells) * len(seeds)
     for seed in seeds:

@@ -1,7 +1,6 @@
 """Optuna's trials as jobs. Each trains all its seeds to the next evaluation, and there is pruned or goes on."""
 
 import contextlib
-import shutil
 import sqlite3
 import statistics
 from collections.abc import Callable, Iterator
@@ -11,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import optuna
+import sqlalchemy.exc
 from gymnasium.envs.registration import EnvSpec
 from optuna.trial import TrialState
 
@@ -20,6 +20,7 @@ from paceline.experiments.studies.dispatch import Dispatcher
 from paceline.experiments.studies.jobs import Job, Outcome
 from paceline.experiments.studies.search_spaces import Space
 from paceline.experiments.studies.setups import Setup
+from paceline.training.checkpoints import Checkpoints
 
 STUDY_NAME = "paceline"
 _COMPLETE_BEFORE_PRUNING = 5
@@ -30,7 +31,7 @@ _FAILURES_TO_GIVE_UP = 5
 class _Trial:
     handle: optuna.Trial
     setup: Setup
-    steps_left: list[int]
+    steps_left: range
     """The evaluations that Optuna hasn't heard of."""
     outcomes: dict[int, Outcome] = field(default_factory=dict)
     """By seed, at the first of those."""
@@ -50,6 +51,7 @@ def opened(file: Path, prune: bool) -> Iterator[tuple[optuna.Study, optuna.stora
             raise FileError(f"{file} can't be read: {error}. Choose another folder.") from None
         # Not every path can be written in a URL.
         options = {"creator": lambda: sqlite3.connect(file, check_same_thread=False)}
+        stack.enter_context(_explaining_storage_errors(file))
         storage = optuna.storages.RDBStorage(f"sqlite:///{file.name}", options)
         stack.callback(storage.engine.dispose)
         pruner = optuna.pruners.MedianPruner(_COMPLETE_BEFORE_PRUNING) if prune else optuna.pruners.NopPruner()
@@ -57,6 +59,15 @@ def opened(file: Path, prune: bool) -> Iterator[tuple[optuna.Study, optuna.stora
             storage=storage, pruner=pruner, study_name=STUDY_NAME, direction="maximize", load_if_exists=True
         )
         yield study, storage
+
+
+@contextlib.contextmanager
+def _explaining_storage_errors(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except (sqlalchemy.exc.DatabaseError, optuna.exceptions.StorageInternalError) as error:
+        reason = getattr(error, "orig", None) or getattr(error.__cause__, "orig", error)
+        raise FileError(f"{file} can't be used: {reason}. Once that is mended, start the same study again.") from error
 
 
 @dataclass
@@ -121,12 +132,11 @@ class Search:
             self._fail(handle, str(error))
             return
         told = self.study.get_trials(deepcopy=False)[handle.number].intermediate_values
-        *pauses, last = setup.evaluation_steps
-        trial = self._live[self._folder(handle)] = _Trial(handle, setup, [*(s for s in pauses if s not in told), last])
+        trial = self._live[self._folder(handle)] = _Trial(handle, setup, setup.evaluation_steps[len(told) :])
         self._go_on(trial)
 
     def _go_on(self, trial: _Trial) -> None:
-        pause_at = trial.steps_left[0] if len(trial.steps_left) > 1 else None
+        pause_at = trial.steps_left[0] if trial.steps_left[1:] else None
         if trial.handle.should_prune():
             self._end(trial.handle, TrialState.PRUNED, None, f"pruned before {trial.steps_left[0]:,} steps")
             return
@@ -141,7 +151,8 @@ class Search:
         if errors := [each.error for each in outcomes if each.error is not None]:
             self._fail(trial.handle, errors[0])
             return
-        score, step = statistics.fmean(each.score or 0 for each in outcomes), trial.steps_left.pop(0)
+        score = statistics.fmean(each.score or 0 for each in outcomes)
+        step, trial.steps_left = trial.steps_left[0], trial.steps_left[1:]
         if trial.steps_left:
             trial.handle.report(score, step)
             self._go_on(trial)
@@ -158,8 +169,11 @@ class Search:
         self.study.tell(handle, score, state)
         self._failures = self._failures + 1 if state == TrialState.FAIL else 0
         self._live.pop(self._folder(handle), None)
-        for checkpoints in self._folder(handle).glob("seed-*/checkpoints"):  # with replays, they would fill a disk
-            shutil.rmtree(checkpoints, ignore_errors=True)
+        for folder in self._folder(handle).glob("seed-*/checkpoints"):  # with replays, they would fill a disk
+            with contextlib.suppress(OSError):
+                for checkpoint in Checkpoints(folder).by_step().values():
+                    checkpoint.unlink()
+                folder.rmdir()
         self.dispatcher.display.count(f"trial {handle.number}: {words}")
 
     def _folder(self, handle: optuna.Trial) -> Path:

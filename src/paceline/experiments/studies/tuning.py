@@ -95,7 +95,7 @@ def tune(
     best_file.require_writable([start, *extremes])
     purpose = start.identity | {"seeds": chosen_seeds, "space": {key: str(each) for key, each in dimensions.items()}}
     folder = StudyFolder(Path(out), "tuning", purpose)
-    dispatcher = Dispatcher(folder, execution)
+    dispatcher = Dispatcher(folder, execution, judges_runs=True)
     with dispatcher, optuna_trials.opened(folder.path / "optuna.db", prune) as (study, storage):
         searching = optuna_trials.Search(study, storage, dispatcher, dimensions, setup_for, spec, chosen_seeds)
         try:

@@ -10,7 +10,7 @@ from paceline.reporting.tables.reading import (
     read_numbers,
     read_rows,
 )
-from paceline.reporting.tables.writing import SharedTable, Table
+from paceline.reporting.tables.writing import SharedTable, Table, read_table, write_table
 
 __all__ = [
     "MissingHeaderError",
@@ -23,4 +23,6 @@ __all__ = [
     "read_monitor_header",
     "read_numbers",
     "read_rows",
+    "read_table",
+    "write_table",
 ]
