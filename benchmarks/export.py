@@ -20,7 +20,7 @@ from gymnasium.vector.utils import batch_space
 
 import paceline
 from paceline.algorithms import ALGORITHMS
-from paceline.policies.onnx import export
+from paceline.policies.export.onnx import export
 from paceline.spaces import Layout, choice_counts
 
 TOLERANCE, STEPS = 1e-4, 6

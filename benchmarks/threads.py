@@ -22,7 +22,7 @@ def network_and_batch(case: str) -> tuple[Any, Any]:
     from gymnasium.spaces import Box
     from torch import nn
 
-    from paceline.policies.encoders import NatureCNN
+    from paceline.policies.networks.encoders import NatureCNN
 
     if case.startswith("NatureCNN"):
         return NatureCNN(Box(0.0, 1.0, (4, 84, 84))), torch.rand(32, 4, 84, 84)

@@ -1,5 +1,7 @@
 """Environments whose right answers are known, and other things that many tests share."""
 
+import io
+
 import gymnasium as gym
 import numpy as np
 import torch
@@ -144,3 +146,8 @@ class Sampled(gym.Env):
         assert self.action_space.contains(action), action
         self.time += 1
         return self.observation_space.sample(), float(np.sum(action)), False, self.time == self.length, {}
+
+
+def reloaded(agent, **arguments):
+    agent.save(file := io.BytesIO())
+    return type(agent).load(file, **arguments)

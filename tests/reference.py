@@ -29,7 +29,7 @@ FAMILIES = {"Every algorithm": Agent, "On-policy algorithms": OnPolicyAgent, "Of
 SAME_AS = {"RecurrentPPO": "PPO", "MaskablePPO": "PPO"}
 
 # The members of these are a protocol within Paceline, or layers. Users need no more than the page lists.
-OPAQUE = {"Envs", "Table", "ConsoleOutput", "CsvOutput", "JsonLinesOutput", "TensorBoardOutput", "Settings"}
+OPAQUE = {"Envs", "Table", "LogFile", "ConsoleOutput", "CsvOutput", "JsonLinesOutput", "TensorBoardOutput", "Settings"}
 OPAQUE |= {"_PictureEncoder", "NatureCNN", "ImpalaCNN", "SymbolEncoder", "CombinedExtractor", "captured"}
 
 

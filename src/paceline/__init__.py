@@ -6,6 +6,7 @@ The public interface is what docs/reference.md lists. Everything else is private
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from paceline import common, extensions
 from paceline.common import paths
 from paceline.version import __version__
 
@@ -103,6 +104,9 @@ _PACKAGES = (
 )
 
 
+# Here the core is joined to the packages above it.
+extensions.FUNCTIONS.update(common.FUNCTIONS, export_onnx="paceline.policies.export.onnx:export")
+extensions.MEMBERS.update(common.MEMBERS)
 paths.install()
 _submodule_or_sb3_name = paths.submodule_getter(__name__, paths.TOP_LEVEL)
 

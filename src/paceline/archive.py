@@ -19,12 +19,13 @@ import psutil
 import safetensors
 import safetensors.numpy
 
+from paceline import extensions
 from paceline.errors import DamagedFileError, FileError, MissingFileError, PacelineError, TooLargeError
 from paceline.version import __version__
 
 File = str | os.PathLike[str] | IO[bytes]
 
-FORMAT_VERSIONS = {"model": 1, "policy": 1, "replay": 1, "checkpoint": 1, "normalization": 1}
+FORMAT_VERSIONS = {"model": 2, "policy": 2, "replay": 1, "checkpoint": 2, "normalization": 1}
 MAX_DOCUMENT_BYTES = 64 * 2**20
 ZIP_START = b"PK\x03\x04"
 _MAX_COMPRESSION = 200  # we store members as they are, but a user may zip them again
@@ -103,10 +104,7 @@ def name_of(file: File) -> str:
 
 def _read(stream: IO[bytes], name: str) -> tuple[str, dict[str, Any]]:
     if not _is_ours(stream):
-        # The one import that points up, so that everything that opens our files opens the old ones too.
-        from paceline.legacy.files import translate
-
-        return translate(stream, name)
+        return extensions.read_foreign_file(stream, name)
     with _open_zip(stream, name) as archive:
         if archive.getinfo(_DOCUMENT).file_size > MAX_DOCUMENT_BYTES:
             raise TooLargeError(f"{name} has a description of more than {MAX_DOCUMENT_BYTES:,} bytes.")

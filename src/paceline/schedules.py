@@ -1,10 +1,13 @@
 """Internal. A setting as a function of progress."""
 
 import bisect
+import copy
+import functools
 import itertools
 import math
+import types
 from collections.abc import Callable, Iterable
-from typing import Self
+from typing import Any, Self
 
 from paceline.errors import SettingError
 
@@ -62,3 +65,48 @@ class Schedule:
         if len(self.points) == 2 and first == 0:
             return f"Schedule.linear({start:g}, {end:g}{'' if last == 1 else f', {last:g}'})"
         return f"Schedule({self.points})" if len(self.points) <= 6 else f"<Schedule from {start:g} to {end:g}>"
+
+
+def table_of(function: ScheduleFunction) -> Schedule | None:
+    """None if `function` has a state, so that its values depend on more than progress. Only a copy of it is called."""
+    try:
+        twin = _detached(function, {})
+    except (TypeError, RuntimeError, copy.Error):
+        return None
+    first = twin(1.0)
+    if twin(1.0) != first:
+        return None
+    table = Schedule.tabulate(twin)
+    return table if twin(1.0) == first else None
+
+
+def _detached(value: Any, memo: dict[int, Any]) -> Any:
+    """A deep copy that also copies what a function closes over, and the globals that it names.
+
+    What copies itself in its own way, as an agent does, is only referred to.
+    """
+    if id(value) in memo or isinstance(value, type | types.ModuleType) or _has_own_copy(value):
+        return memo.setdefault(id(value), value)
+    if isinstance(value, functools.partial):
+        return functools.partial(_detached(value.func, memo), *value.args, **value.keywords)
+    if isinstance(value, types.MethodType):
+        return types.MethodType(_detached(value.__func__, memo), _detached(value.__self__, memo))
+    if not isinstance(value, types.FunctionType):
+        memo[id(value)] = value  # meanwhile, in case it refers to itself
+        for part in getattr(value, "__dict__", {}).values():
+            if isinstance(part, types.FunctionType) or _has_own_copy(part):
+                _detached(part, memo)  # `deepcopy` finds it in `memo`
+        del memo[id(value)]
+        return copy.deepcopy(value, memo)
+    names, cells = dict(value.__globals__), tuple(types.CellType() for _ in value.__closure__ or ())
+    twin = memo[id(value)] = types.FunctionType(value.__code__, names, closure=cells)
+    twin.__defaults__, twin.__kwdefaults__ = copy.deepcopy((value.__defaults__, value.__kwdefaults__), memo)
+    vars(twin).update(copy.deepcopy(vars(value), memo))
+    names.update({name: _detached(names[name], memo) for name in value.__code__.co_names if name in names})
+    for cell, original in zip(cells, value.__closure__ or (), strict=True):
+        cell.cell_contents = _detached(original.cell_contents, memo)
+    return twin
+
+
+def _has_own_copy(value: Any) -> bool:
+    return hasattr(type(value), "__deepcopy__") and not hasattr(value, "shape")

@@ -1,6 +1,7 @@
 """Internal. Any Gymnasium space as named arrays, and as plain data for a file."""
 
-from collections.abc import Callable, Iterable, Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -141,6 +142,17 @@ def turned(images: np.ndarray, leaf: Any) -> np.ndarray:
         return images
     options = [images, np.moveaxis(images, -1, -3), np.moveaxis(images, -3, -1)]
     return next((each for each in options if each.shape[-3:] == leaf.shape), images)
+
+
+def tile_images(images_nhwc: Sequence[Any]) -> np.ndarray:
+    """Pictures of one size, row by row in a grid that is nearly square."""
+    height, width, channels = np.shape(images_nhwc[0])
+    rows = math.ceil(math.sqrt(len(images_nhwc)))
+    columns = math.ceil(len(images_nhwc) / rows)
+    grid = np.zeros_like(images_nhwc[0], shape=(rows, height, columns, width, channels))
+    for i, image in enumerate(images_nhwc):
+        grid[i // columns, :, i % columns] = image
+    return grid.reshape(rows * height, columns * width, channels)
 
 
 def in_image_layout(space: Any, model: Any) -> Any:

@@ -128,7 +128,7 @@ def updates_never_wait(simulated, device):
     for name in ("PPO, nested, mixed, masks", "A2C, a schedule", "DQN, stacked frames, n steps", "TQC"):
         agent = make(name, device=device, store_on_device=True).learn(10)
         simulated.waits.clear()
-        agent.update() if hasattr(agent, "rollout") else agent._learn_from_rollout(0)
+        agent.update() if hasattr(agent, "rollout") else agent.train()
         assert simulated.waits == [], name
 
 
@@ -137,7 +137,7 @@ def a_store_on_the_device_spares_the_upload(simulated, device):
     for store_on_device in (False, True):
         agent = make("DQN, stacked frames, n steps", device=device, store_on_device=store_on_device).learn(10)
         simulated.uploaded_bytes = 0
-        agent._learn_from_rollout(0)
+        agent.train()
         sent.append(simulated.uploaded_bytes)
     assert sent[0] > 2 * 8 * 512 > 10 * sent[1]
 

@@ -10,7 +10,7 @@ import torch
 
 from paceline import DQN, PPO, SAC
 from paceline.errors import SettingError
-from paceline.training import hardware
+from paceline.training.learning import hardware
 from tests.accelerator import scenarios
 from tests.probes import Sampled, name_of, small
 

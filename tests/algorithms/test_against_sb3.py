@@ -99,8 +99,8 @@ def test_on_policy_update(cls, env, settings, engine, monkeypatch):
     steps = 256
     settings = settings | {"n_steps": steps} | ({} if cls is A2C else {"batch_size": steps})
     ours, theirs, before = make_pair(cls, env, engine, **settings)
-    ours._start_rollout()
-    ours._collect(None, None)
+    ours._parts.feed.start_rollout()
+    ours._parts.feed.collect(None, None)
     rollout, buffer = ours.rollout.store.read(np.arange(steps)), theirs.rollout_buffer
     ends = rollout.terminated | rollout.truncated
     assert ends.any()
@@ -119,7 +119,7 @@ def test_on_policy_update(cls, env, settings, engine, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(torch, "randn_like", torch.zeros_like)  # its conjugate gradient starts from noise, ours from 0
         theirs.train()
-    ours._finish_rollout()
+    ours._parts.feed.finish_rollout()
 
     np.testing.assert_allclose(ours.rollout.annotations["advantage"][:steps], advantages, rtol=1e-4, atol=1e-4)
     assert_same_movement(ours, theirs, before, tolerance=0.03 if cls is TRPO else 2e-3)

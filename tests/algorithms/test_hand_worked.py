@@ -12,6 +12,7 @@ from paceline.algorithms.qrdqn import quantile_huber_loss
 from paceline.algorithms.trpo import conjugate_gradient
 from paceline.experience import Batch
 from paceline.experience.batch import ERROR
+from paceline.policies.policy import in_mode
 from tests.probes import UNIT, Steady, name_of, small, usual_actions, weights
 
 
@@ -115,7 +116,7 @@ def test_droq_takes_twenty_critic_steps_for_each_of_the_actor_with_dropout_in_bo
     steps = [next(iter(net.optimizer.state.values()))["step"] for net in (agent.critic, agent.actor)]
     assert steps == [60, 3]
     assert [type(layer).__name__ for layer in agent.critic.qf0] == ["Linear", "Dropout", "LayerNorm", "ReLU", "Linear"]
-    with agent.policy._in_mode(training=True):
+    with in_mode(agent.policy, training=True):
         assert agent.critic.qf0[1].training
         assert agent.critic_target.qf0[1].training
 

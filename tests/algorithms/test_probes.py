@@ -38,7 +38,7 @@ def value_learner(cls, env, **settings):
 
 
 @pytest.mark.parametrize("cls", ALGORITHMS, ids=name_of)
-def test_row_1_a_time_out_is_no_ending(cls):
+def test_a_time_out_is_no_ending(cls):
     assert value_of(value_learner(cls, Steady(usual_actions(cls))), [1.0]) == pytest.approx(10, abs=0.3)
     # Huber losses discount the one target in five that is far off: DQN's fixed point is 7.5.
     limit = 8.5 if cls in (*Q_LEARNERS, TQC) else 4.1
@@ -46,14 +46,14 @@ def test_row_1_a_time_out_is_no_ending(cls):
 
 
 @pytest.mark.parametrize("cls", [PPO, SAC], ids=name_of)
-def test_row_1_a_termination_ends_the_return(cls):
+def test_a_termination_ends_the_return(cls):
     """One step in five pays 1 and ends. With one-step targets, V = 1 + 0.9 * 0.8 V."""
     agent = value_learner(cls, Steady(usual_actions(cls), terminates=True), **({"gae_lambda": 0} if cls is PPO else {}))
     assert value_of(agent, [1.0]) == pytest.approx(1 / (1 - 0.72), abs=0.15)
 
 
 @pytest.mark.parametrize("cls", ALGORITHMS, ids=name_of)
-def test_row_2_nothing_leaks_across_episodes(cls):
+def test_nothing_leaks_across_episodes(cls):
     looks_ahead = {"gae_lambda": 1.0} if cls in ON_POLICY else {"n_steps": 3}
     agent = value_learner(cls, Steady(usual_actions(cls), rewards=(0.0, 1.0)), **looks_ahead)
     assert [value_of(agent, [0.0]), value_of(agent, [1.0])] == pytest.approx([0, 10], abs=0.3)
@@ -69,7 +69,7 @@ def test_rows_1_and_2_hold_in_every_autoreset_mode(cls, mode):
 
 @pytest.mark.parametrize("cls", [*ON_POLICY, *Q_LEARNERS, SAC], ids=name_of)
 @pytest.mark.parametrize("best", [-1, 1])
-def test_row_7_discrete_start(cls, best):
+def test_discrete_actions_may_start_at_any_number(cls, best):
     env = Bandit(spaces.Discrete(3, start=-1), lambda action: action == best)
     agent = small(cls, env, learning_rate=0.01).learn(1000)
     assert set(env.actions) == {-1, 0, 1}
@@ -77,7 +77,7 @@ def test_row_7_discrete_start(cls, best):
 
 
 @pytest.mark.parametrize("cls", [*ON_POLICY, *CONTINUOUS_ONLY, SAC, DroQ], ids=name_of)
-def test_row_8_off_centre_bounds(cls):
+def test_the_best_action_is_found_within_off_centre_bounds(cls):
     space = spaces.Box(np.array([2, -10], np.float32), np.array([4, 0], np.float32))
     best, width = np.array([3.5, -8.0]), space.high - space.low
     env = Bandit(space, lambda action: -10 * np.square((action - best) / width).sum())

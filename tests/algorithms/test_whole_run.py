@@ -45,14 +45,14 @@ def test_q_learning(classes, env_id, networks):
         for cls, env in zip(classes, envs, strict=True)
     )
     theirs.policy.load_from_vector(ours.policy.parameters_to_vector())  # the online network, then the target
-    draw, store, drawn_times = ours.replay_buffer._draw_batch, ours.replay_buffer.store, []
+    draw, store, drawn_times = ours._parts.feed._draw, ours.replay_buffer.store, []
 
     def noted_draw(*arguments):
         reader = draw(*arguments)
         drawn_times.append(store.written - 1 - (store.written - 1 - reader.arrays.index) % store.rows)
         return reader
 
-    ours.replay_buffer._draw_batch = noted_draw
+    ours._parts.feed._draw = noted_draw
     ours.learn(STEPS, choices := Choices())
 
     def our_action(*_):

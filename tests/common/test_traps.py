@@ -165,7 +165,7 @@ def test_an_interrupted_save_keeps_the_old_file_and_a_missing_one_has_its_true_n
         PPO.load(tmp_path / "gone.zip")
 
 
-def test_row_17_events_do_not_drift_with_the_number_of_envs():
+def test_events_do_not_drift_with_the_number_of_envs():
     steps = []
 
     class Note(BaseCallback):

@@ -131,7 +131,7 @@ class Lives(gym.Wrapper):
 
 @BOTH
 @pytest.mark.parametrize("stack", ["lives", "normalize", "monitor above", "monitor below"])
-def test_row_15_episodes_are_the_true_ones(lib, stack):
+def test_logged_episodes_are_the_envs_own_under_any_wrappers(lib, stack):
     def game():
         env = Steady(spaces.Discrete(2), (5.0,), length=10)
         return Lives(MONITORS[lib](env)) if stack == "lives" else env
@@ -145,7 +145,7 @@ def test_row_15_episodes_are_the_true_ones(lib, stack):
     assert evaluate_policy(agent, env, 2, return_episode_rewards=True) == ([50, 50], [10, 10])
 
 
-def test_row_16_evaluation_ends_whatever_the_env_and_its_monitor_do():
+def test_evaluation_ends_whatever_the_env_and_its_monitor_do():
     class Ends(gym.Wrapper):
         def step(self, action):
             observation, reward, *_ = self.env.step(action)

@@ -85,7 +85,7 @@ def test_goal_functions_are_called_in_a_worker():
         ("hangs", r"(?s)no answer within 2 s.*in misbehave"),
     ],
 )
-def test_row_23_a_failure_gives_a_prompt_error_with_the_workers_traceback(fault, message):
+def test_a_failure_gives_a_prompt_error_with_the_workers_traceback(fault, message):
     envs = WorkerEnvs([faulty(), faulty(), faulty(fault)], n_workers=2, timeout=2)
     sampler = Sampler(envs, zeros)
     step = sampler.step()
@@ -132,7 +132,7 @@ start = lambda: WorkerEnvs(Stuck).reset()
     [("sum(range(10**15))", "start()"), ("threading.Event().wait()", "threading.Thread(target=start).start()")],
     ids=["stuck in C", "started by a thread"],
 )
-def test_row_23_no_worker_outlives_a_killed_parent(parts):
+def test_no_worker_outlives_a_killed_parent(parts):
     with subprocess.Popen([sys.executable, "-c", PARENT.format(*parts)], stdout=subprocess.PIPE) as parent:
         worker = int(parent.stdout.readline())
         parent.kill()

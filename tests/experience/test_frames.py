@@ -55,7 +55,7 @@ def assert_same_batches(compact, plain):
     st.sampled_from(MODES),
     st.integers(3, 120),
 )
-def test_row_4_compact_storage_gives_the_batches_of_plain_storage(lengths, padding, layout, mode, steps):
+def test_compact_storage_gives_the_batches_of_plain_storage(lengths, padding, layout, mode, steps):
     envs = vector([lambda n=n: stacked(n, padding, layout) for n in lengths], mode)
     compact, plain = fill(envs, steps, 30, n_steps=3)
     assert compact.store.stacks
@@ -106,7 +106,7 @@ def test_a_file_opens_in_either_form():
         assert all(np.array_equal(loaded[i].next_observation, plain[i].next_observation) for i in range(20))
 
 
-def test_row_13_an_agent_finds_the_stack_and_needs_141_mb_for_20000_of_atari():
+def test_an_agent_finds_the_stack_and_needs_141_mb_for_20000_of_atari():
     def make():
         return gym.wrappers.FrameStackObservation(
             Sampled(spaces.Box(0, 255, (84, 84), np.uint8), spaces.Discrete(2)), 4

@@ -129,7 +129,7 @@ def test_episodic_replay_holds_whole_episodes_only(tmp_path_factory, history, n_
 
 
 @pytest.mark.parametrize(("ending", "discount"), [((False, True), 0.25), ((True, False), 0), ((False, False), 0.25)])
-def test_row_5_n_steps_stop_at_an_ending_and_at_the_write_position(ending, discount):
+def test_n_steps_stop_at_an_ending_and_at_the_write_position(ending, discount):
     replay = Replay(4, NUMBER, ACTIONS, n_steps=3, gamma=0.5, seed=0)
     for _ in range(7):  # the observation never changes, so only the flags tell episodes apart
         replay.append([0], 0, 100, [0], True)
@@ -166,7 +166,7 @@ def test_draws_without_replacement_are_distinct_and_uniform_over_ordered_pairs()
 
 
 @pytest.mark.parametrize("capacity", [4, 7, 1000])
-def test_row_12_the_newest_priority_counts(capacity):
+def test_the_newest_priority_counts(capacity):
     replay = filled(4, capacity, alpha=1)
     replay.update_priorities(np.arange(4), [1, 1, 1, 7])
     assert stats.chisquare(counts_of(replay), 20_000 * np.array([0.1, 0.1, 0.1, 0.7])).pvalue > 0.01

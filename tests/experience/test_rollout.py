@@ -9,16 +9,16 @@ from tests.probes import MODES, Counter, small, vector
 def test_advantages_by_hand():
     """Rewards 1 and 2, terminating and then cut, and an open step. V is the step's number."""
     agent = small(PPO, Counter((2,)), n_steps=5)
-    agent._start_rollout()
-    agent._collect(None, None)
+    agent._parts.feed.start_rollout()
+    agent._parts.feed.collect(None, None)
 
-    def appraise(batch):
+    def set_values(batch):
         batch.extras["value"].copy_(batch.observation[:, 1])
 
-    def appraise_next(batch):
+    def set_next_values(batch):
         batch.extras["value"].copy_(batch.next_observation[:, 1])
 
-    agent.rollout.estimate_advantages(appraise, appraise_next, gamma=0.5, gae_lambda=0.5)
+    agent.rollout.estimate_advantages(set_values, set_next_values, gamma=0.5, gae_lambda=0.5)
     # δ is 1 + 0.5 - 0 for a first step, 2 - 1 at a termination, and 2 + 0.5 * 2 - 1 at a cut.
     assert agent.rollout.annotations["advantage"][:5].tolist() == [1.5 + 0.25 * 1, 1, 1.5 + 0.25 * 2, 2, 1.5]
     assert agent.rollout.annotations["target"][:5].tolist() == [1.75, 2, 2, 3, 1.5]

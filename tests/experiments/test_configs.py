@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from torch import nn
 
 from paceline import Schedule
+from paceline.common.legacy import zoo
 from paceline.errors import PacelineError
 from paceline.experiments import documents, from_config
 from paceline.experiments.configs import read_config
-from paceline.legacy import zoo
 
 SHARED = Path(__file__).parents[3] / "shared"
 ZOO = """

@@ -56,3 +56,10 @@ def test_a_run_resumes_from_the_stored_checkpoint(tmp_path):
     agent = paceline.resume(tmp_path, total_timesteps=65, engine="eager")
     assert (agent.num_timesteps, agent.n_updates) == (65, expected["n_updates"] + 5)
     assert [agent.replay_buffer[i].reward for i in range(60)] == expected["rewards"]
+
+
+def test_version_2_holds_what_a_user_put_on_the_agent():
+    agent = Agent.load(HERE / "model-2.zip")
+    assert (agent.stage, type(agent.actor.optimizer).__name__) == ({"level": (2, "hard")}, "SGD")
+    assert all("momentum_buffer" in agent.actor.optimizer.state[each] for each in agent.actor.parameters())
+    assert Policy.load(HERE / "policy-2.zip").actor.mu[1].negative_slope == 0.3

@@ -2,8 +2,8 @@
 
 import pytest
 
-from paceline.legacy.functions import as_schedule
-from paceline.legacy.pickles import Inert
+from paceline.common.legacy.functions import as_schedule
+from paceline.common.legacy.pickles import Inert
 from paceline.policies.recipes import LostSchedule
 
 

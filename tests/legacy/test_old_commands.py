@@ -18,9 +18,9 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from paceline import PPO, Agent, Policy, Replay, archive
 from paceline.common import vec_env
+from paceline.common.legacy import normalization
 from paceline.errors import FileError, SpaceError
 from paceline.experiments import converting, opening
-from paceline.legacy import normalization
 from paceline.reporting.report.runs import STEPS, find_runs, read_run
 from tests.cli.test_commands import paceline  # noqa: F401
 from tests.legacy import old_files

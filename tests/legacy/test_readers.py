@@ -26,8 +26,8 @@ from hypothesis.extra import numpy as arrays
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from paceline import PPO, Agent, PacelineError, Policy, Replay, archive
+from paceline.common.legacy import pickles, tensors
 from paceline.errors import TooLargeError
-from paceline.legacy import pickles, tensors
 from paceline.reporting.report import old_logs
 from tests.legacy import old_files
 from tests.legacy.old_files import OFF_CENTRE, VECTOR, Noise, made_by_sb3, members_of, saved, serialized, zipped

@@ -112,7 +112,7 @@ def test_a2c_trpo_and_the_algorithms_that_only_act():
         assert_acts(agent, logits.argmax(1))
     for sign, name in {"kfac_clip": "ACKTR", "replay_ratio": "ACER"}.items():
         file = sb2_file({sign: 1, "vf_coef": 0.25}, dict(graph))
-        (policy := Policy.load(file))._configure_predict(0, eager=True)
+        (policy := Policy.load(file))._seed_predict(0, eager=True)
         np.testing.assert_array_equal(policy.predict(BATCH, deterministic=True)[0], logits.argmax(1))
         with pytest.raises(FileError, match=f"lacks Stable-Baselines 2's {name}"):
             A2C.load(file)

@@ -73,7 +73,7 @@ def assert_acts_alike(ours, theirs, space, **options):
 
 
 def eagerly(policy):
-    policy._configure_predict(0, eager=True)
+    policy._seed_predict(0, eager=True)
     return policy
 
 
@@ -130,7 +130,7 @@ def test_training_goes_on_from_sb3s_state(name, actions, settings):
     ours = Agent.load(saved(theirs), Noise(VECTOR, actions), engine="eager")
     assert all(type(each).__module__.startswith("paceline") for each in ours.optimizers.values())
     assert (ours.num_timesteps, ours.n_updates, ours.gamma) == (theirs.num_timesteps, theirs._n_updates, 0.7)
-    assert [each.total_reward for each in ours._tally.recent] == [each["r"] for each in theirs.ep_info_buffer]
+    assert [each.total_reward for each in ours._parts.clock.recent] == [each["r"] for each in theirs.ep_info_buffer]
 
     weights = {key.replace("quantile_net", "q_net"): each for key, each in theirs.policy.named_parameters()}
     pairs = {weights[key]: each for key, each in ours.policy.named_parameters()}

@@ -25,7 +25,7 @@ MIXED = spaces.Dict(
 @given(SPACES, SPACES)
 def test_any_observation_gives_a_member_of_any_action_space(observation_space, action_space):
     policy = ActorCriticPolicy(observation_space, action_space, net_arch=[], ortho_init=False, log_std_init=2.0)
-    policy._configure_predict(0, eager=True)
+    policy._seed_predict(0, eager=True)
     observation_space.seed(0)
     for deterministic in (False, True):
         action = policy.predict(observation_space.sample(), deterministic=deterministic)[0]

@@ -7,7 +7,7 @@ from gymnasium import spaces
 from paceline import DQN, PPO, SAC
 from paceline.errors import PacelineError, SettingError
 from paceline.policies import ActorCriticPolicy, ImpalaCNN, NatureCNN, SymbolEncoder
-from paceline.policies.preprocessing import Preprocessor
+from paceline.policies.networks.preprocessing import Preprocessor
 from tests.probes import UNIT, Sampled, name_of, small, weights
 
 GLYPHS = spaces.Box(0, 5976, (21, 79), np.int16)

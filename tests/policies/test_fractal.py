@@ -63,7 +63,7 @@ def test_it_stays_on_the_tape_also_when_grown_and_agrees_with_eager():
     agents = [grow(tiny(engine=engine, use_masking=True).learn(8)) for engine in ("auto", "eager")]
     for agent in agents:
         agent.learn(16, reset_num_timesteps=False)
-    assert not any(each.explain().eager_reason for each in agents[0]._captured_functions())
+    assert not any(each.explain().eager_reason for each in agents[0]._parts.feed.captured_functions())
     torch.testing.assert_close(*map(weights, agents), atol=1e-4, rtol=0)
 
 
@@ -167,7 +167,7 @@ def test_a_cell_of_any_grid_reaches_its_own_place_beside_other_parts(grid):
 @pytest.mark.parametrize("actions", [spaces.Discrete(4), spaces.MultiBinary((4, 4)), spaces.Dict(a=spaces.Box(-1, 1))])
 def test_other_actions(actions):
     policy = FractalPolicy(life().observation_space, actions, channels=2)
-    policy._configure_predict(0, eager=True)
+    policy._seed_predict(0, eager=True)
     assert policy.predict(boards()[0].numpy())[0] in actions
 
 

@@ -3,7 +3,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from paceline.policies.fractal_layers import SHARING, Fractal, Funnel
+from paceline.policies.fractal.layers import SHARING, Fractal, Funnel
 
 
 @pytest.fixture(autouse=True)

@@ -12,7 +12,7 @@ from paceline.algorithms import MaskablePPO
 from paceline.envs.masks import MaskLayout
 from paceline.errors import EnvError, SpaceError
 from paceline.policies.distributions import Categorical
-from paceline.policies.uniform import RandomPolicy
+from paceline.policies.exploration.uniform import RandomPolicy
 from tests.probes import MODES, Counter, name_of, small, value_of, vector, weights
 
 
@@ -46,7 +46,7 @@ class Few(gym.Env):
 
 
 @pytest.mark.parametrize("cls", [PPO, A2C, DQN, QRDQN], ids=name_of)
-def test_row_10_of_1500_actions_no_masked_one_is_taken_in_training_or_evaluation(cls):
+def test_of_1500_actions_no_masked_one_is_taken_in_training_or_evaluation(cls):
     make = functools.partial(Few, 1500)
     agent = small(cls, make, use_masking=True, **({"ent_coef": 0.1} if cls in (PPO, A2C) else {}))
     agent.learn(60, Evaluator(make, 30, 2, deterministic=False))

@@ -10,7 +10,7 @@ from paceline import A2C, DQN, PPO, SAC, HerReplayBuffer, evaluate
 from paceline.algorithms import RecurrentPPO
 from paceline.errors import SettingError
 from paceline.experience.situation import History, Situation
-from paceline.policies.memory import MemoryPlan
+from paceline.policies.networks.memory import MemoryPlan
 from tests.probes import MODES, Counter, small, vector, weights
 
 TINY = {"lstm_hidden_size": 8}
@@ -115,7 +115,7 @@ def test_a_replayed_sequence_gives_each_state_and_its_n_step_successor_the_memor
     ],
     ids=["PPO", "A2C", "DQN", "SAC"],
 )
-def test_row_21_a_cue_is_recalled_and_forgotten_with_its_episode(cls, policy, steps, settings):
+def test_a_cue_is_recalled_and_forgotten_with_its_episode(cls, policy, steps, settings):
     agent = small(
         cls, lambda: CueRecall(2), policy, policy_kwargs={"lstm_hidden_size": 16}, learning_rate=5e-3, **settings
     )

@@ -179,7 +179,7 @@ def test_a_schedule_that_leaves_its_range_is_an_error():
 def test_a_budget_of_episodes(cls):
     progress = EachUpdate(lambda agent: agent.progress_remaining)
     agent = small(cls, Counter((10,), usual_actions(cls))).learn(total_episodes=15, callback=progress)
-    assert (agent._tally.episodes, agent.num_timesteps) == (15, 150)
+    assert (agent._parts.clock.episodes, agent.num_timesteps) == (15, 150)
     assert progress.seen[1 if cls is PPO else 127] == pytest.approx(1 - 12 / 15)
 
 
@@ -266,7 +266,7 @@ def test_an_operation_without_a_kernel_goes_through_pytorch(cls, quirk, operatio
 
 
 @pytest.mark.parametrize("cls", ALGORITHMS, ids=name_of)
-def test_row_22_dropout_and_batch_norm_are_off_when_acting_and_statistics_reach_the_target(cls):
+def test_dropout_and_batch_norm_are_off_when_acting_and_statistics_reach_the_target(cls):
     agent = with_extractor(cls, "modes").learn(128 if cls not in OFF_POLICY else 60)
     observations = np.stack([agent.observation_space.sample() for _ in range(50)]).clip(-1, 1)
     first = agent.predict(observations, deterministic=True)[0]

@@ -102,7 +102,7 @@ def test_it_trains_saves_loads_and_resumes(cls, observations, actions, memory, i
     observation, info = make().reset(seed=0)
     arguments = {"deterministic": True, "action_masks": info.get("action_mask")}
     alone = Policy.load(file)
-    alone._configure_predict(0, eager=engine == "eager")
+    alone._seed_predict(0, eager=engine == "eager")
     assert data_equivalence(
         alone.predict(observation, **arguments), agent.predict(observation, **arguments), exact=True
     )

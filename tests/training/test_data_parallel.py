@@ -10,7 +10,7 @@ import torch
 from paceline import A2C, PPO, Transition
 from paceline.errors import SettingError
 from paceline.reporting.tables import read_numbers
-from paceline.training.lockstep import pooled
+from paceline.training.feeds.lockstep import pooled
 from tests.probes import small, weights
 
 
@@ -51,13 +51,13 @@ def test_two_ranks_train_one_agent(tmp_path):
 def update_on_joined(cls, settings, shares):
     agent = small(cls, "CartPole-v1", n_envs=2, n_steps=16, engine="eager", **settings)
     agent.policy.load_state_dict(shares[0]["before"])
-    agent._start_rollout()
+    agent._parts.feed.start_rollout()
     for pair in zip(*(share["steps"] for share in shares), strict=True):
         names = "observation", "action", "reward", "next_observation", "terminated", "truncated"
         extras = {name: np.concatenate([step.extras[name] for step in pair]) for name in pair[0].extras}
         arrays = (np.concatenate([getattr(step, name) for step in pair]) for name in names)
         agent.rollout.store.add(Transition(*arrays, np.arange(2), extras))
-    agent._finish_rollout()
+    agent._parts.feed.finish_rollout()
     return weights(agent)
 
 

@@ -32,7 +32,7 @@ def test_evaluation_never_changes_the_course_of_training(cls):
     assert torch.equal(weights(watched), weights(plain))
 
 
-def test_row_15_it_reports_the_envs_own_reward():
+def test_an_evaluation_reports_the_envs_own_reward():
     env = lambda: Steady(TWO, rewards=(5.0,), length=10)  # noqa: E731
     agent = small(PPO, env, normalize={"norm_obs": False, "clip_reward": 0.1}).learn(64, eval_env=env, eval_freq=64)
     assert (series(agent, "mean_return"), series(agent, "mean_length"), series(agent, "episodes")) == ([50], [10], [10])
@@ -40,7 +40,7 @@ def test_row_15_it_reports_the_envs_own_reward():
 
 @pytest.mark.parametrize("n_envs", [1, 3])
 @pytest.mark.parametrize("cls", [PPO, DQN], ids=name_of)
-def test_row_17_intervals_count_steps_over_all_envs_also_after_loading(cls, n_envs, tmp_path):
+def test_intervals_count_steps_over_all_envs_also_after_loading(cls, n_envs, tmp_path):
     env, options = lambda: Steady(TWO), {"eval_env": lambda: Steady(TWO), "eval_freq": 1000, "n_eval_episodes": 1}
     settings = {"n_steps": 768 // n_envs} if cls is PPO else {"learning_starts": 10**5}
     small(cls, env, n_envs=n_envs, **settings).learn(4500, **options).save(tmp_path / "model")
@@ -51,7 +51,7 @@ def test_row_17_intervals_count_steps_over_all_envs_also_after_loading(cls, n_en
     assert series(agent, "seconds") == sorted(series(agent, "seconds"))
 
 
-def test_row_18_the_best_model_and_an_early_checkpoint_act_as_they_did_then(tmp_path):
+def test_the_best_model_and_an_early_checkpoint_act_as_they_did_then(tmp_path):
     observations, then = np.random.default_rng(0).normal(size=(9, 1)), {}
 
     class Notes(Callback):

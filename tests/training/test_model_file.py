@@ -48,15 +48,15 @@ def test_a_loaded_agent_takes_the_update_that_the_saved_one_would(cls, tmp_path)
     agent.save(tmp_path / "new" / "model")
     loaded = Agent.load(tmp_path / "new" / "model.zip")
     assert (type(loaded), loaded.num_timesteps, loaded.n_updates) == (cls, agent.num_timesteps, agent.n_updates)
-    assert loaded._tally.means() == agent._tally.means()
+    assert loaded._parts.clock.means() == agent._parts.clock.means()
     assert loaded.learning_rate(0.37) == pytest.approx(1e-3 * (1 + 0.37**2))
     if cls in OFF_POLICY:
         batch = agent.replay_buffer._draw_batch(32).tensors
         agent.update(batch), loaded.update(batch)
     else:
-        loaded.rollout, stream = agent.rollout, agent._stream.copy()
+        loaded.rollout, stream = agent.rollout, agent._parts.feed._stream.copy()
         agent.update()
-        agent._stream[:] = stream
+        agent._parts.feed._stream[:] = stream
         loaded.update()
     assert torch.equal(weights(loaded), weights(agent))
     assert all(torch.equal(loaded.variables[name], value) for name, value in agent.variables.items())

@@ -51,7 +51,7 @@ def killed_at(monkeypatch):
 
         def on_step(self, agent, step):
             if agent.num_timesteps >= self.step:
-                agent._loop.is_sound = False
+                agent._parts.session.is_sound = False
                 raise Crash
 
     return Killer
@@ -97,9 +97,7 @@ FEATURES = [(cls, usual_env(cls), {}) for cls in ALGORITHMS] + [
 
 
 @pytest.mark.parametrize(("cls", "env", "settings"), FEATURES, ids=name_of)
-def test_row_20_a_killed_run_resumes_to_the_weights_and_logs_of_an_unbroken_one(
-    cls, env, settings, tmp_path, killed_at
-):
+def test_a_killed_run_resumes_to_the_weights_and_logs_of_an_unbroken_one(cls, env, settings, tmp_path, killed_at):
     def start(folder, callback=None):
         agent = small(cls, short(env), learning_rate="lin_1e-2", **settings)
         return agent.learn(
@@ -155,7 +153,7 @@ def test_save_load_and_learn_go_on_bit_for_bit(cls, env, tmp_path):
     assert torch.equal(weights(second.learn(64, reset_num_timesteps=False)), expected)
 
 
-def test_row_19_a_schedule_goes_on_from_where_it_was(tmp_path, killed_at):
+def test_a_schedule_goes_on_from_where_it_was(tmp_path, killed_at):
     with pytest.raises(Crash):
         small(A2C, "CartPole-v1", learning_rate=lambda left: 1e-3 * left).learn(
             100, killed_at(60), log_interval=1, out=tmp_path, checkpoint_freq=50
@@ -179,7 +177,7 @@ def test_an_episode_that_cannot_be_repeated_is_cut_cleanly_and_said_so(make, tmp
     assert len(store) == agent.num_timesteps >= 80
     ended = store.columns["terminated"][slots] | store.columns["truncated"][slots]
     assert (ended | store.continues(slots))[: -store.n_envs].all()
-    assert agent.n_envs > 1 or [episode.length for episode in agent._tally.recent] == [20, 20, 20]
+    assert agent.n_envs > 1 or [episode.length for episode in agent._parts.clock.recent] == [20, 20, 20]
 
 
 def test_only_the_last_checkpoints_stay_and_a_damaged_one_gives_way(tmp_path):
@@ -307,7 +305,7 @@ def test_params_hold_no_address_that_would_part_the_seeds_of_one_setting(tmp_pat
         small(A2C, Counter()).learn(5, out=tmp_path / "progress.jsonl")
 
 
-def test_row_18_a_run_under_vec_normalize_resumes_with_its_statistics(tmp_path):
+def test_a_run_under_vec_normalize_resumes_with_its_statistics(tmp_path):
     first, second = VecNormalize(make_vec_env(Counter)), VecNormalize(make_vec_env(Counter), training=False)
     small(A2C, first, engine="eager").learn(10, out=tmp_path)
     with pytest.raises(EnvError, match="trained under VecNormalize"):

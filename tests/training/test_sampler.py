@@ -47,13 +47,13 @@ def rows_of(t):
 
 @pytest.mark.parametrize("reuses_arrays", [False, True])
 @pytest.mark.parametrize("batch", BATCHES)
-def test_row_3_no_transition_spans_two_episodes(batch, reuses_arrays):
+def test_no_transition_spans_two_episodes(batch, reuses_arrays):
     kept = []
     sampler = Sampler(BATCHES[batch](counters(reuses_arrays=reuses_arrays)), zeros, kept)
     sampler.collect(30)
     rows = [row for transition in kept for row in rows_of(transition)]
     assert_episodes_are_whole(rows)
-    assert sampler._tally.steps == len(rows)
+    assert sampler._clock.steps == len(rows)
     assert [info["time"] for transition in kept for info in transition.infos] == [row[2] for row in rows]
     for env, lengths in enumerate(LENGTHS):
         own = [episode for episode in sampler.episodes if episode.env_index == env]
@@ -63,7 +63,7 @@ def test_row_3_no_transition_spans_two_episodes(batch, reuses_arrays):
 
 @pytest.mark.parametrize("batch", BATCHES)
 @pytest.mark.parametrize("cls", [PPO, DQN], ids=name_of)
-def test_row_3_in_an_agents_store(cls, batch):
+def test_an_agents_store_holds_whole_episodes(cls, batch):
     agent = small(cls, BATCHES[batch](counters())).learn(90)
     store = agent.rollout.store if cls is PPO else agent.replay_buffer.store
     assert_episodes_are_whole(rows_of(store.read(store.filled_slots())))
@@ -71,7 +71,7 @@ def test_row_3_in_an_agents_store(cls, batch):
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_row_3_with_worker_processes(mode):
+def test_episodes_stay_whole_in_worker_processes(mode):
     kept, envs = [], AsyncVectorEnv(counters(), autoreset_mode=mode, context="fork")
     Sampler(envs, zeros, kept).collect(30)
     envs.close()
@@ -94,7 +94,7 @@ def test_a_later_vector_env_does_not_change_the_mode_of_an_earlier_one():
     first, _ = vector(counters(), AutoresetMode.SAME_STEP), vector(counters(), AutoresetMode.NEXT_STEP)
     sampler = Sampler(first, zeros)
     sampler.collect(10)
-    assert sampler._tally.steps == 30
+    assert sampler._clock.steps == 30
 
 
 def test_a_native_vector_env_gives_only_true_transitions():
@@ -114,7 +114,7 @@ class ChangesItsAction(gym.Wrapper):
 
 
 @pytest.mark.parametrize("cls", ALGORITHMS, ids=name_of)
-def test_row_6_an_env_may_reuse_its_arrays(cls):
+def test_an_env_may_reuse_its_arrays(cls):
     careful, careless = (Counter((3, 5), usual_actions(cls), reuses_arrays=reuses) for reuses in (False, True))
     assert torch.equal(
         weights(small(cls, careful).learn(64)), weights(small(cls, ChangesItsAction(careless)).learn(64))
@@ -143,7 +143,7 @@ class Poisoned(gym.Env):
 
 @pytest.mark.parametrize("batch", BATCHES)
 @pytest.mark.parametrize("cls", [PPO, SAC], ids=name_of)
-def test_row_9_nan_is_an_error_at_once_that_names_env_step_and_key(cls, batch):
+def test_nan_is_an_error_at_once_that_names_env_step_and_key(cls, batch):
     agent = small(cls, BATCHES[batch]([Poisoned, lambda: Poisoned(at=17)]), normalize=True)
     with pytest.raises(EnvError, match=r"\(env 1\) gave nan in observation\.speed\[2\] at step 17 .* after 32 steps"):
         agent.learn(1000)
@@ -195,7 +195,7 @@ def test_an_agent_learns_from_processed_steps_and_reports_the_envs_own_reward():
     agent.sampler.processor = RewardToDate()
     agent.learn(64)
     assert agent.rollout.store.columns["reward"][:5].tolist() == [1, 3, 6, 10, 1]
-    assert agent._tally.means() == {"ep_len_mean": 4, "ep_rew_mean": 10}
+    assert agent._parts.clock.means() == {"ep_len_mean": 4, "ep_rew_mean": 10}
 
 
 def test_collects_episodes():

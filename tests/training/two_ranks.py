@@ -54,12 +54,12 @@ def main(folder, rank):
     settings = {"normalize": True, "target_kl": 0.03, "learning_rate": 3e-3, "n_steps": 128, "batch_size": 64}
     agent, watcher = small(PPO, gym.make_vec("CartPole-v1", 2), **settings), Watcher()
     agent.learn(50_000, [watcher, Evaluator("CartPole-v1", 2000, 3, stop_at_return=150)], out=folder / "run")
-    found["learned"] = weights(agent), agent.num_timesteps, agent._tally.episodes, agent.stop_reason
+    found["learned"] = weights(agent), agent.num_timesteps, agent._parts.clock.episodes, agent.stop_reason
     found["seen"], found["normalizer"] = torch.cat(watcher.seen), agent.policy.normalizer.state_dict()
     found["return"] = evaluate(agent, "CartPole-v1", 5, seed=0).mean_return
     dist.barrier()
     agent = resume(folder / "run", total_timesteps=agent.num_timesteps + 1)
-    found["resumed"] = weights(agent), agent.num_timesteps, agent._tally.episodes
+    found["resumed"] = weights(agent), agent.num_timesteps, agent._parts.clock.episodes
 
     found["unequal"] = complaint(lambda: small(PPO, "CartPole-v1", n_epochs=1 + rank).learn(1))
     found["apart"] = weights(small(A2C, "CartPole-v1", seed=rank, distributed=False, engine="eager").learn(1))

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from paceline import engine
 from paceline.experience import Batch
 from paceline.training import captured, kinds
-from paceline.training.data_parallel import DataParallelAgent, DataParallelSettings
+from paceline.training.on_policy import DataParallelSettings, OnPolicyAgent
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -25,7 +25,7 @@ class A2CSettings(DataParallelSettings):
     rms_prop_eps: Annotated[float, kinds.Number(0, 1, above=True, varies=False), kinds.FIXED] = 1e-5
 
 
-class A2C(DataParallelAgent):
+class A2C(OnPolicyAgent):
     """Advantage Actor-Critic: one gradient step on each short rollout."""
 
     Settings = A2CSettings
@@ -48,5 +48,6 @@ class A2C(DataParallelAgent):
         value_loss = F.mse_loss(values, batch.extras["target"])
         entropy_loss = -entropy.mean()
         loss = policy_loss + now.vf_coef * value_loss + now.ent_coef * entropy_loss
+        loss = self._with_added(loss, batch, "policy")
         engine.minimize(loss, self.policy.optimizer, now.max_grad_norm, self.team.average)
         self.metrics.add(policy_loss=policy_loss, value_loss=value_loss, entropy_loss=entropy_loss)

@@ -4,6 +4,7 @@
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,9 +14,10 @@ from paceline import engine
 from paceline.experience import Batch
 from paceline.policies import DQNPolicy
 from paceline.policies.actions import is_discrete
-from paceline.policies.q_values import best_legal
+from paceline.policies.families.q_values import best_legal
 from paceline.training import captured, kinds
-from paceline.training.off_policy import OffPolicyAgent, OffPolicySettings
+from paceline.training.agent import forwarded
+from paceline.training.off_policy import OffPolicyAgent, OffPolicySettings, takes_samples
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -43,11 +45,12 @@ class DQN(OffPolicyAgent):
     action_spaces = {"a Discrete": is_discrete}  # noqa: RUF012
 
     policy: DQNPolicy
+    q_net: Any = forwarded(lambda self: self.policy.q_net, "policy")
+    q_net_target: Any = forwarded(lambda self: self.policy.q_net_target, "policy")
+    _epsilon_as_set: object = None
 
     def setup(self) -> None:
-        self.q_net, self.q_net_target = self.policy.q_net, self.policy.q_net_target
-        self.policy.optimizer = self.add_optimizer("policy", self.q_net.parameters())
-        self._epsilon_as_set: object = None
+        self.policy.optimizer = self.add_optimizer("policy", lambda: self.q_net.parameters())
 
     @property
     def exploration_rate(self) -> float:
@@ -65,8 +68,8 @@ class DQN(OffPolicyAgent):
         fallen = done / numbers["exploration_fraction"] if done < numbers["exploration_fraction"] else 1
         rate, tensor = start + fallen * (end - start), self.policy.exploration_rate
         # To fill it costs as much as a step of CartPole, and mostly it holds that value already.
-        if self._epsilon_as_set != (rate, id(tensor), tensor._version):
-            self._epsilon_as_set = rate, id(tensor), tensor.fill_(rate)._version
+        if self._epsilon_as_set != (rate, id(tensor), tensor._version):  # noqa: SLF001
+            self._epsilon_as_set = rate, id(tensor), tensor.fill_(rate)._version  # noqa: SLF001
 
     def after_rollout(self, first_step: int) -> None:
         interval = self.now.target_update_interval
@@ -78,9 +81,13 @@ class DQN(OffPolicyAgent):
     def _update_target(self) -> None:
         engine.polyak_update(self.q_net, self.q_net_target, self.now.tau)
 
-    @captured
+    @takes_samples
     def update(self, batch: Batch) -> None:
-        loss = self.loss(batch)
+        self._gradient_step(batch)
+
+    @captured
+    def _gradient_step(self, batch: Batch) -> None:
+        loss = self._with_added(self.loss(batch), batch, "policy")
         engine.minimize(loss, self.policy.optimizer, self.now.max_grad_norm)
         self.metrics.add(loss=loss)
 

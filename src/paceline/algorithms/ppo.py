@@ -9,7 +9,7 @@ from torch import Tensor
 from paceline import engine
 from paceline.experience import Batch
 from paceline.training import captured, captured_in_eval_mode, kinds
-from paceline.training.data_parallel import DataParallelAgent, DataParallelSettings
+from paceline.training.on_policy import DataParallelSettings, OnPolicyAgent
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -34,7 +34,7 @@ def approximate_kl(log_ratio: Tensor) -> Tensor:
     return (log_ratio.exp() - 1 - log_ratio).mean()
 
 
-class PPO(DataParallelAgent):
+class PPO(OnPolicyAgent):
     """Proximal Policy Optimization, with the clipped objective."""
 
     Settings = PPOSettings
@@ -59,6 +59,7 @@ class PPO(DataParallelAgent):
         value_loss = self.value_loss(values, batch)
         entropy_loss = -entropy.mean()
         loss = policy_loss + now.vf_coef * value_loss + now.ent_coef * entropy_loss  # equation 9
+        loss = self._with_added(loss, batch, "policy")
         engine.minimize(loss, self.policy.optimizer, now.max_grad_norm, self.team.average)
 
         self.metrics.add(

@@ -32,6 +32,6 @@ class MaskablePPO(PPO):
 
     def learn(self, *args: Any, use_masking: bool = True, **kwargs: Any) -> Self:
         """With `use_masking=False`, all actions count as legal for this call."""
-        if masks := self.sampler._masks:
+        if masks := self._parts.feed.sampler.masks:
             masks.is_on = use_masking
         return super().learn(*args, **kwargs)

@@ -16,10 +16,11 @@ from paceline import engine
 from paceline.experience import Batch
 from paceline.policies import SACPolicy
 from paceline.policies.actions import is_bounded, is_discrete
-from paceline.policies.critics import Critic
+from paceline.policies.families.critics import Critic
 from paceline.spaces import Tree
 from paceline.training import captured, kinds
-from paceline.training.off_policy import ActorCriticSettings, OffPolicyAgent
+from paceline.training.agent import forwarded
+from paceline.training.off_policy import ActorCriticSettings, OffPolicyAgent, takes_samples
 
 
 def _auto(value: Any) -> str:
@@ -55,24 +56,43 @@ class SAC(OffPolicyAgent):
     action_spaces = {"a bounded Box of floats": is_bounded, "a Discrete": is_discrete}  # noqa: RUF012
 
     policy: SACPolicy
+    actor: Any = forwarded(lambda self: self.policy.actor, "policy")
+    critic: Any = forwarded(lambda self: self.policy.critic, "policy")
+    critic_target: Any = forwarded(lambda self: self.policy.critic_target, "policy")
+    ent_coef_optimizer: torch.optim.Optimizer
+    _is_discrete: bool
+    _default_target_entropy: float
 
     def setup(self) -> None:
-        self.actor, self.critic, self.critic_target = self.policy.actor, self.policy.critic, self.policy.critic_target
         self.add_actor_and_critic_optimizers()
-        self._last_ent_coef = self.settings.ent_coef
-        self.log_ent_coef = self.add_variable("log_ent_coef", math.log(_initial_alpha(self._last_ent_coef) or 1))
+        self.add_variable("log_ent_coef", math.log(_initial_alpha(self.settings.ent_coef) or 1))
         self.ent_coef_optimizer = self.add_optimizer("ent_coef", [self.log_ent_coef], plain=True)
 
         self._is_discrete, size = is_discrete(self.action_space), self.policy.actions.size
         self._default_target_entropy = 0.5 * math.log(size) if self._is_discrete else -float(size)
 
-    def configure(self) -> None:
+    def _assign(self, name: str, value: Any) -> None:
         """Assigning `ent_coef="auto_0.1"` starts α from 0.1 again."""
-        super().configure()
-        if (ent_coef := self.settings.ent_coef) != self._last_ent_coef and (initial := _initial_alpha(ent_coef)):
+        before = self.settings.ent_coef
+        super()._assign(name, value)
+        if self.settings.ent_coef != before and (initial := _initial_alpha(self.settings.ent_coef)):
             self.log_ent_coef.detach().fill_(math.log(initial))
-        self._last_ent_coef = ent_coef
 
+    @property
+    def log_ent_coef(self) -> Tensor:
+        return self.variables["log_ent_coef"]
+
+    @log_ent_coef.setter
+    def log_ent_coef(self, value: Any) -> None:
+        """A tensor that needs gradients takes the old one's place, also in its optimiser. Any other gives its value."""
+        old = self.log_ent_coef
+        if isinstance(value, Tensor) and value.requires_grad and value is not old:
+            self.variables["log_ent_coef"] = value
+            self.ent_coef_optimizer = self.add_optimizer("ent_coef", [value], plain=True)
+        else:
+            old.detach().copy_(torch.as_tensor(value).detach().reshape(old.shape))
+
+    @takes_samples
     def update(self, batch: Batch) -> None:
         with_actor = (self.n_updates + 1) % self.now.policy_delay == 0
         with_target = self.n_updates % self.now.target_update_interval == 0
@@ -85,12 +105,12 @@ class SAC(OffPolicyAgent):
         alpha = self.log_ent_coef.detach().exp() if learns_alpha else self.now.ent_coef
 
         critic_loss = self.critic_loss(batch, alpha)
-        engine.minimize(critic_loss, self.critic.optimizer)
+        engine.minimize(self._with_added(critic_loss, batch, "critic"), self.critic.optimizer)
         self.metrics.add(critic_loss=critic_loss, ent_coef=alpha)
 
         if with_actor:
             actor_loss, entropy = self.actor_loss(batch, alpha)
-            engine.minimize(actor_loss, self.actor.optimizer)
+            engine.minimize(self._with_added(actor_loss, batch, "actor"), self.actor.optimizer)
             self.metrics.add(actor_loss=actor_loss)
             if learns_alpha:
                 alpha_loss = self.alpha_loss(entropy.detach())

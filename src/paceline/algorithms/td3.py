@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,7 +12,8 @@ from paceline.experience import Batch
 from paceline.policies import TD3Policy
 from paceline.policies.actions import is_bounded
 from paceline.training import captured, kinds
-from paceline.training.off_policy import ActorCriticSettings, OffPolicyAgent
+from paceline.training.agent import forwarded
+from paceline.training.off_policy import ActorCriticSettings, OffPolicyAgent, takes_samples
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -30,12 +32,15 @@ class TD3(OffPolicyAgent):
     action_spaces = {"a bounded Box of floats": is_bounded}  # noqa: RUF012
 
     policy: TD3Policy
+    actor: Any = forwarded(lambda self: self.policy.actor, "policy")
+    actor_target: Any = forwarded(lambda self: self.policy.actor_target, "policy")
+    critic: Any = forwarded(lambda self: self.policy.critic, "policy")
+    critic_target: Any = forwarded(lambda self: self.policy.critic_target, "policy")
 
     def setup(self) -> None:
-        self.actor, self.actor_target = self.policy.actor, self.policy.actor_target
-        self.critic, self.critic_target = self.policy.critic, self.policy.critic_target
         self.add_actor_and_critic_optimizers()
 
+    @takes_samples
     def update(self, batch: Batch) -> None:
         self.gradient_step(batch, (self.n_updates + 1) % self.now.policy_delay == 0)
 
@@ -43,12 +48,12 @@ class TD3(OffPolicyAgent):
     def gradient_step(self, batch: Batch, with_actor: bool) -> None:
         """Algorithm 1."""
         critic_loss = self.critic_loss(batch)
-        engine.minimize(critic_loss, self.critic.optimizer)
+        engine.minimize(self._with_added(critic_loss, batch, "critic"), self.critic.optimizer)
         self.metrics.add(critic_loss=critic_loss)
 
         if with_actor:
             actor_loss = self.actor_loss(batch)
-            engine.minimize(actor_loss, self.actor.optimizer)
+            engine.minimize(self._with_added(actor_loss, batch, "actor"), self.actor.optimizer)
             self.metrics.add(actor_loss=actor_loss)
             engine.polyak_update(self.critic, self.critic_target, self.now.tau)
             engine.polyak_update(self.actor, self.actor_target, self.now.tau)

@@ -123,5 +123,5 @@ class TRPO(OnPolicyAgent):
     @captured
     def _critic_step(self, batch: Batch) -> None:
         value_loss = F.mse_loss(self.policy.predict_values(batch.observation).squeeze(1), batch.extras["target"])
-        engine.minimize(value_loss, self.policy.optimizer)
+        engine.minimize(self._with_added(value_loss, batch, "policy"), self.policy.optimizer)
         self.metrics.add(value_loss=value_loss)

@@ -19,7 +19,7 @@ def export(
 ) -> None:
     """Write a trained policy as ONNX, which runs without Python."""
     from paceline.experiments import opening
-    from paceline.policies import onnx
+    from paceline.policies.export import onnx
 
     options.import_modules(allow)
     model, policy = opening.open_policy(source, stats, no_stats)

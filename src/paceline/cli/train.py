@@ -49,7 +49,7 @@ def train(
     """
     from paceline.experiments.configs import config_for
     from paceline.training import Callback, RunFolder
-    from paceline.training.team import launched_ranks
+    from paceline.training.learning.team import launched_ranks
 
     if eval_every is None and (stop_at_return is not None or patience is not None):
         raise SettingError("--stop-at-return and --patience need --eval-every.")

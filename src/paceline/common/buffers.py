@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 from gymnasium import Space
 
+from paceline.common.adapters.rollout_buffer import RolloutBuffer, RolloutBufferSamples
+from paceline.common.adapters.store_names import ReplayBufferSamples, as_sb3_samples
 from paceline.common.unsupported import stand_in
 from paceline.common.utils import get_device
 from paceline.envs import Envs
 from paceline.errors import SettingError
 from paceline.experience import Replay, Transition
-from paceline.experience.sb3_names import ReplayBufferSamples
-from paceline.training.rollout_buffer import RolloutBuffer, RolloutBufferSamples
 
 __all__ = [
     "BaseBuffer",
@@ -65,7 +65,7 @@ class ReplayBuffer(Replay, metaclass=_AnyReplay):
         return transition
 
     def sample(self, batch_size: int, env: Any = None) -> Any:
-        return super().sample(batch_size, env).for_sb3()
+        return as_sb3_samples(super().sample(batch_size, env))
 
     def reset(self) -> None:
         self._take_over(Replay(1, self.observation_space, self.action_space))

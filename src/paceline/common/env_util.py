@@ -8,12 +8,12 @@ from typing import Any
 
 import gymnasium as gym
 
+from paceline.common.adapters.monitor import Monitor
 from paceline.common.atari_wrappers import AtariWrapper
+from paceline.common.vec_env.batches import DummyVecEnv
 from paceline.envs.making import make_drawable
-from paceline.envs.vec.batches import DummyVecEnv
-from paceline.envs.vec.view import wrappers_of
+from paceline.envs.wrapping import wrappers_of
 from paceline.errors import EnvError, SettingError
-from paceline.reporting.sb3_monitor import Monitor
 
 Arguments = dict[str, Any] | None
 

@@ -10,15 +10,18 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from paceline.common.vec_env.base import is_vec_env
+from paceline.common.vec_env.view import infos_of
 from paceline.envs import Envs
-from paceline.envs.vec.base import is_a, is_vec_env
-from paceline.envs.vec.view import infos_of, wrappers_of
+from paceline.envs.wrapping import wrappers_of
 from paceline.errors import SettingError
+from paceline.extensions import is_a
 from paceline.policies import Policy
+from paceline.policies.policy import in_mode, predict_generator
 from paceline.reporting.episodes import is_monitored
 from paceline.spaces import map_tree
 from paceline.training import Agent, Evaluation, Sampler
-from paceline.training.evaluation import MAX_EPISODE_STEPS, envs_to_evaluate, play_episodes
+from paceline.training.evaluation import MAX_EPISODE_STEPS, actor_of, envs_to_evaluate, play_episodes
 from paceline.training.kinds import Whole
 from paceline.training.settings import convert
 
@@ -99,16 +102,17 @@ def play(
 @contextlib.contextmanager
 def _sampler_for(model: Any, envs: Envs, **options: Any) -> Iterator[Sampler]:
     """It runs the policy itself, with `predict`'s random numbers, wherever calling `predict` would come to the same."""
-    policy = model.policy if isinstance(model, Agent) else model
+    policy, eager = actor_of(model)
     is_ours = all(getattr(x.predict, "__func__", None) in (Agent.predict, Policy.predict) for x in (model, policy))
     if not is_ours or (policy.observation_space, policy.action_space) != (envs.observation_space, envs.action_space):
         yield Sampler(envs, SimpleNamespace(predict=model.predict), **options)
         return
-    sampler = Sampler(envs, policy, eager=getattr(model, "_is_eager", False), **options)
-    sampler._generator.load_state_dict(policy._generator.state_dict())
-    with policy._in_mode(training=False):
+    sampler, generator = Sampler(envs, policy, eager=eager, **options), predict_generator(policy)
+    sampler.load_state_dict(sampler.state_dict() | {"generator": generator.state_dict()})
+    with in_mode(policy, training=False):
         yield sampler
-    policy._generator.load_state_dict(sampler._generator.state_dict())
+    sampler.reset()
+    generator.load_state_dict(sampler.state_dict()["generator"])
 
 
 class _Watcher:
@@ -119,11 +123,11 @@ class _Watcher:
         self._owed = Counter(i % sampler.envs.num_envs for i in range(episodes))
 
     def __call__(self) -> None:
-        envs, live, finished = self._sampler.envs, self._sampler._live, self._sampler.episodes
-        arrays = {"observations": live.observation, "new_observations": envs.observation, "actions": live.action}
-        arrays |= {"rewards": live.reward, "dones": envs.terminated | envs.truncated}
+        envs, last, finished = self._sampler.envs, self._sampler.last_step(), self._sampler.episodes
+        arrays = {"observations": last.observation, "new_observations": envs.observation, "actions": last.action}
+        arrays |= {"rewards": envs.reward.astype(np.float32), "dones": envs.terminated | envs.truncated}
         step = self._lasting | map_tree(np.copy, arrays) | {"infos": infos_of(envs)}
-        for i in [i for i, count in self._owed.items() if count > 0]:
+        for i in [i for i, count in self._owed.items() if count > 0 and envs.stepped[i]]:
             own = {"i": i, "reward": step["rewards"][i], "done": step["dones"][i], "info": step["infos"][i]}
             self._callback(step | own, {})
         self._owed.subtract(episode.env_index for episode in finished)

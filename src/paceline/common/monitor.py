@@ -4,9 +4,9 @@ import os
 from pathlib import Path
 from typing import Any
 
+from paceline.common.adapters.monitor import EXTENSION, Monitor, ResultsWriter
 from paceline.errors import FileError, MissingExtraError
 from paceline.reporting.monitor import start_time
-from paceline.reporting.sb3_monitor import EXTENSION, Monitor, ResultsWriter
 from paceline.reporting.tables import not_a_number, number, read_header, read_rows
 
 __all__ = ["LoadMonitorResultsError", "Monitor", "ResultsWriter", "get_monitor_files", "load_results"]

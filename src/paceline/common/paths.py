@@ -74,7 +74,7 @@ MODULES: dict[str, _Names] = {
     "common.env_checker": _from("envs", "check_env"),
     "common.cmd_util": _from("common.env_util", "make_vec_env make_atari_env"),
     "common.noise": _from(
-        "policies.noise", "ActionNoise NormalActionNoise OrnsteinUhlenbeckActionNoise VectorizedActionNoise"
+        "policies.exploration.noise", "ActionNoise NormalActionNoise OrnsteinUhlenbeckActionNoise VectorizedActionNoise"
     ),
     "common.distributions": _from("policies.distributions", "Distribution")
     | _missing(
@@ -83,8 +83,8 @@ MODULES: dict[str, _Names] = {
     ),
     "common.save_util": _missing("load_from_pkl load_from_zip_file save_to_pkl save_to_zip_file"),
     "common.sb2_compat": {},
-    "common.sb2_compat.rmsprop_tf_like": _from("training.rmsprop_tf_like", "RMSpropTFLike"),
-    "common.vec_env.base_vec_env": _from("envs.vec.base", _VEC_BASE) | _missing("CloudpickleWrapper"),
+    "common.sb2_compat.rmsprop_tf_like": _from("common.rmsprop_tf_like", "RMSpropTFLike"),
+    "common.vec_env.base_vec_env": _from("common.vec_env.base", _VEC_BASE) | _missing("CloudpickleWrapper"),
     **{f"common.vec_env.{module}": _from("common.vec_env", name) for module, name in _VEC_MODULES.items()},
     "common.maskable.evaluation": _from("common.evaluation", "evaluate_policy"),
     "common.maskable.policies": _from("common.policies", " ".join(_MASKABLE)),

@@ -7,11 +7,11 @@ from gymnasium import Space
 from paceline.common.unsupported import stand_in
 from paceline.policies import ActorCriticPolicy, DQNPolicy, QRDQNPolicy, SACPolicy, TD3Policy, TQCPolicy
 from paceline.policies import Policy as BasePolicy  # noqa: F401
-from paceline.policies.critics import Critic as ContinuousCritic  # noqa: F401
-from paceline.policies.deterministic import DeterministicActor  # noqa: F401
+from paceline.policies.families.critics import Critic as ContinuousCritic  # noqa: F401
+from paceline.policies.families.deterministic import DeterministicActor  # noqa: F401
+from paceline.policies.families.q_values import QNetwork  # noqa: F401
+from paceline.policies.families.soft import SoftActor  # noqa: F401
 from paceline.policies.names import arguments_for
-from paceline.policies.q_values import QNetwork  # noqa: F401
-from paceline.policies.soft import SoftActor  # noqa: F401
 
 
 def _preset(class_name: str, family: Any, name: str) -> Any:

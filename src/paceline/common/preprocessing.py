@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from paceline.errors import SpaceError
-from paceline.policies.preprocessing import Preprocessor
+from paceline.policies.networks.preprocessing import Preprocessor
 from paceline.spaces import Layout, Tree, is_image
 
 

@@ -7,9 +7,10 @@ from torch import nn
 
 from paceline.common.unsupported import stand_in
 from paceline.common.utils import get_device
-from paceline.policies import BaseFeaturesExtractor, CombinedExtractor, FlattenExtractor, NatureCNN, actor_critic
+from paceline.policies import BaseFeaturesExtractor, CombinedExtractor, FlattenExtractor, NatureCNN
 from paceline.policies.arguments import split_net_arch
-from paceline.policies.encoders import Activation
+from paceline.policies.families import actor_critic
+from paceline.policies.networks.encoders import Activation
 
 __all__ = [
     "BaseFeaturesExtractor",

@@ -8,10 +8,10 @@ import gymnasium as gym
 import numpy as np
 from torch import Tensor
 
+from paceline.common.adapters.rollout_buffer import RolloutBufferSamples
+from paceline.common.adapters.store_names import ReplayBufferSamples
 from paceline.common.callbacks import BaseCallback
-from paceline.envs.vec.base import VecEnv
-from paceline.experience.sb3_names import ReplayBufferSamples
-from paceline.training.rollout_buffer import RolloutBufferSamples
+from paceline.common.vec_env.base import VecEnv
 
 GymEnv = gym.Env | VecEnv
 GymObs = tuple[Any, ...] | dict[str, Any] | np.ndarray | int

@@ -16,8 +16,8 @@ from paceline.reporting.logger import latest_run, run_folder_in
 from paceline.reporting.system import get_system_info  # noqa: F401
 from paceline.schedules import Schedule, ScheduleFunction
 from paceline.spaces import Layout, Tree, map_tree, require_same
-from paceline.training import hardware
-from paceline.training.learner import seed_globally
+from paceline.training.learning import hardware
+from paceline.training.learning.learner import seed_globally
 from paceline.training.settings import Settings
 
 conjugate_gradient_solver, flat_grad = stand_in("conjugate_gradient_solver"), stand_in("flat_grad")

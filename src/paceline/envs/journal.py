@@ -6,6 +6,7 @@ import gymnasium as gym
 import numpy as np
 
 from paceline.envs import generators
+from paceline.envs.wrapping import wrappers_of
 
 MAX_ACTION_BYTES = 8 * 2**20
 """An episode with more actions than this, for one env, is not kept, and is cut on resuming."""
@@ -31,13 +32,8 @@ class Journal:
 
     def _wrappers(self) -> list[Any]:
         """Paceline's own wrappers that count episodes."""
-        layers, env = [], self._env
-        while isinstance(env, gym.Wrapper):
-            layers.append(env)
-            env = env.env
-        return [
-            layer for layer in layers if type(layer).__module__.startswith("paceline.") and hasattr(layer, "state_dict")
-        ]
+        ours = (layer for layer in wrappers_of(self._env) if type(layer).__module__.startswith("paceline."))
+        return [layer for layer in ours if hasattr(layer, "state_dict")]
 
     def state_dict(self) -> dict[str, Any]:
         is_whole = len(self.actions) < MAX_ACTION_BYTES

@@ -2,21 +2,26 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import gymnasium as gym
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 
+from paceline import extensions
 from paceline.envs import ids
 from paceline.envs.protocol import Envs
 from paceline.envs.serial import SerialEnvs
-from paceline.envs.vec.adapter import VecEnvs
-from paceline.envs.vec.base import VecEnv, is_vec_env
-from paceline.envs.vec.view import EnvsView
 from paceline.envs.vector import VectorEnvs
 from paceline.errors import EnvError, MissingExtraError, SettingError, suggest
 
-EnvLike = str | gym.Env | VectorEnv | VecEnv | Envs | Callable[[], Any] | Sequence[Any]
+
+class VecEnvLike(Protocol):
+    """A batch with the interface of SB3's."""
+
+    def step_wait(self) -> Any: ...
+
+
+EnvLike = str | gym.Env | VectorEnv | VecEnvLike | Envs | Callable[[], Any] | Sequence[Any]
 
 
 def make_envs(env: EnvLike, n_envs: int | None = None, **env_kwargs: Any) -> Envs:
@@ -49,8 +54,8 @@ def _adapt(env: Any) -> Envs:
         return SerialEnvs(env.envs)
     if isinstance(env, VectorEnv):
         return VectorEnvs(env)
-    if is_vec_env(env):
-        return env.batch if isinstance(env, EnvsView) and env.is_plain else VecEnvs(env)
+    if hasattr(env, "step_wait") and (envs := extensions.adapt_env(env)) is not None:
+        return envs
     if any(cls.__module__ == "gym.core" for cls in type(env).__mro__):
         raise EnvError("This env is written for the old gym. Port it to Gymnasium, or wrap it with the package shimmy.")
     parts = env if isinstance(env, list | tuple) else [env]

@@ -2,13 +2,40 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from gymnasium import Space
 
 from paceline.errors import SpaceError
 from paceline.spaces import Layout, Tree
+
+
+class Normalization(Protocol):
+    """A wrapper around a batch that normalises by running statistics, as SB3's `VecNormalize` does."""
+
+    @property
+    def of_observations(self) -> bool: ...
+
+    @property
+    def of_rewards(self) -> bool: ...
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+    def share_with(self, envs: "Envs") -> None:
+        """Gives its statistics to the like wrapper of evaluation's envs, which must have one if they need it."""
+
+
+class RawSteps(Protocol):
+    """Lets a replay under such a wrapper hold raw values, to be normalised as of when they are drawn."""
+
+    def unnormalize(self, step: Any) -> None:
+        """Changes a copy of the last step in place."""
+
+    def normalize(self, observations: list[Tree], rewards: np.ndarray) -> None:
+        """Changes drawn arrays in place."""
 
 
 class Envs(ABC):
@@ -23,6 +50,11 @@ class Envs(ABC):
     """What the last action led to. After an ending it is the final observation."""
     stepped: np.ndarray
     """False for an env that made no transition in the last call, and after `reset`."""
+    restarts_on_resume = False
+    """Whether its users expect a loaded agent to start new episodes, so that this needs no warning."""
+    before_reset: Callable[[int | None], int | None] | None = None
+    """Gets each reset's seed, and gives the one to use."""
+    _next_seed: int | None = None
 
     def __init__(self, num_envs: int, observation_space: Space, action_space: Space, name: str) -> None:
         self.num_envs = num_envs
@@ -34,6 +66,9 @@ class Envs(ABC):
         self.next_observation = self.observation_layout.allocate(num_envs)
         self.recipe: dict[str, Any] | None = None
         """The id and arguments that make one of these envs, if that is all it takes."""
+        self.normalization: Normalization | None = None
+        self.vec_env: Any = None
+        """What shows this batch to a user's script, if anything does."""
         self.frame_stack = 1
         """How many frames an observation is known to stack, so that replay can keep each once."""
         self.only_resetting = np.zeros(num_envs, bool)
@@ -43,8 +78,16 @@ class Envs(ABC):
 
     def reset(self, seed: int | None = None) -> None:
         """Env i gets the seed `seed + i`."""
-        self._reset(seed)
+        seed, self._next_seed = self._next_seed if seed is None else seed, None
+        self._reset(seed if self.before_reset is None else self.before_reset(seed))
         self.terminated[:] = self.truncated[:] = self.stepped[:] = False
+
+    def seed_next_reset(self, seed: int) -> None:
+        """For a reset that is given no seed."""
+        if self.vec_env is None:
+            self._next_seed = seed
+        else:
+            self.vec_env.seed(seed)
 
     @abstractmethod
     def _reset(self, seed: int | None) -> None: ...
@@ -75,6 +118,15 @@ class Envs(ABC):
         """The mask for the `next_observation` of an episode that has just ended, or None if it is lost."""
         return self.info(index).get("action_mask")
 
+    def raw_steps(self) -> RawSteps | None:
+        """None unless `normalization` has the last word on what an agent sees."""
+        return None
+
+    def identities(self) -> set[int]:
+        """Those of the objects that it steps, below all adapters and wrappers."""
+        members = getattr(self, "envs", None) or [getattr(self, "env", self)]
+        return {id(getattr(member, "unwrapped", member)) for member in members}
+
     def snapshot(self) -> list[Any] | None:
         """For each env, data from which `restore` can repeat its open episode. None if this kind of batch can't."""
         return None
@@ -90,7 +142,7 @@ class Envs(ABC):
             self._write_part(name, array, index, part)
 
     def _write_part(self, name: str, array: np.ndarray, index: Any, part: Any) -> None:
-        part, expected = np.asarray(part), array[index].shape
+        part, expected = as_array(part), array[index].shape
         if part.shape != expected:
             raise SpaceError(f"{self.name} gave {name} of shape {part.shape}, but its space says {expected}.")
         array[index] = part if part.dtype.kind in "biuf" else 0
@@ -109,3 +161,13 @@ def copy_info(info: dict[str, Any]) -> dict[str, Any]:
         key: copy_info(value) if isinstance(value, dict) else value.copy() if isinstance(value, np.ndarray) else value
         for key, value in info.items()
     }
+
+
+def as_number(value: Any) -> Any:
+    """A Python number, from one or from an array or a tensor of one element."""
+    return (value if hasattr(value, "item") else np.asarray(value)).item()
+
+
+def as_array(value: Any) -> np.ndarray:
+    """Also from a tensor that has a gradient, or is on another device."""
+    return value.numpy(force=True) if hasattr(value, "requires_grad") else np.asarray(value)

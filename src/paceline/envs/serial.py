@@ -8,7 +8,7 @@ import gymnasium as gym
 import numpy as np
 
 from paceline.envs.journal import MAX_ACTION_BYTES, Journal
-from paceline.envs.protocol import Envs, copy_info
+from paceline.envs.protocol import Envs, as_number, copy_info
 from paceline.envs.recipe import recipe_of
 from paceline.errors import EnvError
 from paceline.spaces import Tree, require_same
@@ -77,7 +77,7 @@ class SerialEnvs(Envs):
             try:
                 observation, self.reward[i], terminated, truncated, self._infos[i] = result
                 is_over = bool(terminated) | bool(truncated)
-            except (TypeError, ValueError):
+            except (TypeError, ValueError, RuntimeError):
                 observation, terminated, truncated = self._unpack_unusual(i, result)
                 is_over = terminated or truncated
             if type(observation) is np.ndarray and (observation.shape, observation.dtype) == self._plain:
@@ -108,11 +108,11 @@ class SerialEnvs(Envs):
         self._start_episode(i)
 
     def _unpack_unusual(self, i: int, result: Any) -> tuple[Tree, bool, bool]:
-        """Takes a reward or flag that comes as an array of one element."""
+        """Takes a reward or flag that comes as an array or a tensor of one element."""
         try:
             observation, *numbers, self._infos[i] = result
-            self.reward[i], terminated, truncated = (np.asarray(x).item() for x in numbers)
-        except (TypeError, ValueError):
+            self.reward[i], terminated, truncated = map(as_number, numbers)
+        except (TypeError, ValueError, RuntimeError):
             raise EnvError(
                 f"{self.name}.step must return (observation, reward, terminated, truncated, info), "
                 f"with one number for the reward. It returned {result!r:.200}"

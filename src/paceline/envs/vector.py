@@ -10,7 +10,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 
-from paceline.envs.protocol import Envs, copy_info
+from paceline.envs.protocol import Envs, as_array, copy_info
 from paceline.envs.recipe import recipe_of
 from paceline.envs.serial import frame_stack_of, method_of
 from paceline.spaces import Tree, map_tree
@@ -66,7 +66,8 @@ class VectorEnvs(Envs):
 
     def step(self, action: Tree) -> list[int]:
         result = self.env.step(map_tree(np.copy, action))
-        observation, self.reward[:], self.terminated[:], self.truncated[:], self._infos = result
+        observation, *numbers, self._infos = result
+        self.reward[:], self.terminated[:], self.truncated[:] = map(as_array, numbers)
         self.stepped[:] = ~self.only_resetting
         self._ended = (self.terminated | self.truncated) & self.stepped
         self.only_resetting[:] = self._ended & (self._mode is AutoresetMode.NEXT_STEP)
@@ -82,7 +83,7 @@ class VectorEnvs(Envs):
         elif ended and self._mode is AutoresetMode.DISABLED:
             self._infos = [copy_info(self._pick(self._infos, i)) for i in range(self.num_envs)]
             firsts, self._first_infos = self.env.reset(options={"reset_mask": self._ended.copy()})
-            self._write(self.observation, ended, map_tree(lambda part: np.asarray(part)[ended], firsts))
+            self._write(self.observation, ended, map_tree(lambda part: as_array(part)[ended], firsts))
         return ended
 
     def _final_observation(self, i: int) -> Tree:

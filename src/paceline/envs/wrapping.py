@@ -9,6 +9,7 @@ import gymnasium as gym
 
 from paceline.envs import wrappers
 from paceline.errors import EnvError, PacelineError, SettingError, suggest
+from paceline.extensions import is_a
 
 MAX_WRAPPERS, MAX_FRAMES = 50, 1000
 _NO_FILES = "writes files or opens windows. Use --record-every or paceline play"
@@ -131,6 +132,13 @@ def wrap(env: gym.Env, wrappings: Iterable[Wrapping]) -> gym.Env:
     return env
 
 
+def wrappers_of(env: Any) -> Iterator[gym.Wrapper]:
+    """Outermost first."""
+    while isinstance(env, gym.Wrapper):
+        yield env
+        env = env.env
+
+
 def unwrap(env: Any) -> tuple[Any, list[Wrapping]]:
     """The env below the wrappers that `wrap` gave it, and those, innermost first."""
     wrappings: list[Wrapping] = []
@@ -138,7 +146,9 @@ def unwrap(env: Any) -> tuple[Any, list[Wrapping]]:
         if "_made_from" in vars(env):
             env, wrapping = vars(env)["_made_from"]
             wrappings.insert(0, wrapping)
-        elif env.spec is env.env.spec:  # a wrapper that is no part of the task, such as a recorder
+        elif (
+            is_a(env, "Monitor") or env.spec is env.env.spec
+        ):  # a wrapper that is no part of the task, such as a recorder
             env = env.env
         else:
             break

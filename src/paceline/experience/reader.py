@@ -1,6 +1,6 @@
 """Reads chosen slots of a store into arrays that stay in place, so that a tape can point at them."""
 
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any
 
 import numpy as np
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from paceline.engine.devices import Mirror, uploaded
+from paceline.errors import SettingError
 from paceline.experience.batch import ERROR, Batch
 from paceline.experience.placement import HOST, Placement
 from paceline.experience.situation import MASK, NEXT_MASK, Situation
@@ -108,6 +109,14 @@ class Reader:
         for frames, numbers, stacks in self._stacks:
             frames.expand(numbers, stacks)
 
+    def take(self, batch: Batch) -> None:
+        """Copies a batch of arrays in place of reading one."""
+        if self._residents:
+            raise SettingError("With store_on_device, an update reads its observations from the store. Call train.")
+        for field in fields(Batch):
+            _copy_tree(getattr(self.arrays, field.name), getattr(batch, field.name))
+        self._has_successors = True
+
     def surroundings(self) -> list[Tree]:
         """Any observations that were read besides the batch's own."""
         return []
@@ -135,6 +144,14 @@ class Reader:
     def priorities(self, errors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The slots that were picked and their new priorities, given the error of each transition."""
         return self.arrays.index, errors
+
+
+def _copy_tree(target: Tree, source: Tree) -> None:
+    if isinstance(target, np.ndarray):
+        target[...] = source
+    else:
+        for key in target if isinstance(target, dict) else range(len(target)):
+            _copy_tree(target[key], source[key])
 
 
 def _in_place_of_stacks(store: Store, targets: dict[str, np.ndarray]) -> list[tuple[Any, np.ndarray, np.ndarray]]:

@@ -1,21 +1,23 @@
 """Replay: a store, a way to pick from it, and n-step returns."""
 
+import functools
 import itertools
 import warnings
-from typing import Any, Self
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from gymnasium import Space
 
-from paceline import archive, spaces
+from paceline import archive, extensions, spaces
 from paceline.envs import Envs
 from paceline.errors import SettingError, SpaceError
+from paceline.experience.batch import Batch
 from paceline.experience.draws import Prioritized, Seed, Uniform, new_stream
 from paceline.experience.placement import Placement
 from paceline.experience.reader import Reader
 from paceline.experience.readers import Readers
-from paceline.experience.sb3_names import ReplayNames, Sample
 from paceline.experience.sequences import SequenceReader
 from paceline.experience.situation import MASK, NEXT_MASK, mask_columns
 from paceline.experience.store import Store
@@ -26,7 +28,26 @@ _PLAIN_FORM = {"frame_stack": 1, "use_masking": False}
 _EMPTY = "The replay is empty, so nothing can be drawn."
 
 
-class Replay(ReplayNames):
+@extensions.extensible
+class Sample(Batch):
+    """A `Batch` of arrays that is the caller's to keep."""
+
+    source: tuple["Replay", Any]
+    """The replay, and the wrapper that `sample` was given, or None."""
+
+
+class Draws(NamedTuple):
+    """How an agent draws from a replay, without copies: each draw of one size refills the same reader."""
+
+    batch: Callable[[int], Reader]
+    sequences: Callable[[int, int, int], Reader]
+    reader: Callable[[int], Reader]
+    """Gives that of a size, without a draw."""
+    stream: np.ndarray
+
+
+@extensions.extensible
+class Replay:
     """The last `capacity` transitions, shared evenly among `n_envs` envs.
 
     Args:
@@ -37,6 +58,22 @@ class Replay(ReplayNames):
         frame_stack: How many frames an observation stacks, along its first axis or its channels. Each is kept once.
         use_masking: Every transition comes with the extras `action_mask` and `next_action_mask`.
     """
+
+    device = torch.device("cpu")
+    """Where the tensors of its samples go."""
+
+    # These come from outside the core, through `extensions`. They are declared here for editors and type checkers.
+    buffer_size: Any
+    pos: Any
+    full: Any
+    size: Any
+    observations: Any
+    next_observations: Any
+    actions: Any
+    rewards: Any
+    dones: Any
+    timeouts: Any
+    _from_sb3: Any
 
     _INDEX_BYTES = 0
     _REWRITTEN: tuple[str, ...] = ()
@@ -75,6 +112,7 @@ class Replay(ReplayNames):
         length, n_envs = max(int(capacity) // int(n_envs), 1), int(n_envs)
         extras = mask_columns(action_space, MASK, NEXT_MASK) if use_masking else {}
         self.store = Store(length, observation_space, action_space, n_envs, extras, index_bytes, int(frame_stack))
+        self.observation_space, self.action_space, self.n_envs = observation_space, action_space, n_envs
         self._stream = new_stream(seed)
         self._draw = (
             Prioritized(self.store, self._stream, alpha) if alpha else Uniform(self.store, self._stream, replace)
@@ -212,13 +250,16 @@ class Replay(ReplayNames):
         sample.source = self, env
         return sample
 
-    def _move_to(self, device: torch.device, resident: bool, takes_errors: bool) -> Readers:
-        """Gives readers for the two kinds of draw, whose tensors are on `device`."""
+    def _open(self, envs: Envs | None, device: torch.device, resident: bool, takes_errors: bool) -> Draws:
+        if envs is not None:
+            self._connect(envs)
         self.device = device
-        return Readers(self.store, Placement.of(self.store, device, resident, self._REWRITTEN), None, takes_errors)
+        readers = Readers(self.store, Placement.of(self.store, device, resident, self._REWRITTEN), None, takes_errors)
+        batch, sequences = (functools.partial(x, readers=readers) for x in (self._draw_batch, self._draw_sequences))
+        return Draws(batch, sequences, readers.__getitem__, self._stream)
 
     def _draw_batch(self, batch_size: int, readers: Readers | None = None) -> Reader:
-        """The same without copies: the reader's `arrays` and `tensors` are refilled by the next draw of this size."""
+        """The reader's `arrays` and `tensors` are refilled by the next draw of this size."""
         if not len(self.store):
             raise SettingError(_EMPTY)
         reader = (self._readers if readers is None else readers)[batch_size]
@@ -249,9 +290,10 @@ class Replay(ReplayNames):
         self._draw.update(index, priorities)
 
     def save(self, path: archive.File) -> None:
-        archive.write(path, "replay", self._describe())
+        archive.write(path, "replay", self.state_dict())
 
-    def _describe(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
+        """What `save` writes. Its arrays are the replay's own."""
         store = self.store
         content = {
             "capacity": self.capacity,
@@ -269,15 +311,16 @@ class Replay(ReplayNames):
         with archive.reading(path, "replay") as content:
             saved = content["options"] | content["class_options"].get(cls.__name__, {})
             replay = cls(*_geometry(content), **saved | options)
-            replay._restore_from(content)
+            replay.load_state_dict(content)
         return replay
 
     def restore(self, path: archive.File) -> None:
         """Replaces this replay's transitions with a file's, which may have another capacity or number of envs."""
         with archive.reading(path, "replay", "checkpoint") as content:
-            self._restore_from(content.get("replay", content))
+            self.load_state_dict(content.get("replay", content))
 
-    def _restore_from(self, content: dict[str, Any]) -> None:
+    def load_state_dict(self, content: dict[str, Any]) -> None:
+        """As `restore`, from what `state_dict` gave."""
         capacity, observation_space, action_space, n_envs = _geometry(content)
         ours = self.store.observations.space
         as_ours = spaces.in_image_layout(observation_space, ours)  # SB3 stores images channels first
@@ -319,6 +362,11 @@ class Replay(ReplayNames):
         self._draw.load_state_dict(state["draw"])
         self._stream[:] = state["stream"]
         self._slots_by_age = -1, None
+
+
+def draws_from(replay: Replay, envs: Envs | None, device: torch.device, resident: bool, takes_errors: bool) -> Draws:
+    """For an agent that fills `replay` from `envs`, if it has any, and learns on `device`."""
+    return replay._open(envs, device, resident, takes_errors)  # noqa: SLF001
 
 
 def _geometry(content: dict[str, Any]) -> tuple[int, Space, Space, int]:

@@ -9,12 +9,16 @@ import torch
 from gymnasium import Space
 
 from paceline.engine.devices import CPU
+from paceline.errors import SpaceError
 from paceline.experience.batch import Batch
 from paceline.experience.draws import random_numbers
 from paceline.experience.placement import Placement
 from paceline.experience.reader import Reader
 from paceline.experience.readers import Readers
 from paceline.experience.store import Extras, Store
+
+Estimator = Callable[[np.ndarray, np.ndarray, np.ndarray, np.ndarray], np.ndarray]
+"""Gives the advantages from the rewards, the values, the next values, and whether each episode goes on."""
 
 _VALUE_CHUNK = 512  # transitions valued at a time
 _LOOSE_END_CHUNK = 16  # at least
@@ -59,28 +63,51 @@ class Rollout:
         return self.store.length * self.store.n_envs
 
     def estimate_advantages(
-        self, appraise: Callable[[Batch], None], appraise_next: Callable[[Batch], None], gamma: float, gae_lambda: float
+        self,
+        set_values: Callable[[Batch], None],
+        set_next_values: Callable[[Batch], None],
+        gamma: float,
+        gae_lambda: float,
+        estimator: Estimator | None = None,
     ) -> None:
         """Each function sets a batch's `extras["value"]`: of its observations, and of its next observations.
 
         The first may also rescale the rewards. The second is asked only where the rollout holds no next step.
+        `estimator` takes the place of generalised advantage estimation.
         """
         store, values = self.store, self.annotations["value"]
         ends = store.links, store.columns["terminated"], store.columns["truncated"]
         self._slots = store.filled_slots()
         for slots, reader in self._read_in_chunks(self._slots, _VALUE_CHUNK, gamma):
-            appraise(batch := reader.deliver())
+            set_values(batch := reader.deliver())
             values[slots], self._rewards[slots] = _fetched(batch.extras["value"]), _fetched(batch.reward)
         loose_ends = self._loose_ends[: self._kernels.find_loose_ends(self._loose_ends, *ends, store.n_envs)]
         for slots, reader in self._read_in_chunks(loose_ends, max(store.n_envs, _LOOSE_END_CHUNK), gamma):
             reader.read_successors()
-            appraise_next(batch := reader.deliver())
+            set_next_values(batch := reader.deliver())
             self._next_values[slots] = _fetched(batch.extras["value"])
         advantages = self.annotations["advantage"]
-        self._kernels.generalized_advantages(
-            advantages, self._rewards, values, self._next_values, *ends, store.n_envs, gamma, gae_lambda
-        )
+        if estimator is None:
+            self._kernels.generalized_advantages(
+                advantages, self._rewards, values, self._next_values, *ends, store.n_envs, gamma, gae_lambda
+            )
+        else:
+            advantages[: store.used_slots] = self._estimates_of(estimator).ravel()
         np.add(advantages, values, out=self.annotations["target"])
+
+    def _estimates_of(self, estimator: Estimator) -> np.ndarray:
+        """Where an env took no step, it is shown zeros."""
+        store, values = self.store, self.annotations["value"]
+        grid = np.arange(store.used_slots).reshape(-1, store.n_envs)
+        is_filled = store.is_filled(grid)
+        continues = store.continues(grid) & is_filled
+        following = np.where(continues, values[store.after(grid)], self._next_values[grid])
+        columns = self._rewards[grid], values[grid], np.where(store.columns["terminated"][grid], 0, following)
+        rewards, values, next_values = (np.where(is_filled, each, 0) for each in columns)
+        estimates = np.asarray(estimator(rewards, values, next_values, continues))
+        if estimates.shape != grid.shape:
+            raise SpaceError(f"The advantages must be [steps, envs], which is {grid.shape}, not {estimates.shape}.")
+        return estimates
 
     def _read_in_chunks(self, slots: np.ndarray, size: int, gamma: float) -> Iterator[tuple[np.ndarray, Reader]]:
         reader = self._reader(min(self.capacity, size))

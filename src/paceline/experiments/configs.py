@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from paceline.common.legacy import zoo
 from paceline.envs.recipe import require_no_import
 from paceline.errors import SettingError
 from paceline.experiments import documents, runs, values
-from paceline.legacy import zoo
 from paceline.training import Agent
+from paceline.training.clock import Budget
 from paceline.training.kinds import FLAG
-from paceline.training.loop import Budget
 from paceline.training.settings import convert
 
 _RUN_KEYS = ("algorithm", "env", "preset")

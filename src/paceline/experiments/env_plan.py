@@ -75,11 +75,11 @@ class EnvPlan:
         if not (self.workers or recordings):
             with self._hinting():
                 return make_wrapped(self.id, self.n_envs, self.wrappers, **self.kwargs)
-        first = self._make_one(recordings, 0)  # it tells the full id, and the render mode that recordings need
+        first = self.make_one(recordings, 0)  # it tells the full id, and the render mode that recordings need
         made: Any = first.unwrapped.spec
         mode = {"render_mode": made.kwargs["render_mode"]} if recordings and "render_mode" in made.kwargs else {}
         settled = dataclasses.replace(self, id=made.id, kwargs=self.kwargs | mode)
-        makers = [functools.partial(settled._make_one, recordings, i, gym.spec(made.id)) for i in range(self.n_envs)]
+        makers = [functools.partial(settled.make_one, recordings, i, gym.spec(made.id)) for i in range(self.n_envs)]
         if not self.workers:
             return make_envs([first, *makers[1:]])
         first.close()
@@ -90,7 +90,7 @@ class EnvPlan:
         with self._hinting():
             return only_env(make_wrapped(self.id, **kwargs))
 
-    def _make_one(self, recordings: Path | None, index: int, spec: EnvSpec | None = None) -> gym.Env:
+    def make_one(self, recordings: Path | None, index: int, spec: EnvSpec | None = None) -> gym.Env:
         if spec:  # a worker hasn't imported the module that registers it
             ids.register(spec.id)
             gym.registry.setdefault(spec.id, spec)

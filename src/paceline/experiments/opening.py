@@ -9,13 +9,13 @@ import gymnasium as gym
 from gymnasium.envs.registration import find_highest_version, get_env_id, parse_env_id
 
 from paceline import archive
+from paceline.common.legacy import normalization
 from paceline.envs import atari
 from paceline.errors import EnvError, FileError, PacelineError, SettingError
 from paceline.experiments.env_plan import EnvPlan
-from paceline.legacy import normalization
 from paceline.policies import Policy, recipes
+from paceline.policies.export.wrapper_statistics import move_into
 from paceline.policies.policy import tells_of_vec_normalize
-from paceline.policies.wrapper_statistics import move_into
 from paceline.reporting import tables
 
 WITH_A_POLICY = ("model", "policy", "checkpoint")

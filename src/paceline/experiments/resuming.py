@@ -12,12 +12,14 @@ from paceline import algorithms, archive  # noqa: F401 (a file's algorithm is fo
 from paceline.envs import EnvLike
 from paceline.errors import EnvError, FileError, SettingError
 from paceline.experiments.env_plan import EnvPlan
-from paceline.training import Agent, Callback, Evaluator, OffPolicyAgent, Variant, growth, model_file, run_folder
-from paceline.training.callbacks import as_callbacks
-from paceline.training.checkpoints import warn_of_other_numerics
+from paceline.training import Agent, Callback, Evaluator, Variant, growth, model_file
+from paceline.training.callbacks import run_folder
+from paceline.training.callbacks.base import as_list
+from paceline.training.callbacks.checkpoints import warn_of_other_numerics
 from paceline.training.kinds import Whole
+from paceline.training.learning.team import launched_ranks
+from paceline.training.parts import parts_of
 from paceline.training.settings import convert
-from paceline.training.team import launched_ranks
 
 STUDY_MANIFEST = "study.json"
 
@@ -46,16 +48,17 @@ def resume(
         raise FileError(f"{path} holds a study. To go on, run the sweep or tune command that started it again.")
     with run_folder.reopening(path) as (folder, file, content):
         with archive.blaming(file):
-            run, agent = content["run"], model_file.build(Agent, file, content, overrides)
+            run, agent = content["run"], model_file.build(Agent, Agent, file, content, overrides)
             if total_timesteps is not None:
                 _extend(agent, convert("steps", total_timesteps, Whole(1)))
-            callbacks = _callbacks(as_callbacks(callback), run, eval_env)
+            callbacks = _callbacks(as_list(callback), run, eval_env)
             plan = None if env is not None else _plan(content["env"], "env", agent.n_envs, run["notes"].get("env", {}))
         agent.set_env(plan.make(None if launched_ranks()[0] else Path(path)) if plan else env)
         with contextlib.closing(agent.sampler.envs) if plan else contextlib.nullcontext():
             with archive.blaming(file):
                 _restore(agent, content, overrides)
-                agent._last_run = Path(path).resolve(), run["rows"]
+                log = parts_of(agent).log
+                log.last_run, log.notes = (Path(path).resolve(), run["rows"]), run["notes"]
             if grow:
                 growth.grow(agent)
             return agent.learn(None, [*callbacks, folder], run["log_interval"], None, False, progress_bar)
@@ -64,8 +67,7 @@ def resume(
 def _restore(agent: Agent, content: dict[str, Any], overrides: dict[str, Any]) -> None:
     """What had to wait for the envs."""
     model_file.restore_wrapper_statistics(agent, content)
-    if isinstance(agent, OffPolicyAgent) and "replay" in content:
-        agent.replay_buffer._restore_from(content.pop("replay"))
+    model_file.restore_replay(agent, content)
     warn_of_other_numerics(content["numerics"], agent)
     if tables := sorted(set(content["tabulated"]) - set(overrides)):
         warnings.warn(f"{', '.join(tables)} follows a table of its function. Pass it again to be exact.", stacklevel=3)

@@ -15,6 +15,7 @@ from paceline.experiments import presets, values
 from paceline.experiments.env_plan import EnvPlan
 from paceline.training import Agent, Callback, Evaluator, OnPolicyAgent, RunFolder
 from paceline.training.kinds import NONE, Either, Whole
+from paceline.training.parts import parts_of
 from paceline.training.settings import Settings, convert
 
 DEFAULT_STEPS = 100_000
@@ -102,7 +103,7 @@ class Run:
         return next(path for n in itertools.count(1) if not (path := Path("runs", f"{stem}-{n}")).exists())
 
     def train(self, agent: Agent, folder: RunFolder, callbacks: list[Callback], show_progress: bool = False) -> None:
-        folder._notes = {"env": self.plan().options()}
+        parts_of(agent).log.notes = {"env": self.plan().options()}
         interval = agent.default_log_interval
         if isinstance(agent, OnPolicyAgent):
             interval = max(1, _STEPS_PER_LOG_ROW // agent.rollout.capacity)

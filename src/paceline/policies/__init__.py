@@ -1,10 +1,20 @@
 """Policies: everything needed to act, with no agent and no env. Only the names in `__all__` are public."""
 
-from paceline.policies import inherited as inherited  # a file can only name classes that are already defined
-from paceline.policies.actor_critic import ActorCriticPolicy
-from paceline.policies.critics import CriticPolicy
-from paceline.policies.deterministic import TD3Policy
-from paceline.policies.encoders import (
+from paceline.policies.exploration.noise import (
+    ActionNoise,
+    NoisyPolicy,
+    NormalActionNoise,
+    OrnsteinUhlenbeckActionNoise,
+)
+from paceline.policies.exploration.uniform import RandomPolicy
+from paceline.policies.families.actor_critic import ActorCriticPolicy
+from paceline.policies.families.critics import CriticPolicy
+from paceline.policies.families.deterministic import TD3Policy
+from paceline.policies.families.q_values import DQNPolicy, QRDQNPolicy
+from paceline.policies.families.soft import SACPolicy, TQCPolicy
+from paceline.policies.fractal.policy import FractalPolicy
+from paceline.policies.networks.base import Network, NetworkPolicy
+from paceline.policies.networks.encoders import (
     BaseFeaturesExtractor,
     CombinedExtractor,
     FlattenExtractor,
@@ -12,18 +22,7 @@ from paceline.policies.encoders import (
     NatureCNN,
     SymbolEncoder,
 )
-from paceline.policies.fractal import FractalPolicy
-from paceline.policies.networks import NetworkPolicy
-from paceline.policies.noise import (
-    ActionNoise,
-    NoisyPolicy,
-    NormalActionNoise,
-    OrnsteinUhlenbeckActionNoise,
-)
 from paceline.policies.policy import Decision, Policy
-from paceline.policies.q_values import DQNPolicy, QRDQNPolicy
-from paceline.policies.soft import SACPolicy, TQCPolicy
-from paceline.policies.uniform import RandomPolicy
 
 __all__ = [
     "ActionNoise",
@@ -37,6 +36,7 @@ __all__ = [
     "FractalPolicy",
     "ImpalaCNN",
     "NatureCNN",
+    "Network",
     "NetworkPolicy",
     "NoisyPolicy",
     "NormalActionNoise",

@@ -8,9 +8,28 @@ from torch import Tensor
 
 _LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 _ILLEGAL = -1e9  # finite, so that 0 * log 0 is 0, and low enough that its exponential is exactly 0
+_LOWEST = -3e38
+
+
+def legal_argmax(scores: Tensor, mask: Tensor | None) -> Tensor:
+    """The best choice that `mask` allows. It is a legal one even if the scores are NaN or minus infinity."""
+    if mask is not None:
+        scores = torch.where(mask, torch.where(scores > _LOWEST, scores, _LOWEST), -torch.inf)
+    return scores.argmax(dim=1)
+
+
+def _picked(logits: Tensor, index: Tensor) -> Tensor:
+    """`logits[..., index]`, where the other axes of `logits` and those of `index` broadcast."""
+    index = index.long().unsqueeze(-1)
+    if index.shape[:-1] != logits.shape[:-1]:
+        index, logits = torch.broadcast_tensors(index, logits)
+        index = index[..., :1]
+    return logits.gather(index.ndim - 1, index).squeeze(-1)
 
 
 class Distribution:
+    """`log_prob` broadcasts its samples against the batch, as in `torch.distributions`."""
+
     def sample(self) -> Tensor:
         raise NotImplementedError
 
@@ -41,6 +60,7 @@ class Distribution:
 
 class Categorical(Distribution):
     def __init__(self, logits: Tensor, mask: Tensor | None = None) -> None:
+        self._mask = mask
         self.logits = (logits if mask is None else torch.where(mask, logits, _ILLEGAL)).log_softmax(dim=1)
 
     @property
@@ -53,13 +73,13 @@ class Categorical(Distribution):
 
     def sample(self) -> Tensor:
         """The Gumbel-max trick. A draw of exactly 0 would rank a legal action below the illegal ones."""
-        return (self.logits - (-torch.rand_like(self.logits).clamp(min=1e-30).log()).log()).argmax(dim=1)
+        return legal_argmax(self.logits - (-torch.rand_like(self.logits).clamp(min=1e-30).log()).log(), self._mask)
 
     def mode(self) -> Tensor:
-        return self.logits.argmax(dim=1)
+        return legal_argmax(self.logits, self._mask)
 
     def log_prob(self, index: Tensor) -> Tensor:
-        return self.logits.gather(1, index.long().reshape(-1, 1)).squeeze(1)
+        return _picked(self.logits, index)
 
     def entropy(self) -> Tensor:
         return -(self.probs * self.logits).sum(dim=1)
@@ -93,7 +113,10 @@ class Choices(Distribution):
         return self._each.mode().view(-1, self.width)
 
     def log_prob(self, indices: Tensor) -> Tensor:
-        return self._total(self._each.log_prob(indices))
+        logits = self._each.logits
+        if indices.shape == (logits.shape[0] // self.width, self.width):
+            return self._total(self._each.log_prob(indices.reshape(-1)))
+        return _picked(logits.unflatten(0, (-1, self.width)), indices).sum(dim=-1)
 
     def entropy(self) -> Tensor:
         return self._total(self._each.entropy())
@@ -143,7 +166,7 @@ class Gaussian(Distribution):
 
     def log_prob(self, x: Tensor) -> Tensor:
         z = (x - self.mean) / self.log_std.exp()
-        return (-0.5 * z * z - (self.log_std + _LOG_SQRT_2PI)).sum(dim=1)
+        return (-0.5 * z * z - (self.log_std + _LOG_SQRT_2PI)).sum(dim=-1)
 
     def entropy(self) -> Tensor:
         return (self.log_std + (0.5 + _LOG_SQRT_2PI)).sum(dim=-1).expand(self.mean.shape[0])
@@ -182,7 +205,7 @@ class Joint(Distribution):
         return _joined([part.mode() for part in self._parts])
 
     def log_prob(self, sample: Tensor) -> Tensor:
-        pieces = sample.split([part.width for part in self._parts], dim=1)
+        pieces = sample.split([part.width for part in self._parts], dim=-1)
         return _total([part.log_prob(piece) for part, piece in zip(self._parts, pieces, strict=True)])
 
     def entropy(self) -> Tensor:

@@ -5,10 +5,10 @@ from typing import Any
 from gymnasium import Space, spaces
 
 from paceline.errors import SettingError, suggest
-from paceline.policies.encoders import CombinedExtractor, ImpalaCNN, SymbolEncoder, cnn_for, is_symbol_grid
-from paceline.policies.fractal import FractalPolicy
-from paceline.policies.networks import NetworkPolicy
-from paceline.policies.preprocessing import encoded_space
+from paceline.policies.fractal.policy import FractalPolicy
+from paceline.policies.networks.base import NetworkPolicy
+from paceline.policies.networks.encoders import CombinedExtractor, ImpalaCNN, SymbolEncoder, cnn_for, is_symbol_grid
+from paceline.policies.networks.preprocessing import encoded_space
 
 NAMES = {
     f"{encoder}{memory}Policy": (encoder, memory.lower())

@@ -14,12 +14,13 @@ from gymnasium import Space
 from gymnasium.spaces import Dict
 from torch import Tensor, nn
 
-from paceline import archive, engine
+from paceline import archive, engine, extensions
 from paceline.envs.masks import MaskLayout
 from paceline.errors import FileError, SettingError, SpaceError, suggest
 from paceline.experience.situation import Situation
 from paceline.experience.store import Extras
 from paceline.policies import recipes
+from paceline.policies.alterations import changed_values, note_structure, replaced_parts, restore_values
 from paceline.policies.states import carry_of, state_of
 from paceline.spaces import Layout, Tree, map_tree, turned
 
@@ -47,6 +48,7 @@ class Policy(nn.Module, recipes.Recipe):
     """Whether it expects observations that a `VecNormalize` has normalised, since it was trained under one."""
     critic_only_keys: tuple[str, ...] = ()
     _here: Tensor
+    _mask_layout: MaskLayout | None = None
 
     def __init__(self, observation_space: Space, action_space: Space) -> None:
         super().__init__()
@@ -54,11 +56,12 @@ class Policy(nn.Module, recipes.Recipe):
         self._observations = Layout(observation_space, "observation")
         self._actions = Layout(action_space, "action")
         self.register_buffer("_here", torch.empty(0), persistent=False)
-        self._configure_predict(seed=None)
+        self._seed_predict(seed=None)
 
     def _finish(self) -> None:
         self._here = self._here.to(next(self.parameters(), self._here).device)  # it may wrap a policy on a GPU
         self.eval()
+        note_structure(self)
 
     @property
     def device(self) -> torch.device:
@@ -95,7 +98,7 @@ class Policy(nn.Module, recipes.Recipe):
         """This policy for an env of other spaces, if its weights allow that. Otherwise itself."""
         return self
 
-    def _configure_predict(self, seed: int | np.random.SeedSequence | None, eager: bool = False) -> None:
+    def _seed_predict(self, seed: int | np.random.SeedSequence | None, eager: bool = False) -> None:
         """Seeds `predict`, whose random numbers are apart from those of training."""
         self._generator = engine.Generator(seed)
         self._decide_captured = engine.capture(self._decide, generator=self._generator, eager=eager)
@@ -124,7 +127,7 @@ class Policy(nn.Module, recipes.Recipe):
             warnings.warn(
                 "This policy learned under masks, so pass action_masks= or expect illegal actions.", stacklevel=3
             )
-        with self._in_mode(training=False) if self.training else contextlib.nullcontext():
+        with in_mode(self, training=False) if self.training else contextlib.nullcontext():
             decide = self._decide_captured if self._here.is_cpu else self._decide_on_device
             action, after = decide(batch, carry, bool(deterministic), masks)
         pairs = zip(self._actions.flatten(action), self._actions.leaves.values(), strict=True)
@@ -153,48 +156,28 @@ class Policy(nn.Module, recipes.Recipe):
             return layout.lowest(count) | batch, was_batch
         return _fitted(layout, observation)
 
-    @functools.cached_property
-    def _masks(self) -> MaskLayout:
-        return MaskLayout(self.action_space)
-
     def _checked_masks(self, action_masks: Any, count: int) -> np.ndarray:
         if not self.takes_masks:
             raise SettingError(f"A {type(self).__name__} can't apply action masks.")
         given = action_masks.numpy(force=True) if isinstance(action_masks, Tensor) else action_masks
-        masks = self._masks.flatten(given, count)
-        if (stuck := self._masks.is_stuck(masks)).any():
+        layout = self._mask_layout = self._mask_layout or MaskLayout(self.action_space)
+        masks = layout.flatten(given, count)
+        if (stuck := layout.is_stuck(masks)).any():
             raise SpaceError(f"action_masks allows no action in row {stuck.argmax()}: {masks[stuck.argmax()]}.")
         return masks
 
-    @contextlib.contextmanager
-    def _in_mode(self, training: bool) -> Iterator[None]:
-        """Train or eval mode for the block, after which every part is as it was."""
-        before = [(module, module.training) for module in self.modules()]
-        self.train(training)
-        try:
-            yield
-        finally:
-            for module, mode in before:
-                module.training = mode
-
     def save(self, path: archive.File) -> None:
-        archive.write(path, "policy", {"policy": self._describe()})
+        recipes.warn_of_unsaved(recipes.unsaved_in(self, "policy"), "load will ask for that argument again.")
+        archive.write(path, "policy", {"policy": describe_policy(self)})
 
     def export(self, path: str | os.PathLike[str], deterministic: bool = True, stats: Any = None) -> dict[str, Any]:
         """Writes an ONNX file that acts as `predict` does, and gives a description of its inputs and outputs.
 
         After training under a `VecNormalize`, `stats` is that wrapper or its file, or False to leave it out.
         """
-        from paceline.policies import onnx
-
-        return onnx.export(self if self._here.is_cpu else copy.deepcopy(self).cpu(), path, deterministic, stats)
-
-    def _describe(self) -> dict[str, Any]:
-        return {
-            "recipe": recipes.encode(self),
-            "weights": dict(self.state_dict()),
-            "was_normalized": self.was_normalized,
-        }
+        return extensions.export_onnx(
+            self if self._here.is_cpu else copy.deepcopy(self).cpu(), path, deterministic, stats
+        )
 
     @classmethod
     def load(cls, path: archive.File, device: torch.device | str = "cpu", **overrides: Any) -> Self:
@@ -206,17 +189,59 @@ class Policy(nn.Module, recipes.Recipe):
             if not issubclass(found, cls):
                 raise FileError(f"{path} holds a {found.__name__}, not a {cls.__name__}.")
             # Its own generator, so that the initial weights leave the global one alone.
-            with engine.Generator(0)._lent_to_torch(), recipes.no_larger_than(content["policy"]["weights"]):
+            with engine.Generator(0)._lent_to_torch(), recipes.no_larger_than(content["policy"]["weights"]):  # noqa: SLF001
                 policy = found(*recipes.decode(recipe["args"]), **recipes.decode(kept), **overrides)
-            policy._load_weights(content["policy"]["weights"])
+            load_weights(policy, content["policy"])
             policy.was_normalized = tells_of_vec_normalize(content)
         return policy.to("cpu" if device == "auto" else device)
 
-    def _load_weights(self, weights: dict[str, np.ndarray]) -> None:
-        try:
-            self.load_state_dict({name: torch.from_numpy(array.copy()) for name, array in weights.items()})
-        except RuntimeError as error:
-            raise SettingError(f"The saved weights don't fit this policy. {error}") from None
+
+@contextlib.contextmanager
+def in_mode(policy: nn.Module, training: bool) -> Iterator[None]:
+    """Train or eval mode for the block, after which every part is as it was."""
+    before = [(module, module.training) for module in policy.modules()]
+    policy.train(training)
+    try:
+        yield
+    finally:
+        for module, mode in before:
+            module.training = mode
+
+
+# What agents and samplers need of a policy, and users don't.
+
+
+def sampling_carry_shapes(policy: Policy) -> dict[str, tuple[int, ...]]:
+    return policy.carry_shapes() | policy._learning_carry_shapes()  # noqa: SLF001
+
+
+def seed_predict(policy: Policy, seed: int | np.random.SeedSequence | None, eager: bool = False) -> None:
+    policy._seed_predict(seed, eager)  # noqa: SLF001
+
+
+def predict_generator(policy: Policy) -> engine.Generator:
+    return policy._generator  # noqa: SLF001
+
+
+def describe_policy(policy: Policy) -> dict[str, Any]:
+    """As a file holds it."""
+    cure = "Loading would build the original part. Make yours in a subclass of the policy."
+    recipes.warn_of_unsaved([f"policy.{path}, which has been replaced" for path in replaced_parts(policy)], cure)
+    return {
+        "recipe": recipes.encode(policy),
+        "weights": dict(policy.state_dict()),
+        "changed": changed_values(policy),
+        "was_normalized": policy.was_normalized,
+    }
+
+
+def load_weights(policy: Policy, saved: dict[str, Any]) -> None:
+    """From what `describe_policy` gave."""
+    try:
+        policy.load_state_dict({name: torch.from_numpy(array.copy()) for name, array in saved["weights"].items()})
+    except RuntimeError as error:
+        raise SettingError(f"The saved weights don't fit this policy. {error}") from None
+    restore_values(policy, saved.get("changed", {}))
 
 
 def tells_of_vec_normalize(content: dict[str, Any]) -> bool:

@@ -1,8 +1,11 @@
 """Constructor arguments as plain data and back, without pickle and without importing anything."""
 
 import contextlib
+import contextvars
+import functools
 import inspect
 import threading
+import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -11,7 +14,7 @@ import torch
 from gymnasium import Space
 from torch import nn
 
-from paceline import spaces
+from paceline import extensions, spaces
 from paceline.errors import FileError, UnknownSettingError, suggest
 from paceline.experience import Replay
 from paceline.schedules import Schedule
@@ -21,8 +24,7 @@ class _RecordsArguments(type):
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         check_keywords(cls, kwargs)
         instance = super().__call__(*args, **kwargs)
-        instance._arguments = args, kwargs
-        instance._finish()
+        instance._note_arguments(args, kwargs)  # noqa: SLF001
         return instance
 
     @property
@@ -37,8 +39,17 @@ class Recipe(metaclass=_RecordsArguments):
 
     _arguments: tuple[tuple[Any, ...], dict[str, Any]]
 
+    def _note_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._arguments = args, kwargs
+        self._finish()
+
     def _finish(self) -> None:
         """Runs after the outermost `__init__`."""
+
+
+def arguments_of(made: Recipe) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Those that it was made with. Whoever changes it so that others would make it, changes the dict in place."""
+    return made._arguments  # noqa: SLF001
 
 
 class LostSchedule(Schedule):
@@ -89,11 +100,15 @@ def find_class(name: str, *bases: type) -> Any:
     becomes an ordinary module when it is imported.
     """
     module, _, qualified = name.partition(":")
+    if not any(class_name(cls) == name for base in bases for cls in descendants(base)):
+        extensions.define_foreign_classes()
     # A pickle that holds a copy of a class has only the last part of its name.
     namesakes = {
         cls: None for base in bases for cls in descendants(base) if qualified in (cls.__qualname__, cls.__name__)
     }
     exact = [cls for cls in namesakes if cls.__module__ == module]
+    if module.startswith("paceline."):  # ours may have moved to another module since the file was written
+        exact = exact or [cls for cls in namesakes if cls.__module__.startswith("paceline.")]
     if exact or len({cls.__module__ for cls in namesakes}) == 1:
         return (exact or list(namesakes))[-1]
     raise FileError(
@@ -131,14 +146,19 @@ def encode(value: Any) -> Any:
         return {"@": "schedule", "points": value.points}
     if isinstance(value, type):
         return {"@": "class", "name": class_name(value)}
+    if type(value) is functools.partial and isinstance(value.func, type):
+        return {"@": "partial", **encode({"class": value.func, "args": [*value.args], "kwargs": value.keywords})}
     if isinstance(value, Recipe):
-        args, kwargs = value._arguments
+        args, kwargs = arguments_of(value)
         return {"@": "object", "name": class_name(type(value)), "args": encode([*args]), "kwargs": encode(kwargs)}
     return {"@": "unsaved", "repr": repr(value)[:200]}
 
 
 def decode(data: Any, name: str = "value") -> Any:
-    """The reverse. `name` is the argument that `data` belongs to, and limits the classes that it may name."""
+    """The value that `encode` gave `data` for.
+
+    `name` is the argument that `data` belongs to, and limits the classes that it may name.
+    """
     if isinstance(data, list):
         return [decode(item, name) for item in data]
     if not isinstance(data, dict):
@@ -160,17 +180,59 @@ def decode(data: Any, name: str = "value") -> Any:
             return LostSchedule(str(data["source"]))
         case "class":
             return find_class(data["name"], *_bases_for(name))
+        case "partial":
+            return functools.partial(decode(data["class"], name), *decode(data["args"]), **decode(data["kwargs"]))
         case "object":
             cls = find_class(data["name"], Recipe)
             return cls(*decode(data["args"], name), **decode(data["kwargs"], name))
     raise FileError(f"{name} was {data['repr']}, which a file can't hold. Pass it again when loading.")
 
 
+def unsaved_in(value: Any, name: str) -> list[str]:
+    """The paths of the parts of `value` that `encode` can only describe."""
+    return [*dict.fromkeys(search_unsaved(encode(value), name))]
+
+
+def search_unsaved(data: Any, path: str) -> Iterator[str]:
+    if isinstance(data, dict) and data.get("@") == "unsaved":
+        yield path
+    elif isinstance(data, dict):
+        for key, item in data.items():
+            yield from search_unsaved(item, path if "@" in data else f"{path}.{key}")
+    elif isinstance(data, list):
+        for item in data:
+            yield from search_unsaved(item, path)
+
+
+_is_quiet = contextvars.ContextVar("is_quiet", default=False)
+
+
+def warn(message: str) -> None:
+    if not _is_quiet.get():
+        warnings.warn(message, stacklevel=2)
+
+
+def warn_of_unsaved(names: list[str], cure: str) -> None:
+    if names:
+        warn(f"A file can't hold {', '.join(names)}. {cure}")
+
+
 @contextlib.contextmanager
-def no_larger_than(weights: dict[str, np.ndarray], leeway: int = 2**20) -> Iterator[None]:
-    """Stops the building of networks far larger than a file's `weights`, before their memory is touched."""
-    thread, elements = threading.get_ident(), 2 * sum(array.size for array in weights.values()) + leeway
-    tensors = 2 * len(weights) + 2**10
+def without_warnings() -> Iterator[None]:
+    """For a copy in memory, which gets by other means what a file lacks."""
+    token = _is_quiet.set(True)
+    try:
+        yield
+    finally:
+        _is_quiet.reset(token)
+
+
+@contextlib.contextmanager
+def no_larger_than(weights: Any, leeway: int = 2**20) -> Iterator[None]:
+    """Stops the building of networks far larger than the arrays in `weights`, before their memory is touched."""
+    sizes: list[int] = []
+    spaces.map_tree(lambda part: sizes.extend([part.size] if isinstance(part, np.ndarray) else []), weights)
+    thread, elements, tensors = threading.get_ident(), 2 * sum(sizes) + leeway, 2 * len(sizes) + 2**10
 
     def count(module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
         nonlocal elements, tensors

@@ -8,10 +8,12 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from paceline.envs.vec.base import is_a
+from paceline.extensions import is_a
 from paceline.reporting.media import Media
 
 DEBUG, INFO, WARN, ERROR, DISABLED = 10, 20, 30, 40, 50
+_WRITTEN = ("stdout", "log", "csv", "json", "tensorboard")
+"""The exclusions of a value that can still be read, though it has been written."""
 
 
 class Logger:
@@ -27,7 +29,6 @@ class Logger:
         self._last_outputs: list[Any] = []
         """Those that the last `learn` added for itself. They get what is dumped until the next."""
         self._folder = folder
-        self._written: set[str] = set()
 
     @property
     def output_formats(self) -> list[Any]:
@@ -54,7 +55,6 @@ class Logger:
         """`exclude` names formats that are not to get it: stdout, log, csv, json or tensorboard."""
         self.name_to_value[key] = value
         self.name_to_excluded[key] = (exclude,) if isinstance(exclude, str) else tuple(exclude or ())
-        self._written.discard(key)
 
     def record_mean(self, key: str, value: Any, exclude: str | Iterable[str] | None = None) -> None:
         """The row gets the mean of all values since the last dump."""
@@ -66,15 +66,14 @@ class Logger:
     def dump(self, step: int = 0, keep: str | None = None) -> None:
         """Keys that start with `keep` can still be read afterwards, but aren't written again."""
         if (self.outputs or self._last_outputs) and self.level < DISABLED:
-            self._write({key: value for key, value in self.name_to_value.items() if key not in self._written}, step)
+            self._write({key: value for key, value in self.name_to_value.items() if not self._is_written(key)}, step)
         kept = {key: value for key, value in self.name_to_value.items() if key.startswith(keep)} if keep else {}
         for each in (self.name_to_value, self.name_to_count, self.name_to_excluded):
             each.clear()
-        self.name_to_value.update(kept)
-        self._written = set(kept)
+        mark_as_written(self, kept)
 
-    def _mark_as_written(self, prefix: str) -> None:
-        self._written.update(key for key in self.name_to_value if key.startswith(prefix))
+    def _is_written(self, key: str) -> bool:
+        return self.name_to_excluded.get(key) is _WRITTEN
 
     @contextlib.contextmanager
     def _also_writing_to(self, outputs: list[Any]) -> Iterator[None]:
@@ -112,6 +111,16 @@ class Logger:
     def close(self) -> None:
         for output in self.outputs:
             output.close()
+
+
+def mark_as_written(logger: Logger, values: dict[str, Any]) -> None:
+    """Lets `values` be read from `logger` until the next dump, which doesn't write them."""
+    logger.name_to_value.update(values)
+    logger.name_to_excluded.update(dict.fromkeys(values, _WRITTEN))
+
+
+def also_writing_to(logger: Logger, outputs: list[Any]) -> contextlib.AbstractContextManager[None]:
+    return logger._also_writing_to(outputs)  # noqa: SLF001
 
 
 class _ZeroIfMissing(dict[str, Any]):

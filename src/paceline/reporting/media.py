@@ -48,8 +48,8 @@ class Video(Media):
         """As a GIF of our own making, since PyTorch's writer needs an old MoviePy."""
         from tensorboard.compat.proto.summary_pb2 import Summary
 
-        from paceline.envs.vec.base import tile_images
         from paceline.reporting.recording.video import VideoWriter
+        from paceline.spaces import tile_images
 
         frames = np.asarray(self.frames)
         if frames.ndim != 5 or frames.shape[2] not in (1, 3) or not frames.size:
@@ -62,7 +62,7 @@ class Video(Media):
         image = Summary.Image(
             height=frame.shape[0], width=frame.shape[1], colorspace=3, encoded_image_string=file.getvalue()
         )
-        writer._get_file_writer().add_summary(Summary(value=[Summary.Value(tag=key, image=image)]), step)
+        writer._get_file_writer().add_summary(Summary(value=[Summary.Value(tag=key, image=image)]), step)  # noqa: SLF001
 
 
 @dataclass
@@ -80,4 +80,4 @@ class HParam(Media):
         from torch.utils.tensorboard.summary import hparams
 
         for summary in hparams(dict(self.hparam_dict), dict(self.metric_dict)):
-            writer._get_file_writer().add_summary(summary)
+            writer._get_file_writer().add_summary(summary)  # noqa: SLF001

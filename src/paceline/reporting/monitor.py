@@ -3,13 +3,19 @@
 import json
 import os
 import time
+from array import array
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
 
+from paceline.envs import EnvLike, Envs, make_envs
+from paceline.envs.making import make_drawable
+from paceline.envs.protocol import as_number
+from paceline.envs.wrapping import wrappers_of
+from paceline.extensions import is_a
 from paceline.reporting.tables import SharedTable, read_monitor_header
 
 
@@ -27,6 +33,20 @@ def start_time(path: Path, default: Any) -> Any:
     return start if isinstance(start, int | float) else default
 
 
+class EpisodeColumns:
+    """The return, length and time of every episode, at 24 bytes each."""
+
+    def __init__(self) -> None:
+        self.columns: dict[str, Any] = {"r": array("d"), "l": array("q"), "t": array("d")}
+
+    def append(self, row: dict[str, Any]) -> None:
+        for key, column in self.columns.items():
+            column.append(row[key])
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return (dict(zip(self.columns, row, strict=True)) for row in zip(*self.columns.values(), strict=True))
+
+
 class Monitor(gym.Wrapper):
     """Notes each episode of any Gymnasium env in `info["episode"]`, in `episodes`, and in a file if there is one.
 
@@ -42,29 +62,46 @@ class Monitor(gym.Wrapper):
         history: int = 10_000,
     ) -> None:
         super().__init__(env)
-        self.episodes: deque[dict[str, Any]] = deque(maxlen=history)
-        self._keywords, self._total, self._length, self._start = info_keywords, 0.0, 0, time.time()
+        self.episodes: Any = deque(maxlen=history)
+        self._keywords, self._start = info_keywords, time.time()
+        self._total, self._length, self._earlier_steps, self._is_over = 0.0, 0, 0, True
         self._table = None
         if path is not None:
             name = env.spec.id if env.spec else type(env.unwrapped).__name__
             self._table = SharedTable(Path(path), monitor_header(name))
             self._start = start_time(Path(path), self._start)  # times go on from the file's own start
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
-        self._total, self._length = 0.0, 0
-        return self.env.reset(seed=seed, options=options)
+    def reset(self, **arguments: Any) -> Any:
+        self._earlier_steps += self._length
+        self._total, self._length, self._is_over = 0.0, 0, False
+        return self.env.reset(**arguments)
 
     def step(self, action: Any) -> Any:
-        observation, reward, terminated, truncated, info = self.env.step(action)
-        self._total, self._length = self._total + float(reward), self._length + 1
-        if terminated or truncated:
-            row = monitor_row(self._total, self._length, time.time() - self._start)
-            row |= {key: info.get(key) for key in self._keywords}
-            self.episodes.append(row)
-            info = info | {"episode": row}
-            if self._table is not None:
-                self._table.append(row)
-        return observation, reward, terminated, truncated, info
+        result = self.env.step(action)
+        try:
+            _, reward, terminated, truncated, info = result
+            self._total += float(reward if isinstance(reward, float) else as_number(reward))
+        except (TypeError, ValueError, RuntimeError):
+            return result  # whoever unpacks it says what is wrong
+        self._length += 1
+        if not (terminated or truncated):
+            return result
+        self._is_over = True
+        return *result[:4], info | {"episode": self._finish(info, time.time() - self._start)}
+
+    def _finish(self, info: dict[str, Any], seconds: float) -> dict[str, Any]:
+        row = monitor_row(self._total, self._length, seconds) | self._further_values(info)
+        is_compact = isinstance(self.episodes, EpisodeColumns)
+        self.episodes.append({"r": self._total, "l": self._length, "t": seconds} if is_compact else row)
+        self._write(row)
+        return row
+
+    def _further_values(self, info: dict[str, Any]) -> dict[str, Any]:
+        return {key: info.get(key) for key in self._keywords}
+
+    def _write(self, row: dict[str, Any]) -> None:
+        if self._table is not None:
+            self._table.append(row)
 
     def get_episode_rewards(self) -> list[float]:
         """Of the episodes in the `history`."""
@@ -74,3 +111,14 @@ class Monitor(gym.Wrapper):
         if self._table is not None:
             self._table.close()
         super().close()
+
+
+def monitored_envs(env: EnvLike, n_envs: int | None) -> Envs:
+    """As `make_envs`. One bare env is made to be drawn, and gets a Monitor, as scripts for SB3 expect."""
+    if n_envs not in (None, 1) or not isinstance(env, str | gym.Env):
+        return make_envs(env, n_envs)
+    one = make_drawable(env) if isinstance(env, str) else env
+    if not any(is_a(wrapper, "Monitor", "RecordEpisodeStatistics") for wrapper in wrappers_of(one)):
+        one = Monitor(one)
+        one.episodes = EpisodeColumns()
+    return make_envs(one)

@@ -1,44 +1,70 @@
-"""What users hold: learn, predict, save and load."""
+"""What users hold: learn, predict, save and load. Its state is in its parts."""
 
 import contextlib
+import copy
+import dataclasses
+import inspect
 import io
 import math
+import operator
 import os
 import warnings
-from collections import deque
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
+import torch
+from gymnasium import Space
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from paceline import archive, engine
+from paceline import archive, extensions
 from paceline.envs import EnvLike, Envs
-from paceline.envs.image_layout import in_layout
-from paceline.envs.vec.base import normalizer_of
-from paceline.errors import SettingError
-from paceline.policies.policy import tells_of_vec_normalize
-from paceline.reporting.episodes import Tally
-from paceline.reporting.logger import Logger
+from paceline.envs.image_layout import as_given, in_layout
+from paceline.errors import SettingError, SpaceError, suggest
+from paceline.experience import Batch
+from paceline.policies import NetworkPolicy, Policy, recipes
+from paceline.reporting.monitor import monitored_envs
 from paceline.reporting.system import get_system_info
 from paceline.spaces import Tree, require_same
-from paceline.training import continuation, hardware, model_file
-from paceline.training.actors import StatisticsTracker
-from paceline.training.callbacks import Callback, as_callbacks
-from paceline.training.evaluator import Evaluator
+from paceline.training import model_file
+from paceline.training.callbacks.arranging import arrange, folder_among, short_for
+from paceline.training.clock import Budget, Clock
+from paceline.training.feeds.base import Feed
 from paceline.training.kinds import MAX_ENVS, NONE, Either, Whole
-from paceline.training.learner import seed_globally
-from paceline.training.loop import Budget, Loop, RolloutProgress
-from paceline.training.outputs import outputs_for
-from paceline.training.progress import Progress
-from paceline.training.run_folder import RunFolder
-from paceline.training.sampler import Sampler
-from paceline.training.sb3_callbacks import adapted
-from paceline.training.sb3_surface import Sb3Surface, batch_of, for_inference, in_our_terms, stood_for
-from paceline.training.settings import convert, describe
+from paceline.training.learning import hardware
+from paceline.training.learning.building import Blueprint, OptimizerChoice, make_optimizer
+from paceline.training.learning.learner import Learner, seed_globally
+from paceline.training.parts import Parts
+from paceline.training.session import Session
+from paceline.training.settings import Settings, convert, describe
 
-Hook = Callable[..., bool] | None
-_INFO_RECORDS = 10_000
+
+class forwarded(property):
+    """An attribute of the agent whose home is the attribute of that name at `holder`, a path from the agent."""
+
+    def __init__(self, get: Callable[[Any], Any], holder: str) -> None:
+        super().__init__(get)
+        self._holder = operator.attrgetter(holder)
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __set__(self, agent: Any, value: Any) -> None:
+        setattr(self._holder(agent), self._name, value)
+
+
+def _setting(name: str) -> property:
+    """Lets `agent.gamma` read, and `agent.gamma = 0.9` change, a field of `agent.settings`."""
+
+    def get(self: "Agent") -> Any:
+        return self._parts.learner.device if name == "device" else getattr(self._parts.learner.settings, name)
+
+    def assign(self: "Agent", value: Any) -> None:
+        self._assign(name, value)
+
+    return property(get, assign)
 
 
 class _ClassMethodOnly(classmethod):
@@ -55,135 +81,201 @@ class _ClassMethodOnly(classmethod):
         return method if instance is None else warn_and_load
 
 
-class Agent(Sb3Surface):
+@extensions.extensible
+class Agent:
     """The base of every algorithm. Each setting is a keyword argument here, and an attribute afterwards.
 
     Args:
-        policy: "MlpPolicy", "MultiInputPolicy", "CnnPolicy", or a subclass of the algorithm's policy.
+        policy: "MlpPolicy", "MultiInputPolicy", "CnnPolicy", a subclass of the algorithm's policy, or such a policy.
         env: An id, a Gymnasium env, a function that makes one, a Gymnasium vector env or a VecEnv.
         n_envs: How many envs to make from an id or a function.
+        observation_space, action_space: In place of `env`, for an agent that learns from stored experience.
     """
 
+    __signature__: ClassVar[inspect.Signature | None]
+    Settings: ClassVar[type[Settings]] = Settings
+    policy_class: ClassVar[type[NetworkPolicy]]
+    default_policy_kwargs: ClassVar[dict[str, Any]] = {}
     default_log_interval: ClassVar[int] = 1
+    action_spaces: ClassVar[dict[str, Callable[[Space], bool]]]
+    """A test for each kind of action space that the algorithm serves."""
+    _feed_class: ClassVar[Callable[..., Feed]] = Feed
+
+    _parts: Parts
+    _has_explained_device = False
+
+    settings: Any = forwarded(lambda self: self._parts.learner.settings, "_parts.learner")
+    now: Any = property(lambda self: self._parts.learner.now)
+    numbers: Any = property(lambda self: self._parts.learner.numbers)
+    metrics: Any = property(lambda self: self._parts.learner.metrics)
+    optimizers: Any = property(lambda self: self._parts.learner.optimizers)
+    variables: Any = property(lambda self: self._parts.learner.variables)
+    team: Any = property(lambda self: self._parts.learner.team)
+    observation_space: Any = forwarded(lambda self: self._parts.learner.observation_space, "_parts.learner")
+    action_space: Any = forwarded(lambda self: self._parts.learner.action_space, "_parts.learner")
+    n_updates: Any = forwarded(lambda self: self._parts.clock.n_updates, "_parts.clock")
+    seconds: Any = property(lambda self: self._parts.clock.seconds)
+    budget: Any = forwarded(lambda self: self._parts.clock.budget, "_parts.clock")
+    progress_remaining: Any = property(lambda self: self._parts.clock.progress_remaining)
+    stop_reason: Any = forwarded(lambda self: self._parts.clock.stop_reason, "_parts.clock")
+    n_envs: Any = forwarded(lambda self: self._parts.feed.n_envs, "_parts.feed")
+    envs: Any = property(lambda self: self._parts.feed.envs)
+    sampler: Any = property(lambda self: self._parts.feed.sampler)
+    logger: Any = forwarded(lambda self: self._parts.log.logger, "_parts.log")
+    evaluations: Any = forwarded(lambda self: self._parts.log.evaluations, "_parts.log")
+    best_model: Any = forwarded(lambda self: self._parts.log.best_model, "_parts.log")
+
+    # These come from outside the core, through `extensions`. They are declared here for editors and type checkers.
+    env: Any
+    get_env: Callable[..., Any]
+    get_vec_normalize_env: Callable[..., Any]
+    get_parameters: Callable[..., dict[str, Any]]
+    set_parameters: Callable[..., None]
+    set_random_seed: Callable[..., None]
+    set_logger: Callable[..., None]
+    dump_logs: Callable[..., None]
+    ep_info_buffer: Any
+    ep_success_buffer: Any
+    lr_schedule: Any
+    rollout_buffer: Any
+    start_time: Any
+    collect_rollouts: Any
+    exploration_schedule: Any
+
+    def __init_subclass__(cls) -> None:
+        for name in cls.Settings.kinds():
+            setattr(cls, name, _setting(name))
+        has_our_init = getattr(cls.__init__, "__module__", "").startswith("paceline.")
+        cls.__signature__ = cls.Settings.signature() if has_our_init else None  # so that help() lists the settings
+        extensions.adapt_algorithm(cls)
 
     def __init__(
-        self, policy: Any, env: EnvLike, *learning_rate: Any, n_envs: int | None = None, **settings: Any
+        self,
+        policy: Any,
+        env: EnvLike | None = None,
+        *learning_rate: Any,
+        n_envs: int | None = None,
+        observation_space: Space | None = None,
+        action_space: Space | None = None,
+        **settings: Any,
     ) -> None:
         if len(learning_rate) + ("learning_rate" in settings) > 1:
             raise TypeError(f"{type(self).__name__} takes only policy, env and learning_rate by position.")
         settings.update(zip(["learning_rate"], learning_rate, strict=False))
-        checked = self.Settings.create(type(self).__name__, in_our_terms(settings))
+        settings = extensions.adapt_arguments(settings | {"policy": policy}, False)
+        policy, n_envs = settings.pop("policy"), convert("n_envs", n_envs, Either(NONE, Whole(1, MAX_ENVS)))
+        checked = self.Settings.create(type(self).__name__, settings)
         entropy = seed_globally(checked.seed)
-        envs = batch_of(env, convert("n_envs", n_envs, Either(NONE, Whole(1, MAX_ENVS))))
-        spaces = envs.observation_space, envs.action_space
-        self._assemble(stood_for(policy), *spaces, checked, entropy, envs.num_envs)
-        self.set_env(envs)
-        if checked.seed is not None:
-            self._seed_env(checked.seed)
+        envs = None if env is None else monitored_envs(env, n_envs)
+        known = envs or (policy if isinstance(policy, Policy) else None)
+        if observation_space is None or action_space is None:
+            if known is None or observation_space is not action_space:
+                raise SettingError("An agent needs an env, or else both observation_space= and action_space=.")
+            observation_space, action_space = known.observation_space, known.action_space
+        self._assemble(
+            policy, observation_space, action_space, checked, entropy, envs.num_envs if envs else n_envs or 1
+        )
+        if envs:
+            self.set_env(envs)
+        if checked.seed is not None:  # for a script that steps the agent's env itself
+            self.action_space.seed(checked.seed)
+            if envs:
+                envs.seed_next_reset(checked.seed)
 
     def _assemble(
-        self, policy: Any, observation_space: Any, action_space: Any, settings: Any, entropy: int, n_envs: int
+        self, policy: Any, observation_space: Space, action_space: Space, settings: Any, entropy: int, n_envs: int
     ) -> None:
-        self.n_envs, window = n_envs, settings.stats_window_size
-        self._tally = Tally(recent=deque(maxlen=window), records=deque(maxlen=window))
-        self.budget = Budget()
-        self.logger, self._custom_logger = Logger(), False
-        self.stop_reason: str | None = None
-        self.evaluations: list[dict[str, Any]] = []
-        """A row for each variant in each evaluation during training."""
-        self.best_model: archive.File | None = None
-        self._last_run: tuple[Path, dict[str, int]] | None = None
-        """The folder that this agent last wrote a checkpoint to, and the rows in its logs then."""
-        self._loop: Any = None
-        self._earlier_seconds = 0.0
-        self._under_way: RolloutProgress | None = None
-        self._saved_position: dict[str, Any] | None = None
-        self._sampler: Sampler | None = None
-        self._vec_env = None
-        self._has_explained_device = False
-        self._env_recipe: dict[str, Any] | None = None
-        self._build(policy, observation_space, action_space, settings, entropy)
-        self._sync()
+        self._check_action_space(action_space)
+        name, spaces = type(self).__name__, (observation_space, action_space)
+        blueprint = Blueprint(name, self.policy_class, self.default_policy_kwargs, policy, *spaces)
+        learner, clock = Learner(self, blueprint, settings, entropy, n_envs), Clock(settings.stats_window_size)
+        self._parts = Parts(learner, clock, self._feed_class(self, learner, clock, n_envs))
+        with learner.weights_generator._lent_to_torch():  # noqa: SLF001
+            self.setup()
+        learner.notice_changes()
+        self._parts.feed.sync()
+        learner.attributes.finish_setup(learner.device)
+
+    def _check_action_space(self, space: Space) -> None:
+        def serves(cls: type[Agent]) -> bool:
+            return any(fits(space) for fits in cls.action_spaces.values())
+
+        if not serves(type(self)):
+            ours = (cls for cls in recipes.descendants(Agent) if cls.__module__.startswith("paceline.algorithms"))
+            able = sorted({cls.__name__ for cls in ours if serves(cls)})
+            cure = f"These can: {', '.join(able)}." if able else "Wrap the env so that its actions are one of those."
+            raise SpaceError(
+                f"{type(self).__name__} can't act in {space}: it needs {' or '.join(self.action_spaces)}. {cure}"
+            )
 
     def __repr__(self) -> str:
-        env = self.envs.name if self.envs else "no env"
-        policy = self._policy_name
+        env, policy = self.envs.name if self.envs else "no env", self._parts.learner.blueprint.policy_name
         settings = describe({"n_envs": self.n_envs} | self.settings.changed())
         weights = sum(each.numel() for each in self.policy.parameters() if each.requires_grad)
         return (
             f"<{type(self).__name__}({policy}, {env}, {settings}): {weights:,} weights, {self.num_timesteps:,} steps>"
         )
 
+    # What can be assigned
+
+    def _assign(self, name: str, value: Any) -> None:
+        if self.settings.is_fixed(name):
+            owner = type(self).__name__
+            raise SettingError(f"{name} can't change once an agent is built. Pass it to {owner}() or {owner}.load().")
+        settings = dataclasses.replace(self.settings, **{name: value})
+        settings.try_schedule(name)
+        self.settings = settings
+
+    @property
+    def policy(self) -> Any:
+        return self._parts.learner.policy
+
+    @policy.setter
+    def policy(self, policy: Any) -> None:
+        learner = self._parts.learner
+        if policy is not learner.policy:
+            learner.replace_policy(policy)
+            if learner.attributes.is_set_up:
+                self._parts.feed.follow_policy()
+
     @property
     def num_timesteps(self) -> int:
-        return self._tally.steps
+        return self._parts.clock.steps
 
     @num_timesteps.setter
     def num_timesteps(self, steps: int) -> None:
         """The counts go on from there, with a new rollout."""
-        if self._loop is not None:
+        clock = self._parts.clock
+        if clock.is_running:
             raise SettingError("num_timesteps can't be assigned during learn.")
-        self._tally.steps = convert("num_timesteps", steps, Whole(0))
-        self._under_way = self._saved_position = None
-
-    @property
-    def seconds(self) -> float:
-        """Spent in `learn`, over all the sittings of this run."""
-        return self._earlier_seconds + (self._loop.seconds if self._loop else 0.0)
-
-    @property
-    def _policy_name(self) -> str:
-        return getattr(self._policy_choice, "__name__", self._policy_choice)
-
-    @property
-    def progress_remaining(self) -> float:
-        return self.budget.remaining(self._tally)
-
-    @property
-    def sampler(self) -> Sampler:
-        if self._sampler is None:
-            raise SettingError("This agent has no env. Pass env= to load, or call set_env.")
-        return self._sampler
-
-    @property
-    def envs(self) -> Envs | None:
-        return self._sampler.envs if self._sampler else None
+        clock.steps, clock.rollout = convert("num_timesteps", steps, Whole(0)), None
+        self._parts.feed.forget_position()
 
     def set_env(self, env: EnvLike, force_reset: bool = True) -> None:
         """Trains on other envs from now on. They need the same spaces, and may be more or fewer."""
-        if not force_reset and self._sampler:
-            if env is self.get_env():
+        if not force_reset and self.envs:
+            if env is as_given(self.envs).vec_env:
                 return
             raise SettingError("Other envs always start with a reset. Leave out force_reset=False.")
-        given = batch_of(env, self.n_envs if isinstance(env, str) else None)
-        envs = in_layout(given, self.observation_space)
-        if (wrapper := normalizer_of(getattr(given, "venv", None))) is not None:
-            _refuse_double_normalization(self.policy.normalizer, wrapper)
-            self.policy.was_normalized = bool(wrapper.norm_obs)
+        envs = in_layout(monitored_envs(env, self.n_envs if isinstance(env, str) else None), self.observation_space)
         require_same("env's observation", envs.observation_space, self.observation_space)
         require_same("env's action", envs.action_space, self.action_space)
-        self._meet(envs)
-        # A seed that depends on the step count keeps a continued run from seeing its first episodes again.
-        seed = int(self._seed_for("sampler", self.num_timesteps).generate_state(1, np.uint64)[0])
-        sampler = Sampler(envs, self.policy, seed=seed, history=_INFO_RECORDS, **self._engine_options)
-        if self.settings.seed is None:
-            sampler._seed_envs(None)  # the user may have seeded the envs
-        sampler._tally = self._tally
-        if self.policy.normalizer.is_active:
-            sampler._tracker = StatisticsTracker(
-                self.policy.normalizer, self.now.gamma, envs, sampler._live, **self._engine_options
+        if wrapper := envs.normalization:
+            own = self.policy.normalizer
+            if (wrapper.of_observations and len(own.observations)) or (wrapper.of_rewards and own.returns):
+                raise SettingError(
+                    "This agent normalises by itself, so VecNormalize would do it twice. Leave out one of them."
+                )
+            self.policy.was_normalized = wrapper.of_observations
+        if getattr(self.settings, "use_masking", False) is None and envs.method("action_masks") is not None:
+            warnings.warn(
+                f"{envs.name} has action_masks(), which apply only with use_masking=True. Pass that, or False "
+                "(on the command line: --set use_masking=true).",
+                stacklevel=3,
             )
-        self.n_envs, self._sampler, self._env_recipe, self._under_way = envs.num_envs, sampler, envs.recipe, None
-        self._adopted, self._vec_env = None, given
-        self._sync()
+        self._parts.feed.connect(envs)
 
-    def _sync(self) -> None:
-        if self._adopted is not self.settings or self._current.schedules:
-            self._refresh(self.progress_remaining)
-
-    def configure(self) -> None:
-        if self._sampler:
-            self._sampler.info_interval = self.settings.info_interval
+    # Learning and acting
 
     def learn(
         self,
@@ -207,42 +299,37 @@ class Agent(Sb3Surface):
         schedules and open episodes go on from where they are, and the budget is additional; without
         a budget, the last one is finished. `eval_env` adds an `Evaluator`, and `out` a `RunFolder`.
         """
-        model_file.require_schedules(self)
+        parts, clock, name = self._parts, self._parts.clock, tb_log_name or type(self).__name__
+        self.settings.require_schedules()
         budget = self._budget_for(total_timesteps, total_episodes, reset_num_timesteps)
         log_interval = self.default_log_interval if log_interval == "default" else log_interval
         interval = convert("log_interval", log_interval, Either(NONE, Whole(1)))
-        name = tb_log_name or type(self).__name__
         arguments = {"log_interval": interval, "tb_log_name": name, "reset_num_timesteps": reset_num_timesteps}
-        callbacks = adapted(as_callbacks(callback), arguments | {"progress_bar": progress_bar, "callback": callback})
-        callbacks += _built_in_callbacks(progress_bar, eval_env, eval_freq, n_eval_episodes, out, checkpoint_freq)
-        callbacks.sort(key=lambda each: isinstance(each, RunFolder))  # a checkpoint holds what the others did
-        self._join_team()
-        if self.team.rank:
-            callbacks = [each for each in callbacks if not isinstance(each, Evaluator | RunFolder | Progress)]
-
-        self.sampler.reset_rate()
-        self._give_notices()
+        arguments |= {"progress_bar": progress_bar, "callback": callback}
+        built_in = short_for(progress_bar, eval_env, eval_freq, n_eval_episodes, out, checkpoint_freq)
+        parts.feed.join_ranks()
+        callbacks = arrange(arguments, built_in, is_leader=not self.team.rank)
+        self._give_notices(self.sampler.envs)
         if reset_num_timesteps:
-            if callbacks and isinstance(folder := callbacks[-1], RunFolder):
-                folder._require_usable()  # before the counts are lost
-            self._restart()
-        else:
-            self._carry_on()
-        self.budget, self.stop_reason = budget, None
-        outputs = outputs_for(self.logger, self.settings, name, reset_num_timesteps, self._custom_logger)
-        with contextlib.nullcontext() if self.team.rank else outputs:
-            self._loop = Loop(self, callbacks, interval)
-            try:
-                self._loop.run()
-            finally:
-                self._earlier_seconds, self._loop = self.seconds, None
+            clock.reset()
+            parts.log.reset()
+        parts.feed.begin(from_zero=reset_num_timesteps)
+        updates, session = clock.n_updates, Session(self, parts.feed, parts.log, callbacks, interval)
+        session.folder = folder_among(callbacks)
+        with contextlib.ExitStack() as stack:
+            if not self.team.rank:
+                stack.enter_context(parts.log.outputs_for(self.settings, name, reset_num_timesteps))
+            stack.enter_context(parts.running(session, budget))
+            session.run()
+        if clock.n_updates > updates + getattr(self.settings, "policy_delay", 0):
+            parts.learner.losses.warn_of_unused()
         return self
 
-    def _give_notices(self) -> None:
+    def _give_notices(self, envs: Envs) -> None:
         if self.settings.device == "auto" and not self._has_explained_device:
             self._has_explained_device = True
-            hardware.explain_choice(self._device)
-        if self.policy.was_normalized and self.get_vec_normalize_env() is None:
+            hardware.explain_choice(self._parts.learner.device)
+        if self.policy.was_normalized and envs.normalization is None:
             warnings.warn("This agent was trained under VecNormalize, and now learns without it.", stacklevel=3)
             self.policy.was_normalized = False
 
@@ -251,7 +338,7 @@ class Agent(Sb3Surface):
             if from_zero or self.budget == Budget():
                 raise SettingError("learn needs total_timesteps or total_episodes.")
             return self.budget
-        done = Tally() if from_zero else self._tally
+        done = Clock(0) if from_zero else self._parts.clock
         return Budget(
             math.inf if steps is None else done.steps + convert("total_timesteps", steps, Whole(0)),
             math.inf if episodes is None else done.episodes + convert("total_episodes", episodes, Whole(0)),
@@ -259,7 +346,7 @@ class Agent(Sb3Surface):
 
     def stop(self, reason: str = "a callback") -> None:
         """Ends `learn` after the current step, and any update that it completes."""
-        self.stop_reason, self.sampler._pause_at = reason, 0
+        self._parts.feed.stop(reason)
 
     def predict(
         self,
@@ -275,29 +362,34 @@ class Agent(Sb3Surface):
 
     def explain(self) -> str:
         """What runs natively, what goes through PyTorch, and why."""
-        return "\n".join(str(function.explain()) for function in self._captured_functions())
+        return "\n".join(str(function.explain()) for function in self._parts.feed.captured_functions())
 
-    def _captured_functions(self) -> list[engine.Captured]:
-        sampler = self._sampler
-        acting = [each.function for each in (sampler._actor, sampler._tracker) if each] if sampler else []
-        return [*filter(None, acting), *self._captured.values()]
+    # Saving and loading
 
     def save(
         self, path: archive.File, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None
     ) -> None:
-        """Writes all but the replay. A path without a suffix gets `.zip`. Of several ranks, only 0 writes."""
-        if include or set(exclude or ()) & self.settings.kinds().keys() - {"tensorboard_log"}:
+        """Writes all but the replay and the attributes in `exclude`. Of several ranks, only 0 writes."""
+        attributes, exclude = self._parts.learner.attributes, {*(exclude or ())}
+        if {*(include or ())} - attributes.items().keys() or exclude & self.settings.kinds().keys() - {
+            "tensorboard_log"
+        }:
             raise SettingError(
                 "A model file always has the same parts, so save can neither include more nor exclude a setting. "
                 "Use save_replay_buffer for the replay, and the arguments of load to replace settings."
             )
         if not (self.team.rank and isinstance(path, str | os.PathLike)):
-            archive.write(path, "model", model_file.describe(self))
+            with attributes.leaving_out(exclude - {*(include or ())}):
+                archive.write(path, "model", model_file.describe(self))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        """What saving and loading would give: an agent without an env or a replay."""
-        self.save(file := io.BytesIO())
-        return type(self).load(file, **{name: getattr(self.settings, name) for name in self.settings.functions()})
+        """An agent without an env or a replay, as saving and loading would give, but with all that a file lacks."""
+        with recipes.without_warnings():
+            self.save(file := io.BytesIO())
+        twin = memo[id(self)] = model_file.open_like(Agent, self, file, is_copy=True)
+        made = vars(twin).keys()
+        vars(twin).update({name: copy.deepcopy(x, memo) for name, x in vars(self).items() if name not in made})
+        return twin
 
     @_ClassMethodOnly
     def load(
@@ -310,73 +402,63 @@ class Agent(Sb3Surface):
         force_reset: bool | None = None,
         **overrides: Any,
     ) -> Any:
-        """A saved agent. `custom_objects` and `overrides` both replace saved settings.
+        """A saved agent. `custom_objects` and `overrides` both replace saved settings and attributes.
 
         With `force_reset`, training goes on with new episodes and a new rollout, not from where it was saved.
         """
         if print_system_info:
             get_system_info()
-        overrides = for_inference(in_our_terms({"device": device, **(custom_objects or {}), **overrides}))
+        overrides = {"device": device, **(custom_objects or {}), **overrides}
         with archive.reading(path, "model", "checkpoint") as content:
-            agent = model_file.build(cls, path, content, overrides)
-            agent.policy.was_normalized = tells_of_vec_normalize(content)
-            if "replay" in content:
-                agent.replay_buffer._restore_from(content["replay"])
-        if force_reset:
-            agent._saved_position = None
+            agent = model_file.build(Agent, cls, path, content | ({"position": None} if force_reset else {}), overrides)
+            model_file.restore_replay(agent, content)
         if env is not None:
             agent.set_env(env)
         return agent
 
-    # What the loop asks of an algorithm.
+    # For writing an algorithm
 
-    def _restart(self) -> None:
-        """Counts from zero again, with new episodes."""
-        self._tally.steps = self._tally.episodes = 0
-        self._tally.recent.clear()
-        self._tally.records.clear()
-        self.evaluations, self._earlier_seconds = [], 0.0
-        self._under_way = self._saved_position = self._last_run = self.best_model = None
-        self.sampler.reset()
+    def setup(self) -> None:
+        """Makes the optimisers, once the policy exists. The modules that it assigns to the agent are saved."""
 
-    def _carry_on(self) -> None:
-        """After loading, takes up the saved rollout and episodes."""
-        if self._saved_position is not None:
-            position, self._saved_position = self._saved_position, None
-            continuation.restore(self, position)
+    def configure(self) -> None:
+        """Applies the settings, at the start and after any has changed."""
 
-    @property
-    def _in_rollout(self) -> bool:
-        return self._under_way is not None
+    def default_optimizer(self) -> OptimizerChoice:
+        return torch.optim.Adam, {}
 
-    def _start_rollout(self) -> None:
-        self._sync()
-        self._under_way = RolloutProgress(self._tally.steps, self._tally.episodes, self.progress_remaining)
+    def add_optimizer(self, name: str, parameters: Any, plain: bool = False) -> Optimizer:
+        """An optimiser that follows the learning rate and is saved. `plain` ignores `optimizer_class`.
 
-    def _collect(self, on_step: Hook, on_episodes: Hook) -> bool:
-        """Samples on for the next update. False if it paused before there was enough."""
-        raise NotImplementedError
+        `parameters` may be a function that gives them, which is asked again if parts of the policy are replaced.
+        """
+        learner, selector = self._parts.learner, parameters if callable(parameters) else None
+        choice = None if plain else learner.blueprint.choose_optimizer(self.settings, self.default_optimizer())
+        optimizer = make_optimizer(choice, selector() if selector else parameters, self.numbers["learning_rate"])
+        return learner.optimizers.add(name, optimizer, selector)
 
-    def _finish_rollout(self) -> None:
-        """Learns from what has been sampled."""
-        assert self._under_way is not None
-        first_step, self._under_way = self._under_way.first_step, None
-        self._sync()
-        self._learn_from_rollout(first_step)
+    def add_variable(self, name: str, initial: Any) -> nn.Parameter:
+        """A trained tensor outside the policy, which is saved with the agent. Give it to `add_optimizer`."""
+        device = self._parts.learner.device
+        self.variables[name] = nn.Parameter(torch.as_tensor(initial, dtype=torch.float32).to(device, copy=True))
+        return self.variables[name]
 
-    def _learn_from_rollout(self, first_step: int) -> None:
-        raise NotImplementedError
+    def add_loss(self, name: str, function: Callable[[Batch], Tensor], optimizer: str | None = None) -> None:
+        """Adds `function(batch)` to the loss that the optimiser of that name minimises: by default, the first."""
+        if (optimizer := optimizer or next(iter(self.optimizers), "")) not in self.optimizers:
+            raise SettingError(f"There is no optimiser {optimizer!r}. {suggest(optimizer, self.optimizers)}")
+        learner = self._parts.learner
+        learner.losses.add(name, function, optimizer, is_from_setup=not learner.attributes.is_set_up)
+        learner.tapes.clear()
 
-    def _position(self) -> dict[str, Any]:
-        """What a family of algorithms needs, beyond its weights, to go on exactly."""
-        return {}
+    def _with_added(self, loss: Tensor, batch: Batch, optimizer: str) -> Tensor:
+        """`loss`, plus the terms that `add_loss` has added for the optimiser of that name."""
+        return self._parts.learner.losses.added_to(loss, batch, optimizer)
 
-    def _take_position(self, position: dict[str, Any]) -> None:
-        """The reverse. `_under_way` has been set."""
-
-    def _log_count(self, iterations: int) -> int:
-        """What `log_interval` counts."""
-        return iterations
+    def rewards(self, batch: Batch) -> Tensor:
+        """As learning is to see them."""
+        rewards, limit = self.policy.normalizer.scale_reward(batch.reward), self.now.reward_clip
+        return rewards if limit is None else rewards.clamp(-limit, limit)
 
     def rollout_statistics(self) -> dict[str, float]:
         return {}
@@ -384,19 +466,3 @@ class Agent(Sb3Surface):
     def train_statistics(self) -> dict[str, float]:
         rate = next(iter(self.optimizers.values())).param_groups[0]["lr"]
         return {"n_updates": self.n_updates, "learning_rate": rate, **self.metrics.drain()}
-
-
-def _built_in_callbacks(
-    progress_bar: bool, eval_env: Any, eval_freq: int, n_eval_episodes: int, out: Any, checkpoint_freq: int | None
-) -> list[Callback]:
-    """Those that the arguments of `learn` are short for."""
-    if (eval_env is None and (eval_freq, n_eval_episodes) != (10_000, 10)) or (out is None and checkpoint_freq):
-        raise SettingError("eval_freq and n_eval_episodes need eval_env, and checkpoint_freq needs out.")
-    callbacks: list[Callback] = [Progress()] if progress_bar else []
-    callbacks += [] if eval_env is None else [Evaluator(eval_env, eval_freq, n_eval_episodes)]
-    return callbacks + ([] if out is None else [RunFolder(out, checkpoint_freq)])
-
-
-def _refuse_double_normalization(own: Any, wrapper: Any) -> None:
-    if (wrapper.norm_obs and len(own.observations)) or (wrapper.norm_reward and own.returns):
-        raise SettingError("This agent normalises by itself, so VecNormalize would do it twice. Leave out one of them.")

@@ -12,14 +12,13 @@ import numpy as np
 import torch
 
 from paceline.envs import EnvLike, Envs, generators, make_envs
-from paceline.envs.vec.base import normalizer_of
 from paceline.policies import Policy
 from paceline.reporting.confidence import confidence_interval
 from paceline.reporting.episodes import Episode
 from paceline.training.kinds import NONE, Either, Whole
-from paceline.training.learner import Learner, seed_globally
-from paceline.training.sampler import Sampler
-from paceline.training.sb3_callbacks import Sb3Callbacks
+from paceline.training.learning.learner import seed_globally
+from paceline.training.parts import AgentLike, Parts, parts_of
+from paceline.training.sampling.sampler import Sampler
 from paceline.training.settings import convert
 
 MAX_EPISODE_STEPS = 100_000
@@ -111,26 +110,39 @@ def evaluate(
         if seed is not None:
             stack.enter_context(global_generators_set_aside(seed))
         envs = stack.enter_context(envs_to_evaluate(policy, env))
-        eager = isinstance(policy, Learner) and policy._is_eager
-        policy = policy.policy if isinstance(policy, Learner) else policy
-        if isinstance(policy, Policy):
-            policy = policy.fitted_to(envs.observation_space, envs.action_space)
+        actor, eager = actor_of(policy)
+        if isinstance(actor, Policy):
+            actor = actor.fitted_to(envs.observation_space, envs.action_space)
         sampler = Sampler(
-            envs, policy, seed=seed, deterministic=deterministic, history=0, use_masking=use_masking, eager=eager
+            envs, actor, seed=seed, deterministic=deterministic, history=0, use_masking=use_masking, eager=eager
         )
         return play_episodes(sampler, episodes, max_episode_steps, envs.method("render") if render else None)
 
 
+def actor_of(player: Any) -> tuple[Any, bool]:
+    """An agent's policy, or else `player` itself, and whether that is to run in plain PyTorch."""
+    if isinstance(player, AgentLike):
+        return parts_of(player).learner.policy, parts_of(player).learner.is_eager
+    return player, False
+
+
 @contextlib.contextmanager
-def envs_to_evaluate(actor: Any, env: EnvLike) -> Iterator[Envs]:
-    """`env` as a batch, which is closed afterwards if it is made here. `actor` may be an agent that trains on it."""
+def envs_to_evaluate(player: Any, env: EnvLike) -> Iterator[Envs]:
+    """`env` as a batch, which is closed afterwards if it is made here. `player` may be an agent that trains on it."""
     envs = make_envs(env)
     with contextlib.ExitStack() as stack:
         if is_made_from(env):
             stack.callback(envs.close)
-        _warn_of_missing_normalizer(getattr(actor, "policy", actor), envs)
-        if isinstance(actor, Learner):
-            _set_training_aside(actor, envs, stack)
+        if getattr(getattr(player, "policy", player), "was_normalized", False) and envs.normalization is None:
+            warnings.warn(
+                "This policy was trained under VecNormalize and this env has none, so it will act badly. "
+                "Wrap the env with the statistics of training, as VecNormalize.load does.",
+                stacklevel=1,
+            )
+        if isinstance(player, AgentLike) and trains_on(parts := parts_of(player), envs):
+            stack.callback(parts.feed.sampler.reset)  # its open episodes end here, so it must go on with new ones
+            for prepare in parts.session.before_envs_move if parts.session else ():
+                prepare()
         yield envs
 
 
@@ -139,35 +151,8 @@ def is_made_from(env: EnvLike) -> bool:
     return all(isinstance(each, str) or callable(each) for each in (env if isinstance(env, list | tuple) else [env]))
 
 
-def _warn_of_missing_normalizer(policy: Any, envs: Envs) -> None:
-    if getattr(policy, "was_normalized", False) and normalizer_of(getattr(envs, "venv", None)) is None:
-        warnings.warn(
-            "This policy was trained under VecNormalize and this env has none, so it will act badly. "
-            "Wrap the env with the statistics of training, as VecNormalize.load does.",
-            stacklevel=1,
-        )
-
-
-def _set_training_aside(agent: Any, envs: Envs, afterwards: contextlib.ExitStack) -> None:
-    """Evaluating on the agent's own envs ends its open episodes, so training must go on with new ones."""
-    if agent.envs is None or not share_an_env(agent.envs, envs):
-        return
-    afterwards.callback(agent.sampler.reset)
-    for callback in agent._loop.callbacks if agent._loop else ():
-        if isinstance(callback, Sb3Callbacks):
-            callback.settle_locals()
-
-
-def share_an_env(first: Envs, second: Envs) -> bool:
-    return not _stepped_objects(first).isdisjoint(_stepped_objects(second))
-
-
-def _stepped_objects(envs: Envs) -> set[int]:
-    """The identities of what a batch steps, below all adapters and wrappers."""
-    while inner := getattr(envs, "_inner", None):
-        envs = inner
-    members = getattr(envs, "envs", None) or [getattr(envs, "env", envs)]
-    return {id(getattr(member, "unwrapped", member)) for member in members}
+def trains_on(parts: Parts, envs: Envs) -> bool:
+    return parts.feed.envs is not None and not parts.feed.envs.identities().isdisjoint(envs.identities())
 
 
 @contextlib.contextmanager

@@ -60,9 +60,9 @@ class Number(Kind):
             value = Schedule.linear(self.check(linear[1]))
         if not (self.varies and callable(value)):
             return self.check(value)
-        for number in [point[1] for point in value.points] if isinstance(value, Schedule) else [value(1.0)]:
+        for _, number in value.points if isinstance(value, Schedule) else ():
             self.check(number, scheduled=True)
-        return value
+        return value  # a function is checked when it is called, since a call may change its state
 
     def check(self, value: Any, scheduled: bool = False) -> float:
         """A schedule may reach an excluded bound, as one that falls to 0 does."""

@@ -1,134 +1,110 @@
 """An agent as the content of a model file, and back."""
 
-import contextlib
+import copy
 import warnings
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import torch
-
-from paceline import archive, spaces
-from paceline.engine.optim import parameters_of
-from paceline.envs.vec.normalization import restore_statistics
-from paceline.errors import EnvError, FileError, SettingError
+from paceline import archive, engine, extensions, spaces
+from paceline.errors import EnvError, FileError
 from paceline.policies import recipes
-from paceline.reporting.episodes import Episode
-from paceline.training import continuation
+from paceline.policies.alterations import replaced_parts
+from paceline.policies.policy import tells_of_vec_normalize
+from paceline.training.feeds.replay import ReplayFeed
 from paceline.training.kinds import MAX_ENVS, Whole
-from paceline.training.learner import Learner
-from paceline.training.loop import Budget
+from paceline.training.parts import AgentLike, parts_of
 from paceline.training.settings import convert
 
-if TYPE_CHECKING:
-    from paceline.training.agent import Agent
+
+def describe(agent: AgentLike) -> dict[str, Any]:
+    return {"algorithm": recipes.class_name(type(agent)), **parts_of(agent).state_dict()}
 
 
-def _named_parameters(agent: "Agent") -> dict[torch.Tensor, str]:
-    return {weights: name for name, weights in (*agent.policy.named_parameters(), *agent.variables.items())}
+def build(base: type, cls: Any, file: archive.File, content: dict[str, Any], overrides: dict[str, Any]) -> Any:
+    """The agent in `content`, without an env or a replay. `cls` is the subclass of `Agent`, `base`, that was asked for.
 
-
-def describe(agent: "Agent") -> dict[str, Any]:
-    names, tally = _named_parameters(agent), agent._tally
-    return {
-        "algorithm": recipes.class_name(type(agent)),
-        "settings_class": agent.Settings.__name__,
-        "settings": agent.settings.encode(),
-        "tabulated": agent.settings.functions(),
-        "policy_choice": recipes.encode(agent._policy_choice),
-        "policy": agent.policy._describe(),
-        "observation_space": spaces.describe(agent.observation_space),
-        "action_space": spaces.describe(agent.action_space),
-        "env": recipes.encode(agent._env_recipe),
-        "n_envs": agent.n_envs,
-        "entropy": agent._entropy,
-        "generator": agent._generator.state_dict(),
-        "predict_generator": agent.policy._generator.state_dict(),
-        "variables": agent.variables,
-        "optimizers": {
-            name: {
-                names[weights]: recipes.encode(state) for weights, state in optimizer.state.items() if weights in names
-            }
-            for name, optimizer in agent.optimizers.items()
-        },
-        "n_updates": agent.n_updates,
-        "tally": {"steps": tally.steps, "episodes": tally.episodes, "recent": list(tally.recent)},
-        "budget": vars(agent.budget),
-        "learning_rates": {
-            name: [float(g["lr"]) for g in each.param_groups] for name, each in agent.optimizers.items()
-        },
-        "seconds": agent.seconds,
-        "evaluations": agent.evaluations,
-        "position": continuation.describe(agent),
-        "wrapper_statistics": _wrapper_statistics(agent),
-    }
-
-
-def _wrapper_statistics(agent: Any) -> dict[str, Any] | None:
-    """Of the `VecNormalize` around the env, for `evaluate` and `export`. Without an env, those that were loaded."""
-    if agent.envs is None:
-        return getattr(agent, "_loaded_statistics", None)
-    return agent._wrapper_statistics()
-
-
-def restore_wrapper_statistics(agent: "Agent", content: dict[str, Any]) -> None:
-    """For a resumed run, whose env has been made anew."""
-    saved, normalizer = content.get("wrapper_statistics"), agent.get_vec_normalize_env()
-    if saved and normalizer is not None:
-        restore_statistics(normalizer, saved)
-    elif saved:
-        raise EnvError("The run trained under VecNormalize. Wrap the env in one again, and it gets the statistics.")
-
-
-def build(cls: Any, file: archive.File, content: dict[str, Any], overrides: dict[str, Any]) -> Any:
-    """The agent in `content`, without an env. A new `seed` among the overrides starts new random streams."""
-    cls, overrides = _class_for(cls, file, content), _in_our_terms(overrides)
+    A new `seed` among the overrides starts new random streams.
+    """
+    cls, overrides = _class_for(base, cls, file, content), extensions.adapt_arguments(overrides, True)
     n_envs = convert("n_envs", overrides.pop("n_envs", content["n_envs"]), Whole(1, MAX_ENVS))
-    choice = overrides.pop("policy_class", None) or recipes.decode(content["policy_choice"])
+    attributes = {name: overrides.pop(name) for name in overrides.keys() & content.get("attributes", {}).keys()}
     observation_space, action_space = (
         overrides.pop(name) if name in overrides else spaces.rebuild(content[name])
         for name in ("observation_space", "action_space")
     )
+    choice = overrides.pop("policy_class", None)
+    settings = _settings(cls, file, content, overrides)
+    entropy = content["entropy"] if overrides.get("seed") is None else settings.seed
+
+    agent = cls.__new__(cls)
+    with recipes.no_larger_than(
+        (content["policy"]["weights"], content.get("other_weights"), content.get("attributes"))
+    ):
+        with engine.Generator(0)._lent_to_torch():  # noqa: SLF001
+            choice = recipes.decode(content["policy_choice"]) if choice is None else choice
+        agent._assemble(choice, observation_space, action_space, settings, entropy, n_envs)  # noqa: SLF001
+    parts = parts_of(agent)
+    parts.load_state_dict(
+        _without_overridden(
+            content,
+            {name for name, x in overrides.items() if name != "device" and (name != "seed" or x is not None)},
+            attributes.keys(),
+        )
+    )
+    vars(agent).update(attributes)
+    parts.learner.policy.was_normalized = tells_of_vec_normalize(content)
+    parts.learner.notice_changes()
+    parts.feed.reconfigure()
+    if not any("learning_rate" in name for name in overrides):
+        parts.learner.optimizers.load_rates(content["learning_rates"])
+    return agent
+
+
+def open_like(base: type, twin: AgentLike, file: archive.File, is_copy: bool = False) -> Any:
+    """The agent in `file`, with the settings that the file lacks taken from `twin`. A copy takes its functions too."""
+    learner = parts_of(twin).learner
+    settings = learner.settings
+    with archive.reading(file, "model", "checkpoint") as content, recipes.without_warnings():
+        lacking = [name for name, data in content["settings"].items() if any(recipes.search_unsaved(data, name))]
+        given = {name: copy.deepcopy(getattr(settings, name)) for name in lacking if name in settings.kinds()}
+        given |= {name: getattr(settings, name) for name in settings.functions() if is_copy}
+        if replaced_parts(learner.policy) or any(recipes.search_unsaved(content["policy_choice"], "policy")):
+            given["policy_class"] = copy.deepcopy(learner.policy)
+            given["policy_kwargs"] = learner.blueprint.of_optimizer(settings)
+        return build(base, type(twin), file, content, given | {"device": settings.device})
+
+
+def _settings(cls: Any, file: archive.File, content: dict[str, Any], overrides: dict[str, Any]) -> Any:
     kept = {name: value for name, value in content["settings"].items() if name not in overrides}
     if "origin" in content:
         kept = {name: value for name, value in kept.items() if name in cls.Settings.kinds()}
         _complete_old(file, content, overrides)
     # A file must not choose where training writes.
-    settings = cls.Settings.create(cls.__name__, recipes.decode(kept) | {"tensorboard_log": None} | overrides)
-    is_reseeded = overrides.get("seed") is not None
-
-    agent = cls.__new__(cls)
-    with recipes.no_larger_than(content["policy"]["weights"]):
-        entropy = settings.seed if is_reseeded else content["entropy"]
-        agent._assemble(choice, observation_space, action_space, settings, entropy, n_envs)
-    agent.policy._load_weights(content["policy"]["weights"])
-    _restore_training(agent, content)
-    if not any("learning_rate" in name for name in overrides):  # one may have been set by hand
-        for name, optimizer in agent.optimizers.items():
-            for group, rate in zip(optimizer.param_groups, content["learning_rates"].get(name, []), strict=False):
-                group["lr"] = float(rate)
-    agent._loaded_statistics = content.get("wrapper_statistics")
-    if not is_reseeded and content["generator"] is not None:
-        agent._generator.load_state_dict(spaces.map_tree(torch.from_numpy, content["generator"]))
-        agent.policy._generator.load_state_dict(spaces.map_tree(torch.from_numpy, content["predict_generator"]))
-        agent._saved_position = content["position"]
-    return agent
+    return cls.Settings.create(cls.__name__, recipes.decode(kept) | {"tensorboard_log": None} | overrides)
 
 
-def _class_for(cls: Any, file: archive.File, content: dict[str, Any]) -> Any:
+def _without_overridden(content: dict[str, Any], settings: Any, attributes: Any) -> dict[str, Any]:
+    """Leaves out the saved state that would undo what `load` was given."""
+    remade = {*attributes, *(content.get("as_set_up", ()) if settings else ())}  # `setup` may derive them from settings
+    state = content | {
+        "attributes": {name: x for name, x in content.get("attributes", {}).items() if name not in remade},
+        "setting_states": {name: x for name, x in content.get("setting_states", {}).items() if name not in settings},
+    }
+    if any(name.startswith(("policy_kwargs", "use_rms", "rms_")) for name in settings):
+        layouts = content.get("optimizer_layouts", {})
+        state["optimizer_layouts"] = {name: each for name, each in layouts.items() if each["is_assigned"]}
+    return state | ({"generator": None, "position": None} if "seed" in settings else {})
+
+
+def _class_for(base: type, cls: Any, file: archive.File, content: dict[str, Any]) -> Any:
     """`cls`, or the subclass of it that was saved. `PPO.load` opens a user's subclass of PPO that isn't imported."""
     if content["settings_class"] == cls.Settings.__name__ != "Settings":  # any algorithm may nest one of that name
         return cls
-    found = recipes.find_class(content["algorithm"], Learner)
+    found = recipes.find_class(content["algorithm"], base)
     if issubclass(found, cls):
         return found
     if not (issubclass(cls, found) and cls.Settings is found.Settings):
         raise FileError(f"{file} holds a {found.__name__} agent. Open it with {found.__name__}.load.")
     return cls
-
-
-def _in_our_terms(overrides: dict[str, Any]) -> dict[str, Any]:
-    """Scripts for SB3 also replace the schedules that it derives from settings, to avoid unpickling them."""
-    ours = {name: value for name, value in overrides.items() if name not in ("lr_schedule", "exploration_schedule")}
-    return ({"learning_rate": overrides["lr_schedule"]} if "lr_schedule" in overrides else {}) | ours
 
 
 def _complete_old(file: archive.File, content: dict[str, Any], overrides: dict[str, Any]) -> None:
@@ -139,31 +115,20 @@ def _complete_old(file: archive.File, content: dict[str, Any], overrides: dict[s
         overrides["policy_kwargs"] = recipes.decode({name: saved[name] for name in saved.keys() - given}) | given
     for name, loss in content["losses"].items():
         if name not in overrides and name not in given:
-            warnings.warn(f"{file}: {loss}", stacklevel=5)
+            warnings.warn(f"{file}: {loss}", stacklevel=6)
 
 
-def require_schedules(agent: "Agent") -> None:
-    for name, value in vars(agent.settings).items():
-        if isinstance(value, recipes.LostSchedule):
-            raise SettingError(value.complaint(name))
+def restore_replay(agent: AgentLike, content: dict[str, Any]) -> None:
+    """A checkpoint has one. It is taken out of `content`, so that it isn't held twice."""
+    if isinstance(feed := parts_of(agent).feed, ReplayFeed) and "replay" in content:
+        feed.replay.load_state_dict(content.pop("replay"))
+        feed.note_restored_replay()
 
 
-def _restore_training(agent: "Agent", content: dict[str, Any]) -> None:
-    with torch.no_grad():
-        for name in agent.variables.keys() & content["variables"].keys():
-            agent.variables[name].copy_(torch.from_numpy(content["variables"][name]))
-    names = _named_parameters(agent)
-    for name, optimizer in agent.optimizers.items():
-        saved, state = content["optimizers"].get(name, {}), optimizer.state_dict()
-        for i, weights in enumerate(parameters_of(optimizer)):
-            if names.get(weights) in saved:
-                state["state"][i] = recipes.decode(saved[names[weights]])
-        optimizer.load_state_dict(state)
-    tally = content["tally"]
-    agent._tally.steps, agent._tally.episodes = tally["steps"], tally["episodes"]
-    agent._tally.recent.extend(Episode(*episode) for episode in tally["recent"])
-    agent.n_updates, agent.budget = int(content["n_updates"]), Budget(**content["budget"])
-    agent._earlier_seconds, agent.evaluations = float(content["seconds"]), list(content["evaluations"])
-    with contextlib.suppress(FileError):  # the env's arguments may be more than a file can hold
-        agent._env_recipe = recipes.decode(content["env"])
-    agent._sync()
+def restore_wrapper_statistics(agent: AgentLike, content: dict[str, Any]) -> None:
+    """For a resumed run, whose env has been made anew."""
+    saved, wrapper = content.get("wrapper_statistics"), parts_of(agent).feed.sampler.envs.normalization
+    if saved and wrapper:
+        wrapper.load_state_dict(saved)
+    elif saved:
+        raise EnvError("The run trained under VecNormalize. Wrap the env in one again, and it gets the statistics.")

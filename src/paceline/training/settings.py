@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import inspect
 import os
 import typing
 from dataclasses import dataclass
@@ -14,11 +15,12 @@ import torch
 
 from paceline.engine.devices import CPU, Mirror
 from paceline.errors import SettingError, UnknownSettingError, suggest
-from paceline.policies import recipes
-from paceline.schedules import Schedule
+from paceline.policies import ActionNoise, recipes
+from paceline.policies.exploration.noise import describe_noise, restore_noise
+from paceline.schedules import Schedule, table_of
 from paceline.training import kinds
-from paceline.training.hardware import device_name
 from paceline.training.kinds import FIXED, FLAG, KWARGS, NONE, Choice, Custom, Either, Instance, Kind, Whole
+from paceline.training.learning.hardware import device_name
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -77,13 +79,51 @@ class Settings:
         values = {name: getattr(self, name) for name, kind in self.kinds().items() if kind.varies}
         return [name for name, value in values.items() if callable(value) and not isinstance(value, Schedule)]
 
-    def encode(self) -> dict[str, Any]:
-        """As plain data. A schedule function becomes a table."""
+    @classmethod
+    def signature(cls) -> inspect.Signature:
+        """That of the constructor of an agent with these settings."""
+        either = functools.partial(inspect.Parameter, kind=inspect.Parameter.POSITIONAL_OR_KEYWORD)
+        keyword = functools.partial(inspect.Parameter, kind=inspect.Parameter.KEYWORD_ONLY)
+        rate, *others = dataclasses.fields(cls)
+        leading = either("policy"), either("env", default=None), either(rate.name, default=rate.default)
+        of_envs = (keyword(name, default=None) for name in ("n_envs", "observation_space", "action_space"))
+        return inspect.Signature([*leading, *of_envs, *(keyword(each.name, default=each.default) for each in others)])
+
+    def try_schedule(self, name: str) -> None:
+        """If the setting is a function, calls it once, so that a mistake in it shows at once."""
+        if name in self.functions():
+            _scheduled(name, getattr(self, name), kinds.number_kind(self.kinds()[name]), 1.0)
+
+    def require_schedules(self) -> None:
+        for name, value in vars(self).items():
+            if isinstance(value, recipes.LostSchedule):
+                raise SettingError(value.complaint(name))
+
+    def state_dict(self, numbers: dict[str, float]) -> dict[str, Any]:
+        """A schedule function becomes a table, or if it has a state, its present value among `numbers`."""
         values = {name: os.fspath(x) if isinstance(x, os.PathLike) else x for name, x in vars(self).items()}
         for name in self.functions():
             with contextlib.suppress(ArithmeticError, ValueError):  # then it is only described, and loading asks for it
-                values[name] = Schedule.tabulate(values[name])
-        return recipes.encode(values)
+                if (table := table_of(values[name])) is None and name in numbers:
+                    recipes.warn_of_unsaved(
+                        [f"the state of {name}"], "The file has its present value. Pass it to load."
+                    )
+                    table = Schedule([(0.0, numbers[name])])
+                values[name] = table or values[name]
+        unsaved = [path for name, value in values.items() for path in recipes.unsaved_in(value, name)]
+        recipes.warn_of_unsaved(unsaved, "load will ask for that setting again.")
+        noises = {name: describe_noise(x, name) for name, x in values.items() if isinstance(x, ActionNoise)}
+        return {
+            "settings_class": type(self).__name__,
+            "settings": recipes.encode(values),
+            "tabulated": self.functions(),
+            "setting_states": noises,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Only what changes within a setting's value. The values themselves come through the constructor."""
+        for name, saved in state.get("setting_states", {}).items():
+            restore_noise(getattr(self, name), saved)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({describe(self.changed())})"
@@ -94,6 +134,15 @@ def convert(name: str, value: Any, kind: Kind) -> Any:
         return kind.convert(value)
     except kinds.Unacceptable:
         raise SettingError(f"{name} must be {kind}. It can't be {value!r}.") from None
+
+
+def _scheduled(name: str, schedule: Any, kind: kinds.Number, progress_remaining: float) -> float:
+    value = schedule(progress_remaining)
+    try:
+        return kind.check(value, scheduled=True)
+    except kinds.Unacceptable:
+        done = f"{1 - progress_remaining:.1%} of training"
+        raise SettingError(f"{name} must be {kind}. At {done} its schedule gave {value!r}.") from None
 
 
 def describe(values: dict[str, Any]) -> str:
@@ -137,12 +186,7 @@ class CurrentValues:
 
     def advance(self, progress_remaining: float) -> None:
         for name, schedule, kind in self.schedules:
-            value = schedule(progress_remaining)
-            try:
-                self._set(name, kind.check(value, scheduled=True))
-            except kinds.Unacceptable:
-                done = f"{1 - progress_remaining:.1%} of training"
-                raise SettingError(f"{name} must be {kind}. At {done} its schedule gave {value!r}.") from None
+            self._set(name, _scheduled(name, schedule, kind, progress_remaining))
         self._mirror.upload()
 
     def _set(self, name: str, value: float) -> None:

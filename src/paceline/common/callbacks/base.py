@@ -3,10 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from paceline.common.adapters.callbacks import goes_on, is_sb3_callback
 from paceline.errors import SettingError
 from paceline.reporting.logger import Logger
-from paceline.training.callbacks import is_sb3_callback
-from paceline.training.sb3_callbacks import goes_on
 
 
 class BaseCallback:

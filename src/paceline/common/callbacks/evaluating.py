@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 
 from paceline import archive
+from paceline.common.adapters.callbacks import goes_on
 from paceline.common.callbacks.base import BaseCallback, EventCallback, checked
 from paceline.common.evaluation import play
+from paceline.common.vec_env.base import is_vec_env
+from paceline.common.vec_env.batches import DummyVecEnv
+from paceline.common.vec_env.normalization import sync_envs_normalization
+from paceline.common.vec_env.view import EnvsView
 from paceline.envs import make_envs
-from paceline.envs.vec.base import is_vec_env
-from paceline.envs.vec.batches import DummyVecEnv
-from paceline.envs.vec.normalization import sync_envs_normalization
-from paceline.envs.vec.view import EnvsView
 from paceline.errors import SettingError
 from paceline.training.kinds import Whole
-from paceline.training.sb3_callbacks import goes_on
 from paceline.training.settings import convert
 
 Folder = str | os.PathLike[str]

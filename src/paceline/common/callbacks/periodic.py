@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from paceline.common.callbacks.base import BaseCallback, EventCallback
+from paceline.training.callbacks.progress import Progress
 from paceline.training.kinds import Whole
-from paceline.training.progress import Progress
+from paceline.training.parts import session_of
 from paceline.training.settings import convert
 
 
@@ -98,7 +99,7 @@ class ProgressBarCallback(BaseCallback):
 
     def _on_training_start(self) -> None:
         self._progress.on_training_start(self.model)
-        self.model._loop.ending.callback(self._progress.on_training_end, self.model)
+        session_of(self.model).ending.callback(self._progress.on_training_end, self.model)
 
     def _on_step(self) -> bool:
         self._progress.on_update_end(self.model)

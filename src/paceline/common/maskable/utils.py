@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from paceline.envs.vec.base import is_vec_env
+from paceline.common.vec_env.base import is_vec_env
 
 EXPECTED_METHOD_NAME = "action_masks"
 

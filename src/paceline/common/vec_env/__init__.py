@@ -4,14 +4,14 @@ from typing import Any
 
 from paceline.common.paths import submodule_getter
 from paceline.common.unsupported import stand_in
+from paceline.common.vec_env.base import VecEnv, VecEnvWrapper, layers_of, normalizer_of
+from paceline.common.vec_env.batches import DummyVecEnv, SubprocVecEnv
+from paceline.common.vec_env.normalization import sync_envs_normalization
 from paceline.common.vec_env.observations import VecCheckNan, VecExtractDictObs, VecTransposeImage
 from paceline.common.vec_env.vec_frame_stack import StackedObservations, VecFrameStack
 from paceline.common.vec_env.vec_monitor import VecMonitor
 from paceline.common.vec_env.vec_normalize import VecNormalize
 from paceline.common.vec_env.vec_video_recorder import VecVideoRecorder
-from paceline.envs.vec.base import VecEnv, VecEnvWrapper, layers_of, normalizer_of
-from paceline.envs.vec.batches import DummyVecEnv, SubprocVecEnv
-from paceline.envs.vec.normalization import sync_envs_normalization
 
 __all__ = [
     "AsyncEval",

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from paceline.envs.vec.base import FINAL, VecEnvStepReturn, VecEnvWrapper
+from paceline.common.vec_env.base import FINAL, VecEnvStepReturn, VecEnvWrapper
 from paceline.errors import EnvError, SpaceError, suggest
-from paceline.policies.preprocessing import encoded_space
+from paceline.policies.networks.preprocessing import encoded_space
 from paceline.spaces import Layout, Tree, is_channels_last, is_image
 
 

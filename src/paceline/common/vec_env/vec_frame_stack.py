@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from paceline.envs.vec.base import FINAL, VecEnvStepReturn, VecEnvWrapper
+from paceline.common.vec_env.base import FINAL, VecEnvStepReturn, VecEnvWrapper
 from paceline.errors import SettingError, SpaceError
 from paceline.spaces import Layout, Tree, is_channels_last, is_image
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from paceline.envs.vec.adapter import method_of
-from paceline.envs.vec.base import CUT, VecEnvStepReturn, VecEnvWrapper, normalizer_of
+from paceline.common.adapters.monitor import ResultsWriter, keywords_from
+from paceline.common.vec_env.adapter import method_of
+from paceline.common.vec_env.base import CUT, VecEnvStepReturn, VecEnvWrapper, normalizer_of
 from paceline.reporting.monitor import monitor_row
-from paceline.reporting.sb3_monitor import ResultsWriter, keywords_from
 from paceline.spaces import Tree
 
 

@@ -10,8 +10,8 @@ from gymnasium import spaces
 
 from paceline import archive
 from paceline.common.running_mean_std import RunningMeanStd
-from paceline.envs.vec.base import FINAL, VecEnvStepReturn, VecEnvWrapper
-from paceline.envs.vec.normalization import FLAGS, NUMBERS, describe_normalizer, restore_statistics
+from paceline.common.vec_env.base import FINAL, VecEnvStepReturn, VecEnvWrapper
+from paceline.common.vec_env.normalization import FLAGS, NUMBERS, describe_normalizer, restore_statistics
 from paceline.errors import SettingError, SpaceError, suggest
 from paceline.spaces import Tree, map_tree
 

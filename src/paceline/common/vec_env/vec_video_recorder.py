@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from paceline.envs.vec.base import VecEnvStepReturn, VecEnvWrapper
+from paceline.common.vec_env.base import VecEnvStepReturn, VecEnvWrapper
 from paceline.errors import EnvError
 from paceline.reporting.recording.video import VideoWriter, import_av
 from paceline.spaces import Tree

@@ -21,9 +21,10 @@ from paceline.experiments.resuming import resume
 from paceline.experiments.studies.leases import Lease, LeaseError
 from paceline.experiments.studies.setups import Setup, differences
 from paceline.reporting.tables import read_rows
-from paceline.training import Callback, RunFolder
-from paceline.training.checkpoints import Checkpoints
-from paceline.training.learner import seed_globally
+from paceline.training import Agent, Callback, RunFolder
+from paceline.training.callbacks.checkpoints import Checkpoints
+from paceline.training.learning.learner import seed_globally
+from paceline.training.parts import parts_of
 
 _FINISHED, _TRACEBACK = ".finished", "error.txt"
 _CURE = "Choose another folder, or delete that run."
@@ -155,14 +156,14 @@ class _Steward(Callback):
     def __init__(self, job: Job, lease: Lease, is_resumed: bool) -> None:
         self._job, self._lease, self._is_resumed = job, lease, is_resumed
 
-    def on_training_start(self, agent: Any) -> None:
-        job, folder = self._job, next(each for each in agent._loop.callbacks if isinstance(each, RunFolder))
+    def on_training_start(self, agent: Agent) -> None:
+        job, notes = self._job, parts_of(agent).log.notes
         if self._is_resumed:  # params.json may be missing, but the checkpoint says what the run is too
-            identity = folder._notes.get("study", {}) | {"steps": agent.budget.steps, "seed": agent.seed}
+            identity = notes.get("study", {}) | {"steps": agent.budget.steps, "seed": agent.settings.seed}
             _require_same(job.folder, identity, job.setup, job.seed)
-        folder._notes["study"] = job.setup.identity
+        notes["study"] = job.setup.identity
         self._lease.follow(agent)
 
-    def on_evaluation(self, agent: Any, results: dict[str, Any]) -> None:
+    def on_evaluation(self, agent: Agent, results: dict[str, Any]) -> None:
         if self._job.pause_at is not None and agent.num_timesteps >= self._job.pause_at:
             agent.stop("it has reached its pause")

@@ -67,7 +67,7 @@ def plain(value: Any, name: str = "") -> Any:
     if isinstance(value, Schedule):
         return repr(value) if values.parse(name, repr(value)) == value else f"Schedule({value.points})"
     if isinstance(value, recipes.Recipe):
-        args, kwargs = plain(value._arguments)
+        args, kwargs = plain(recipes.arguments_of(value))
         return f"{type(value).__name__}({', '.join([*map(repr, args), *(f'{k}={x!r}' for k, x in kwargs.items())])})"
     return value.tolist() if hasattr(value, "tolist") else value
 

@@ -20,7 +20,7 @@ from paceline.experiments.studies.dispatch import Dispatcher
 from paceline.experiments.studies.jobs import Job, Outcome
 from paceline.experiments.studies.search_spaces import Space
 from paceline.experiments.studies.setups import Setup
-from paceline.training.checkpoints import Checkpoints
+from paceline.training.callbacks.checkpoints import Checkpoints
 
 STUDY_NAME = "paceline"
 _COMPLETE_BEFORE_PRUNING = 5

@@ -1,0 +1,1 @@
+"""The policy of each family of algorithms."""

@@ -1,0 +1,117 @@
+"""The policies of DQN and QR-DQN: ε-greedy on a value for each action."""
+
+from typing import Any
+
+import torch
+from gymnasium import Space, spaces
+from torch import Tensor, nn
+
+from paceline.errors import SettingError
+from paceline.experience.situation import Situation
+from paceline.policies.actions import DiscreteActions
+from paceline.policies.arguments import positive_count, split_net_arch
+from paceline.policies.distributions import legal_argmax
+from paceline.policies.networks.base import Network, NetworkPolicy, as_target
+from paceline.policies.networks.encoders import ImpalaCNN, NatureCNN, hidden_layers
+from paceline.policies.networks.memory import Memory
+from paceline.policies.policy import Carry, Decision
+from paceline.spaces import Tree
+
+
+def best_legal(values: Tensor, observation: Tree | Situation) -> Tensor:
+    return legal_argmax(values, Situation.of(observation).action_mask)
+
+
+class QNetwork(Network):
+    """Gives [batch, *leading, actions]. If `dueling`, that is V(s) + A(s, a) - mean A (Wang et al. 2016)."""
+
+    def __init__(self, policy: "DQNPolicy", leading: tuple[int, ...], net_arch: Any, dueling: bool) -> None:
+        super().__init__(policy)
+        self._leading = leading
+        if net_arch is None:
+            net_arch = [] if isinstance(self.features_extractor, NatureCNN | ImpalaCNN) else [64, 64]
+
+        def head(outputs: int) -> nn.Module:
+            (widths,) = split_net_arch(net_arch, "qf")
+            layers, width = hidden_layers(self.features_dim, widths, policy.activation_fn)
+            return nn.Sequential(*layers, nn.Linear(width, outputs * torch.Size(leading).numel()))
+
+        self.q_net = head(policy.actions.size)
+        self.value_net = head(1) if dueling else None
+
+    def forward(self, observation: Tree) -> Tensor:
+        features = self.extract_features(observation)
+        shape = features.shape[0], *self._leading, -1
+        values = self.q_net(features).view(shape)
+        if self.value_net is None:
+            return values
+        return values + (self.value_net(features).view(shape) - values.mean(dim=-1, keepdim=True))
+
+
+class DQNPolicy(NetworkPolicy):
+    """A `q_net` and its `q_net_target`. Unless deterministic, it acts at random with the `exploration_rate`."""
+
+    exploration_rate: Tensor
+    optimizer: torch.optim.Optimizer
+
+    def __init__(
+        self,
+        observation_space: Space,
+        action_space: spaces.Discrete,
+        *,
+        net_arch: Any = None,
+        dueling: bool = False,
+        **common: Any,
+    ) -> None:
+        super().__init__(observation_space, action_space, **common)
+        if self.critic_only_keys:
+            raise SettingError("critic_only_keys needs an actor and a critic, and a Q-network is both.")
+        self.actions = DiscreteActions(action_space)
+        self._q_net_options = net_arch, dueling
+        self.q_net = self.make_q_net()
+        self.q_net_target = as_target(self.make_q_net(), self.q_net, self)
+        self.register_buffer("exploration_rate", torch.tensor(0.0))
+
+    def make_q_net(self) -> Any:
+        """Override it for a Q-network of your own."""
+        return QNetwork(self, self._values_per_action(), *self._q_net_options)
+
+    def _values_per_action(self) -> tuple[int, ...]:
+        return ()
+
+    def q_values(self, observation: Tree) -> Tensor:
+        return self.q_net(observation)
+
+    def _acting_memory(self) -> Memory | None:
+        return getattr(self.q_net, "memory", None)
+
+    def act(self, observation: Tree | Situation, carry: Carry, deterministic: bool) -> Decision:
+        situation = Situation.of(observation, carry)
+        index = self(situation)
+        if not deterministic:  # each env tosses its own coin
+            count, device = index.shape[0], index.device
+            explores = torch.rand(count, device=device) < self.exploration_rate
+            index = torch.where(explores, self.actions.uniform(count, device, situation.action_mask), index)
+        return Decision(self.actions.to_env(index), situation.carry or {})
+
+    def forward(self, observation: Tree | Situation, deterministic: bool = True) -> Tensor:
+        """The index of the best action."""
+        return best_legal(self.q_values(observation), observation)
+
+    _predict = forward
+
+
+class QRDQNPolicy(DQNPolicy):
+    """`q_net` gives [batch, quantiles, actions]."""
+
+    def __init__(
+        self, observation_space: Space, action_space: spaces.Discrete, *, n_quantiles: int = 200, **common: Any
+    ) -> None:
+        self.n_quantiles = positive_count("n_quantiles", n_quantiles)
+        super().__init__(observation_space, action_space, **common)
+
+    def _values_per_action(self) -> tuple[int, ...]:
+        return (self.n_quantiles,)
+
+    def q_values(self, observation: Tree) -> Tensor:
+        return self.q_net(observation).mean(dim=1)

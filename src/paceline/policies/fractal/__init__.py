@@ -1,0 +1,1 @@
+"""Fractal networks, for grid worlds."""

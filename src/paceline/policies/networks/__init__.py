@@ -1,0 +1,1 @@
+"""What the trainable policies are built from: normalisers, encoders and memory."""

@@ -1,0 +1,1 @@
+"""The hooks into `learn`, and the callbacks that Paceline has itself."""

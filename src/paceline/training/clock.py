@@ -1,0 +1,104 @@
+"""How far training is, where it ends, and what is due when."""
+
+import math
+import time
+from collections import deque
+from dataclasses import dataclass
+from typing import Any
+
+from paceline.reporting.episodes import Episode, Tally
+
+
+@dataclass(frozen=True)
+class Budget:
+    """Training ends at whichever of these totals comes first."""
+
+    steps: float = math.inf
+    episodes: float = math.inf
+
+
+@dataclass
+class RolloutProgress:
+    """Where a rollout began, and how far it is."""
+
+    first_step: int
+    first_episode: int
+    progress_remaining: float
+    taken: int = 0
+    """Steps of the whole batch of envs."""
+
+
+class Clock(Tally):
+    """It only counts. The sampler advances it, and the session acts on what it says."""
+
+    def __init__(self, window: int | None, keeps_records: bool = True) -> None:
+        super().__init__(recent=deque(maxlen=window), records=deque(maxlen=window if keeps_records else 0))
+        self.n_updates = 0
+        self.budget = Budget()
+        self.rollout: RolloutProgress | None = None
+        """The one that is under way."""
+        self.stop_reason: str | None = None
+        self.pause_at = math.inf
+        """The sampler returns once `steps` has reached this."""
+        self.alarms: dict[int, int] = {}
+        """The step at which each is due."""
+        self._earlier_seconds = 0.0
+        self._started_at: float | None = None
+
+    @property
+    def progress_remaining(self) -> float:
+        budget = self.budget
+        if self.steps >= budget.steps or self.episodes >= budget.episodes:
+            return 0.0
+        return 1 - max(self.steps / budget.steps, self.episodes / budget.episodes)
+
+    @property
+    def is_running(self) -> bool:
+        return self._started_at is not None
+
+    @property
+    def seconds_since_start(self) -> float:
+        return 0.0 if self._started_at is None else time.perf_counter() - self._started_at
+
+    @property
+    def seconds(self) -> float:
+        return self._earlier_seconds + self.seconds_since_start
+
+    def start(self, budget: Budget) -> None:
+        self.budget, self.stop_reason, self._started_at = budget, None, time.perf_counter()
+
+    def finish(self) -> None:
+        self._earlier_seconds, self._started_at, self.pause_at, self.alarms = self.seconds, None, math.inf, {}
+
+    def reset(self) -> None:
+        """Counts from zero again, except for the updates."""
+        self.steps, self.episodes, self._earlier_seconds, self.rollout = 0, 0, 0.0, None
+        self.recent.clear()
+        self.records.clear()
+
+    def pause(self) -> None:
+        """Has the sampler return to the session after the current step."""
+        if self.is_running:
+            self.pause_at = 0
+
+    def stop(self, reason: str) -> None:
+        self.stop_reason = reason
+        self.pause()
+
+    def set_alarm(self, key: int, interval: int) -> None:
+        self.alarms[key] = (self.steps // interval + 1) * interval
+
+    def run_to_next_alarm(self) -> None:
+        self.pause_at = min(self.alarms.values(), default=math.inf)
+        if self.stop_reason:  # a signal or another thread may have set it meanwhile
+            self.pause()
+
+    def state_dict(self) -> dict[str, Any]:
+        tally = {"steps": self.steps, "episodes": self.episodes, "recent": list(self.recent)}
+        return {"tally": tally, "n_updates": self.n_updates, "budget": vars(self.budget), "seconds": self.seconds}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.steps, self.episodes = state["tally"]["steps"], state["tally"]["episodes"]
+        self.recent.extend(Episode(*episode) for episode in state["tally"]["recent"])
+        self.n_updates, self.budget = int(state["n_updates"]), Budget(**state["budget"])
+        self._earlier_seconds = float(state["seconds"])

@@ -1,0 +1,1 @@
+"""How experience becomes updates: from a rollout or from a replay."""

@@ -1,0 +1,62 @@
+"""What an agent reports: its logger, its evaluations, and where they were last written."""
+
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+from paceline import archive
+from paceline.reporting.formats import TensorBoardOutputFormat
+from paceline.reporting.logger import Logger, also_writing_to, mark_as_written, run_folder_in
+from paceline.reporting.outputs import ConsoleOutput
+from paceline.training.settings import Settings
+
+TRAIN = "train/"
+"""Values under this prefix stay readable after they are written, as in SB3, which logs before its update."""
+
+
+class Log:
+    def __init__(self) -> None:
+        self.logger = Logger()
+        self.has_users_logger = False
+        self.evaluations: list[dict[str, Any]] = []
+        """A row for each variant in each evaluation during training."""
+        self.best_model: archive.File | None = None
+        self.last_run: tuple[Path, dict[str, int]] | None = None
+        """The folder that this agent last wrote a checkpoint to, and the rows in its logs then."""
+        self.notes: dict[str, Any] = {}
+        """Plain data for the checkpoints of the next or current `learn`."""
+
+    def reset(self) -> None:
+        self.evaluations, self.best_model, self.last_run = [], None, None
+
+    def outputs_for(self, settings: Settings, name: str, is_new_run: bool) -> AbstractContextManager[None]:
+        """Adds those of `verbose` and `tensorboard_log` for one `learn`. A user's own logger gets no console."""
+        outputs: list[Any] = [ConsoleOutput()] if settings.verbose and not self.has_users_logger else []
+        if settings.tensorboard_log is not None:
+            folder = run_folder_in(settings.tensorboard_log, name, is_new_run)
+            outputs.append(TensorBoardOutputFormat(folder))
+            if not self.has_users_logger:
+                self.logger.dir = str(folder)
+        return also_writing_to(self.logger, outputs)
+
+    @property
+    def has_readers(self) -> bool:
+        """Whether a row is worth computing. A logger of the user's own class may write it anywhere."""
+        logger = self.logger
+        methods = (getattr(getattr(logger, name), "__func__", None) for name in ("record", "dump"))
+        return bool(logger.outputs) or (*methods,) != (Logger.record, Logger.dump)
+
+    def record(self, prefix: str, values: dict[str, Any]) -> None:
+        for key, value in values.items():
+            self.logger.record(prefix + key, value)
+
+    def dump(self, step: int) -> None:
+        kept = {key: value for key, value in self.logger.name_to_value.items() if key.startswith(TRAIN)}
+        self.logger.dump(step)
+        mark_as_written(self.logger, kept)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"evaluations": self.evaluations}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.evaluations = list(state["evaluations"])

@@ -1,0 +1,1 @@
+"""Acting in envs, and storing the steps."""
