@@ -1,3 +1,4 @@
+import io
 import pickle
 import shlex
 import tomllib
@@ -5,6 +6,7 @@ from importlib import metadata
 from pathlib import Path
 
 import pytest
+from tblib import pickling_support
 
 from paceline import errors
 from paceline.errors import MissingExtraError
@@ -29,7 +31,11 @@ def test_no_extra_has_a_marker_that_the_message_would_overlook():
 
 
 @pytest.mark.parametrize("name", errors.__all__)
-def test_an_error_can_cross_from_a_worker(name):
+@pytest.mark.parametrize("as_dask_does", [False, True])
+def test_an_error_can_cross_from_a_worker(name, as_dask_does):
     error = MissingExtraError("Tuning", "tune") if name == "MissingExtraError" else getattr(errors, name)("No good.")
-    copy = pickle.loads(pickle.dumps(error))
+    pickler = pickle.Pickler(file := io.BytesIO())
+    pickler.dispatch_table = {type(error): pickling_support.pickle_exception} if as_dask_does else {}
+    pickler.dump(error)
+    copy = pickle.loads(file.getvalue())
     assert (type(copy), str(copy)) == (type(error), str(error))

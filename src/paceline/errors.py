@@ -23,6 +23,10 @@ __all__ = [
 class PacelineError(Exception):
     """The base of every error that Paceline raises for a user's mistake."""
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """Without this, the pickling that Dask installs skips the constructor, which fails for a class of two bases."""
+        return type(self), self.args, vars(self)
+
 
 class SettingError(PacelineError, ValueError):
     """An impossible value."""

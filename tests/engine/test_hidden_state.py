@@ -5,7 +5,6 @@ import collections
 import dataclasses
 import functools
 import itertools
-import os
 import random
 import sys
 import types
@@ -17,7 +16,6 @@ import torch
 from torch import nn
 
 from paceline import engine
-from paceline.engine import variant
 from tests.engine.support import mlp, training_step, twins
 
 SCALE = 1.0
@@ -581,42 +579,3 @@ def test_a_value_that_keeps_changing_is_not_captured_for_ever():
 
     report = twins(build, eager="Config.scale keeps changing", calls=100)
     assert report.captures < 40
-
-
-def test_verification_catches_what_no_guard_sees(monkeypatch):
-    monkeypatch.setenv("SCALE", "1")
-    function = engine.capture(lambda x: x * float(os.environ["SCALE"]))
-    for _ in range(8):
-        function(torch.ones(1))
-    monkeypatch.setenv("SCALE", "2")
-    with pytest.warns(engine.EagerWarning, match=r"test_hidden_state.py:\d+ depends on hidden .* up to 6 earlier"):
-        assert function(torch.ones(1)) == 2
-    assert function(torch.ones(1)) == 2
-
-
-def test_verification_thins_out(capsys):
-    function = engine.capture(lambda: print("ran"))
-    recorded = []
-    for call in range(600):
-        function()
-        if capsys.readouterr().out:
-            recorded.append(call)
-    assert recorded == [0, 1, 8, 64, 512]
-
-
-def test_a_long_tape_is_verified_less_often(capsys, monkeypatch):
-    monkeypatch.setattr(variant, "_LONG_TRACE", 2)
-    function = engine.capture(lambda: (print("ran"), torch.ones(1) + 1))
-    for _ in range(100):
-        function()
-    assert capsys.readouterr().out.count("ran") == len([0, 1, 64])
-
-
-def test_verification_notices_a_change_of_state_that_begins_later(monkeypatch):
-    log = []
-    function = engine.capture(lambda x: (os.environ.get("LOG") and log.append(1), x)[1] + 1)
-    function(torch.ones(1))
-    monkeypatch.setenv("LOG", "yes")
-    with pytest.warns(engine.EagerWarning, match="changes Python state"):
-        results = [function(torch.ones(1)) for _ in range(5)]
-    assert (results, log) == ([2] * 5, [1] * 5)

@@ -1,6 +1,7 @@
 """Splits a captured function's arguments into inputs, which vary freely, and all else, which is baked in."""
 
 import copy
+import enum
 import functools
 import operator
 from collections.abc import Callable
@@ -10,14 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paceline.engine.guards.snapshots import PLAIN
-
+PLAIN = (type(None), bool, int, float, complex, str, bytes, range, enum.Enum, np.generic, torch.dtype, torch.device)
 _NESTED = (tuple, list, dict)
 
 
 def _is_input(value: Any) -> bool:
-    """Parameters are not: gradients must reach the very object that was passed."""
-    return isinstance(value, np.ndarray) or (type(value) is Tensor and not value.requires_grad)
+    """Parameters are not: gradients must reach the very object that was passed. Nor is a tensor with attributes."""
+    return isinstance(value, np.ndarray) or (type(value) is Tensor and not value.requires_grad and not value.__dict__)
 
 
 def signature(args: tuple[Any, ...], kwargs: dict[str, Any], inputs: list[Any]) -> Any:
@@ -42,13 +42,27 @@ def _describe(value: Any, inputs: list[Any]) -> Any:
     if value is True or value is False or value is None:
         return type(value), value
     if isinstance(value, _NESTED):
+        attributes = () if type(value) in _NESTED else _describe(getattr(value, "__dict__", None), [])
         if isinstance(value, dict):
-            return type(value), [(key, _describe(item, inputs)) for key, item in value.items()]
-        return type(value), [_describe(item, inputs) for item in value]
+            return type(value), attributes, [(type(key), key, _describe(item, inputs)) for key, item in value.items()]
+        return type(value), attributes, [_describe(item, inputs) for item in value]
     if _is_input(value):
+        for position, earlier in enumerate(inputs):
+            if earlier is value:
+                return "the same as input", position
         inputs.append(value)
-        return type(value), value.shape, value.dtype, getattr(value, "is_cpu", True) or value.device
-    # An object's id stays its own, because the tape's guards hold on to it.
+        if isinstance(value, np.ndarray):
+            return np.ndarray, value.shape, value.dtype
+        return (
+            Tensor,
+            value.shape,
+            value.dtype,
+            value.is_cpu or value.device,
+            value.layout is torch.strided and value.stride(),
+        )
+    if isinstance(value, float):
+        return type(value), value.hex()  # which tells -0.0 from 0.0, and makes NaN equal itself
+    # An object's id stays its own, because the tape keeps its arguments.
     return (type(value), value) if isinstance(value, PLAIN) else id(value)
 
 
@@ -63,6 +77,15 @@ class Substitution:
         """The caller's list or dict, the one made to stand for it, and what that held at first."""
         self.args, self.kwargs = self._substitute((args, kwargs))
 
+    @property
+    def made(self) -> list[Any]:
+        """What the function gets that is not the caller's."""
+        return [*self.tensors, *(substitute for _, substitute, _ in self._containers)]
+
+    @property
+    def has_arrays(self) -> bool:
+        return any(isinstance(value, np.ndarray) for value in self._inputs)
+
     def were_changed(self) -> bool:
         """Whether the function did something to its arguments that a tape would keep from the caller."""
         has_gradient = any(tensor.is_leaf and tensor.grad is not None for tensor in self.tensors)
@@ -73,7 +96,7 @@ class Substitution:
         for value, tensor in zip(self._inputs, self.tensors, strict=True):
             original = as_tensor(value)
             if tensor._version:
-                original.resize_(tensor.shape).copy_(tensor)
+                (original if original.shape == tensor.shape else original.resize_(tensor.shape)).copy_(tensor)
             if tensor.requires_grad and tensor.is_leaf:
                 original.requires_grad_().grad = tensor.grad
 
@@ -92,6 +115,9 @@ class Substitution:
 
     def _substitute(self, value: Any) -> Any:
         if _is_input(value):
+            for earlier, tensor in zip(self._inputs, self.tensors, strict=True):
+                if earlier is value:
+                    return tensor
             self._inputs.append(value)
             self.tensors.append(self._replace(value))
             return self.tensors[-1]
@@ -118,16 +144,6 @@ def _identical(these: list[Any], those: list[Any]) -> bool:
     return len(these) == len(those) and all(map(operator.is_, these, those))
 
 
-def objects(value: Any) -> list[Any]:
-    """What the function gets as it is, and so could change: all but the inputs and their containers."""
-    inputs: list[Any] = []
-    _describe(value, inputs)
-    if not inputs and not isinstance(value, tuple):
-        return [value]
-    items = value.values() if isinstance(value, dict) else value if isinstance(value, _NESTED) else ()
-    return [found for item in items for found in objects(item)]
-
-
 def as_tensor(value: Tensor | np.ndarray) -> Tensor:
     if isinstance(value, Tensor):
         return value
@@ -136,5 +152,9 @@ def as_tensor(value: Tensor | np.ndarray) -> Tensor:
 
 
 def private_copy(value: Tensor | np.ndarray) -> Tensor:
+    """With the strides of a tensor, since code can ask for them."""
     with torch.inference_mode(False):  # the tape goes on writing to it, in any mode
-        return as_tensor(value).clone(memory_format=torch.contiguous_format)
+        if isinstance(value, np.ndarray) or 0 in value.stride() or not value.numel():
+            return as_tensor(value).clone(memory_format=torch.contiguous_format)
+        span = 1 + sum((length - 1) * stride for length, stride in zip(value.shape, value.stride(), strict=True))
+        return value.as_strided([span], [1]).clone().as_strided(value.shape, value.stride()).data

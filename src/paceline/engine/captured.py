@@ -4,8 +4,10 @@ import contextlib
 import functools
 import gc
 import threading
+import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from types import MethodType
 from typing import Any
 
@@ -15,9 +17,10 @@ from torch import Tensor
 
 from paceline.engine import arguments
 from paceline.engine.devices import pending_checks
+from paceline.engine.guards.tracer import enter
 from paceline.engine.primitives import GLOBALS_LOCK, state
-from paceline.engine.random import Generator
-from paceline.engine.recording import Recording
+from paceline.engine.random import Generator, Stream, stream_of
+from paceline.engine.recording import Abandoned, Recording
 from paceline.engine.recording.operations import obstacle_in
 from paceline.engine.report import Report, TapeReport
 from paceline.engine.variant import Variant
@@ -25,29 +28,43 @@ from paceline.engine.variant import Variant
 MAX_TAPES = 16
 """Tapes kept for one function. The oldest goes first."""
 _CALLS_PER_CAPTURE = 200  # a capture costs about as much as this many calls save
+_LONGEST_WAIT = 1000  # eager calls between two attempts to capture
+_EAGERLY, _NOTHING = object(), contextlib.nullcontext()
+
+Inputs = list[Tensor | np.ndarray]
 
 
 class EagerWarning(UserWarning):
     """A function runs without a tape: correctly, but slowly."""
 
 
+@dataclass
+class _Setback:
+    """Calls of one signature that couldn't be captured. They are tried again after waits that double."""
+
+    signature: Any
+    reason: str
+    failures: int = 0
+    wait: int = 0
+
+
 class Captured:
     """A function that runs on a tape. See `capture`."""
 
     def __init__(
-        self, function: Callable[..., Any], generator: Generator | None, device: torch.device, always_eager: str | None
+        self, function: Callable[..., Any], stream: Stream | None, device: torch.device, always_eager: str | None
     ) -> None:
         self.__wrapped__ = function
-        self._generator, self._device = generator, device
-        self._always_eager = self._eager_because = always_eager
+        self._stream, self._device, self._always_eager = stream, device, always_eager
+        self._eager_because = always_eager
+        """Why the last call ran eagerly, if a warning has said so."""
         self._variants: list[Variant] = []
+        self._setbacks: list[_Setback] = []
         self._lock = threading.RLock()
         self._calls = self._captures = self._eager_calls = 0
         self._capture_debt = 0.0
         self._debt_counted_at = 0
-        self._unsettled = False
-        """The last recording changed Python state. If the next one does too, that was no one-off."""
-        self._warned_of_changes = False
+        self._warnings: set[str] = set()
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         """Lets `@capture` decorate a method."""
@@ -55,7 +72,7 @@ class Captured:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy starts without tapes, since they point into the original's tensors."""
-        return Captured, (self.__wrapped__, self._generator, self._device, self._always_eager)
+        return Captured, (self.__wrapped__, self._stream, self._device, self._always_eager)
 
     def __repr__(self) -> str:
         return f"<captured {self._name}>"
@@ -73,93 +90,100 @@ class Captured:
         return Report(self._name, self._eager_because, self._captures, self._eager_calls, tapes)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._eager_because is not None or state.recording is not None:
+        if self._always_eager is not None or state.recording is not None:
             return self._run_eagerly(args, kwargs)
-        inputs: list[Tensor | np.ndarray] = []
+        inputs: Inputs = []
         signature = arguments.signature(args, kwargs, inputs)
         with self._lock:
             self._calls += 1
             for variant in self._variants:
-                if variant.signature == signature and variant.is_routine and variant.applies():
+                if variant.signature == signature and variant.applies():
+                    if variant.needs_generator or time.monotonic() > variant.due_at:
+                        break
                     if inputs and variant.overwrites(inputs):
                         break
+                    self._eager_because = None
                     return variant.run(inputs)
         with GLOBALS_LOCK, self._lock:  # always in this order, or two threads could each wait for the other
-            return self._call_with_globals(signature, inputs, args, kwargs)
+            result = self._call_with_globals(signature, inputs, args, kwargs)
+        return self._run_eagerly(args, kwargs) if result is _EAGERLY else result
 
-    def _call_with_globals(self, signature: Any, inputs: list[Tensor | np.ndarray], args: Any, kwargs: Any) -> Any:
-        # A routine tape may apply after all: while another thread was recording, its hooks made every guard fail.
-        known = next((each for each in self._variants if each.signature == signature and each.applies()), None)
-        if known and not known.is_due:
-            return self._run(known, inputs, args, kwargs)
-        if known is None and not self._can_record(signature, inputs):
-            return self._run_eagerly(args, kwargs)
-        with _without_garbage_collection():
-            return self._record(known, signature, inputs, args, kwargs)
-
-    def _run(self, variant: Variant, inputs: list[Tensor | np.ndarray], args: Any, kwargs: Any) -> Any:
+    def _call_with_globals(self, signature: Any, inputs: Inputs, args: Any, kwargs: Any) -> Any:
+        variant = next((each for each in self._variants if each.signature == signature and each.applies()), None)
+        if variant is None and not self._should_record(signature, inputs):
+            return _EAGERLY
+        if variant is None or time.monotonic() > variant.due_at:
+            # The recorded call is taken back and the tape runs, so no result depends on which calls were recorded.
+            given = arguments.Substitution(args, kwargs, arguments.private_copy)
+            variant = self._record(variant, signature, recording := Recording(given, self._device))
+            if variant is None:
+                self._eager_calls += 1
+                given.hand_back_tensors()
+                given.hand_back_containers()
+            if reason := recording.obstacle or recording.change:
+                self._note_setback(signature, reason, recording.may_settle or recording.obstacle is None)
+            if variant is None:
+                return recording.result
+        else:
+            self._eager_because = None
         if variant.overwrites(inputs):
-            return self._run_eagerly(args, kwargs)
-        with self._own_torch_generator():
+            return _EAGERLY
+        with _lent(self._stream or state.stream):
             return variant.run(inputs)
 
     def _run_eagerly(self, args: Any, kwargs: Any) -> Any:
         self._eager_calls += 1
         given = arguments.Substitution(args, kwargs, arguments.as_tensor)
-        with self._own_torch_generator():
-            result = self._call(given)
+        if state.recording is not None and given.has_arrays:
+            state.recording.note_use((args, kwargs))
+        stream = None if self._stream is state.stream else self._stream
+        with _lent(stream), _rerouting(stream):
+            result = enter(self.__wrapped__, given.args, given.kwargs)
         given.hand_back_containers()
         return result
 
-    def _call(self, given: arguments.Substitution) -> Any:
-        with self._generator._rerouting() if self._generator else contextlib.nullcontext():
-            return self.__wrapped__(*given.args, **given.kwargs)
-
-    def _own_torch_generator(self) -> contextlib.AbstractContextManager[None]:
-        return self._generator._lent_to_torch() if self._generator else contextlib.nullcontext()
-
-    def _record(self, known: Variant | None, signature: Any, inputs: list[Any], args: Any, kwargs: Any) -> Any:
-        """Records the call, to make a tape or to verify the `known` one, then takes it back and runs the tape.
-
-        So a result never depends on whether its call was the one that got recorded.
-        """
-        given = arguments.Substitution(args, kwargs, arguments.private_copy)
-        with self._own_torch_generator():
-            roots = [self.__wrapped__, *arguments.objects((args, kwargs))]
-            guards = known.guards if known and known.guards.hold() else None
-            recording = Recording(given.tensors, roots, self._device, guards)
-            recording.run(lambda: self._call(given))
-            if given.were_changed():
-                recording.refuse("it changes a list, a dict or a gradient among its arguments")
+    def _record(self, known: Variant | None, signature: Any, recording: Recording) -> Variant | None:
+        """Makes a tape, or verifies the `known` one. Gives None if the recorded call stands as an eager one."""
+        with _without_garbage_collection(), _lent(self._stream):
+            recording.run(self.__wrapped__, _rerouting(self._stream))
             recording.conclude()
-            if known and recording.obstacle is None and (difference := known.verify(recording.trace)):
+            if recording.change and any(each.signature == signature for each in self._setbacks):
+                recording.refuse(recording.change)  # it was no one-off, so a tape for a single call isn't worth making
+            if known and recording.obstacle is None and (difference := recording.change or known.verify(recording)):
+                self._variants.remove(known)
+                self._always_eager = difference
                 recording.refuse(difference)
-            if recording.obstacle is None:
+            variant = None if recording.obstacle else known or _make_variant(signature, recording)
+            if variant:
                 recording.undo()
-        if recording.obstacle is None:
-            self._unsettled = False
-            return self._run(known or self._add_variant(signature, recording), inputs, args, kwargs)
-
-        self._eager_calls += 1
-        given.hand_back_tensors()
-        given.hand_back_containers()
-        if self._unsettled or not recording.may_settle:
-            self._give_up(recording.obstacle)
-        self._unsettled = True
-        return recording.result
-
-    def _add_variant(self, signature: Any, recording: Recording) -> Variant:
-        with torch.inference_mode(False):  # or the tape's tensors could never be written outside that mode
-            variant = Variant(signature, recording)
-        self._variants = [variant, *self._variants[: MAX_TAPES - 1]]
-        self._captures += 1
+        if variant and not (known or recording.change):
+            self._variants = [variant, *self._variants[: MAX_TAPES - 1]]
+            self._setbacks = [each for each in self._setbacks if each.signature != signature]
+            self._captures, self._eager_because = self._captures + 1, None
         return variant
 
-    def _can_record(self, signature: Any, inputs: list[Tensor | np.ndarray]) -> bool:
+    def _rehearse(self) -> None:
+        with GLOBALS_LOCK, self._lock:
+            for variant in [each for each in self._variants if each.is_nearly_due() and each.applies()]:
+                with _lent(self._stream):
+                    recording = Recording(variant.given, self._device, is_rehearsal=True)
+                    try:
+                        self._record(variant, variant.signature, recording)
+                    except (Abandoned, Exception):  # with other data, as an error would show
+                        recording.undo()
+                if self._always_eager is not None:
+                    return self._warn(f"runs eagerly: {self._always_eager}", self._always_eager)
+
+    def _should_record(self, signature: Any, inputs: Inputs) -> bool:
+        setback = next((each for each in self._setbacks if each.signature == signature), None)
+        if setback and setback.wait:
+            setback.wait, self._eager_because = setback.wait - 1, setback.reason
+            return False
         for value in inputs:
-            if self._eager_because is None and (obstacle := obstacle_in(arguments.as_tensor(value), self._device)):
-                self._give_up(obstacle)
-        return self._eager_because is None and self._can_afford_capture(signature)
+            if obstacle := obstacle_in(arguments.as_tensor(value), self._device):
+                self._note_setback(signature, obstacle, may_settle=False)
+                return False
+        return self._can_afford_capture(signature)
 
     def _can_afford_capture(self, signature: Any) -> bool:
         """Something that changes on every call must not be captured on every call."""
@@ -168,29 +192,55 @@ class Captured:
         if self._capture_debt + 1 <= 2 * MAX_TAPES:
             self._capture_debt += 1
             return True
-        if not self._warned_of_changes:
-            self._warned_of_changes = True
-            cause = "a shape or a Python value among its arguments"
+        if self._eager_because is None:
+            cause = "a shape or a Python value among its arguments keeps changing"
             if self._variants and self._variants[0].signature == signature:
-                cause = self._variants[0].guards.change() or "a parameter's .grad"
-            self._warn(f"runs eagerly on many calls: {cause} keeps changing. Keep a number that varies in a tensor")
+                guard = self._variants[0].guards.first_change()
+                cause = f"{guard.label} keeps changing, which it reads at {guard.place}" if guard else "a .grad varies"
+            self._warn(f"runs eagerly on many calls: {cause}. Keep a number that varies in a tensor", cause)
         return False
 
-    def _give_up(self, reason: str) -> None:
-        self._eager_because, self._variants = reason, []
-        self._warn(f"runs eagerly: {reason}")
+    def _note_setback(self, signature: Any, reason: str, may_settle: bool) -> None:
+        setback = next((each for each in self._setbacks if each.signature == signature), None)
+        if setback is None:
+            self._setbacks = [setback := _Setback(signature, reason), *self._setbacks[: MAX_TAPES - 1]]
+        setback.reason, setback.failures = reason, setback.failures + 1
+        if setback.failures > 1 or not may_settle:
+            setback.wait = min(2 ** min(setback.failures - 1, 16), _LONGEST_WAIT)
+            self._warn(f"runs eagerly: {reason}", reason)
 
-    def _warn(self, message: str) -> None:
-        code = getattr(self.__wrapped__, "__code__", None)
-        filename, line = (code.co_filename, code.co_firstlineno) if code else ("paceline", 0)
-        warnings.warn_explicit(f"{self._name} {message}.", EagerWarning, filename, line)
+    def _warn(self, message: str, reason: str) -> None:
+        self._eager_because = reason
+        if message not in self._warnings:
+            self._warnings.add(message)
+            code = getattr(self.__wrapped__, "__code__", None)
+            filename, line = (code.co_filename, code.co_firstlineno) if code else ("paceline", 0)
+            warnings.warn_explicit(f"{self._name} {message}.", EagerWarning, filename, line)
 
 
-def verify_tapes(functions: list[Captured]) -> None:
-    """Has the next call of each tape recorded again, and compared with it."""
+def verify_tapes(functions: Iterable[Captured]) -> None:
+    """Records the last call of each much-used tape again, without any effect, and warns if the two differ."""
     for function in functions:
-        for variant in function._variants:
-            variant.verify_soon()
+        function._rehearse()
+
+
+def _make_variant(signature: Any, recording: Recording) -> Variant | None:
+    try:
+        with torch.inference_mode(False):  # or the tape's tensors could never be written outside that mode
+            return Variant(signature, recording)
+    except Exception as error:
+        kind = "tape" if recording.device.type == "cpu" else "graph"
+        first_line = str(error).partition("\n")[0]
+        recording.refuse(f"its {kind} could not be made ({type(error).__name__}: {first_line})")
+        return None
+
+
+def _lent(stream: Stream | None) -> contextlib.AbstractContextManager[None]:
+    return stream.lent() if stream else _NOTHING
+
+
+def _rerouting(stream: Stream | None) -> contextlib.AbstractContextManager[None]:
+    return stream.rerouting() if stream else _NOTHING
 
 
 @contextlib.contextmanager
@@ -231,6 +281,7 @@ def capture(
     if device.type != "cpu":
         pending_checks(device)  # which can't be made within a graph
         always_eager = always_eager if eager or cuda_graphs else "it is on a GPU, and CUDA graphs weren't asked for"
-    if generator:
-        generator._move_to(device)
-    return Captured(function, generator, device, always_eager)
+    stream = generator and stream_of(generator)
+    if stream:
+        stream.move_to(device, is_on_graphs=device.type != "cpu" and always_eager is None)
+    return Captured(function, stream, device, always_eager)

@@ -12,6 +12,14 @@ TILE_ROWS = 6
 ADAM_TASK = 2**14
 
 
+class Lookup(IntEnum):
+    """Where the rows of a guard's stamp find their values."""
+
+    WORD = 0
+    DICT = 1
+    CLASS = 2
+
+
 class Desk(IntEnum):
     """The memory through which threads share a run, as byte offsets. What different threads write lies apart."""
 

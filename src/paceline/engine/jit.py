@@ -12,20 +12,30 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from paceline.errors import SettingError
+
 _LOCK_SECONDS = 300
 
 
-def compiled(function: Callable[..., Any], signature: str, announce: str = "") -> Callable[..., Any]:
-    """The machine code of `function`, which allocates nothing and runs without the GIL.
+def compiled(
+    function: Callable[..., Any], signature: str, announce: str = "", nogil: bool = True
+) -> Callable[..., Any]:
+    """The machine code of `function`, which allocates nothing, and with `nogil` releases the GIL.
 
     The result checks no types: callers must pass exactly what `signature` says. `announce` names
     the work on standard error if it has to be compiled.
     """
     import filelock
+    from numba import config
 
+    if config.DISABLE_JIT:
+        raise SettingError(
+            "Paceline's kernels need Numba's compiler. Unset the environment variable NUMBA_DISABLE_JIT."
+        )
+    build = functools.partial(_build, function, signature, announce=announce, nogil=nogil)
     root = _cache_root()
     if root is None:
-        return _build(function, signature, None, announce)
+        return build(None)
     folder = root / f"{function.__name__}-{_source_digest(function)}"
     with contextlib.ExitStack() as stack:
         # The lock only saves a second process the work: Numba's own writes are atomic.
@@ -33,22 +43,22 @@ def compiled(function: Callable[..., Any], signature: str, announce: str = "") -
             stack.enter_context(filelock.FileLock(f"{folder}.lock", timeout=_LOCK_SECONDS))
         if folder.exists():
             with contextlib.suppress(Exception):  # a damaged cache can raise anything; a true fault shows again below
-                return _build(function, signature, folder, announce)
+                return build(folder)
             shutil.rmtree(folder, ignore_errors=True)
         try:
-            return _build(function, signature, folder, announce)
+            return build(folder)
         except OSError:  # such as a full disk
             shutil.rmtree(folder, ignore_errors=True)
-            return _build(function, signature, None, announce)
+            return build(None)
 
 
-def _build(function: Callable[..., Any], signature: str, folder: Path | None, announce: str) -> Any:
+def _build(function: Callable[..., Any], signature: str, folder: Path | None, announce: str, nogil: bool) -> Any:
     import numba
     from numba.core import event
 
     with _numba_cache_in(folder):
         dispatcher = numba.njit(
-            cache=folder is not None, nogil=True, error_model="numpy", no_cfunc_wrapper=True, _nrt=False
+            cache=folder is not None, nogil=nogil, error_model="numpy", no_cfunc_wrapper=True, _nrt=False
         )(function)
 
     class Announcer(event.Listener):

@@ -12,7 +12,8 @@ from torch.optim import Optimizer
 from paceline.engine import primitives
 from paceline.engine.devices import CPU, Mirror
 
-_UNSUPPORTED_OPTIONS = ("amsgrad", "maximize", "momentum", "centered")  # a group or a saved state may ask for them
+_UNSUPPORTED_OPTIONS = ("amsgrad", "maximize", "momentum", "centered", "differentiable")
+"""A group or a saved state may ask for these. `foreach`, `fused` and `capturable` only choose among PyTorch's kernels."""
 _NOT_FINITE = "the loss is NaN or infinite, so this step was not taken"
 _WAS_NOT_FINITE = "a loss was NaN or infinite, which has spoilt the weights"
 
@@ -53,14 +54,10 @@ class CapturableOptimizer(Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        if any(weights.device != self._mirror.device for weights in parameters_of(self)[:1]):  # after module.to()
-            self._allocate()
-        if recording := primitives.state.recording:
-            recording.before_each_run(self._read_settings)
-            label = f"the parameters or hooks of {type(self).__name__}"
-            recording.guard(lambda watch: watch.follow_all(watch.guard(self._structure, label, self)))
-        else:
-            self._read_settings()
+        self._refuse_unsupported_options()
+        if self._device() != self._mirror.device or len(self.param_groups) != len(self._settings):
+            self._allocate()  # after module.to(), or an edit of the list of groups
+        primitives.before_each_run(self._read_settings)
         with torch.no_grad():
             for group, settings in zip(self.param_groups, self._settings, strict=True):
                 rows = [self._row(weights) for weights in group["params"] if weights.grad is not None]
@@ -75,14 +72,21 @@ class CapturableOptimizer(Optimizer):
         for row in rows:
             self._update(*row, settings)
 
+    def _device(self) -> torch.device:
+        return next((weights.device for group in self.param_groups for weights in group["params"]), CPU)
+
+    def _refuse_unsupported_options(self) -> None:
+        for group in self.param_groups:
+            for name in _UNSUPPORTED_OPTIONS:
+                if group.get(name):
+                    raise ValueError(f"{type(self).__name__} has no option {name}: use the optimiser in torch.optim")
+
     def _allocate(self) -> None:
         """State is made ahead of the first step: a tape can only use tensors that already exist."""
-        for group in self.param_groups:
-            for name in filter(group.get, _UNSUPPORTED_OPTIONS):
-                raise ValueError(f"{type(self).__name__} has no option {name}: use the optimiser in torch.optim")
+        self._refuse_unsupported_options()
         for weights in parameters_of(self):
             self._state_of(weights)
-        self._mirror = Mirror(next((weights.device for weights in parameters_of(self)), CPU))
+        self._mirror = Mirror(self._device())
         self._cells = [np.array(self._numbers(group), np.float64) for group in self.param_groups]
         self._settings = [*map(self._mirror.add, self._cells)]
         self._last_read: list[tuple[float, ...]] = []
@@ -110,10 +114,6 @@ class CapturableOptimizer(Optimizer):
         self._mirror.upload()
         self._last_read = numbers
         return True
-
-    def _structure(self) -> list[Any]:
-        hooks = self._optimizer_step_pre_hooks, self._optimizer_step_post_hooks
-        return [[group["params"] for group in self.param_groups], self._settings, [*self.state.values()], *hooks]
 
     @staticmethod
     def _numbers(group: dict[str, Any]) -> tuple[float, ...]:
@@ -143,21 +143,19 @@ class Adam(CapturableOptimizer):
 
     @staticmethod
     def _numbers(group: dict[str, Any]) -> tuple[float, ...]:
-        return float(group["lr"]), *group["betas"], group["eps"], group["weight_decay"]
-
-    def _update(self, *tensors: Tensor) -> None:
-        primitives.adam_(*tensors, self._decoupled)
+        return (*map(float, (group["lr"], *group["betas"], group["eps"], group["weight_decay"])),)
 
     def _update_group(self, rows: list[tuple[Tensor, ...]], group: dict[str, Any], settings: Tensor) -> None:
         """On a GPU, PyTorch's fused kernel takes the whole group. Only the rate is a tensor to it."""
+        decoupled = bool(group.get("decoupled_weight_decay", self._decoupled))
         if settings.is_cpu or not rows:
-            return super()._update_group(rows, group, settings)
-        if recording := primitives.state.recording:
-            recording.guard(lambda watch: watch.guard(lambda: self._numbers(group)[1:], "a setting of Adam's", self))
+            for row in rows:
+                primitives.adam_(*row, settings, decoupled)
+            return
         weights, means, squares, steps, grads = map(list, zip(*rows, strict=True))
-        _, beta1, beta2, eps, decay = self._numbers(group)
+        (beta1, beta2), eps, decay = group["betas"], group["eps"], group["weight_decay"]
         options = {"beta1": beta1, "beta2": beta2, "eps": eps, "weight_decay": decay, "amsgrad": False}
-        fused: Any = torch._fused_adamw_ if self._decoupled else torch._fused_adam_
+        fused: Any = torch._fused_adamw_ if decoupled else torch._fused_adam_
         torch._foreach_add_(steps, 1)
         fused(weights, grads, means, squares, [], steps, lr=settings[0].float(), maximize=False, **options)
 
@@ -177,6 +175,12 @@ class AdamW(Adam):
     ) -> None:
         super().__init__(params, lr, betas, eps, weight_decay)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """As in PyTorch, it stays AdamW when it loads the state of an Adam."""
+        super().__setstate__(state)
+        for group in self.param_groups:
+            group.pop("decoupled_weight_decay", None)
+
 
 class RMSprop(CapturableOptimizer):
     """As `torch.optim.RMSprop`, without `momentum`, `centered` and `maximize`."""
@@ -190,7 +194,7 @@ class RMSprop(CapturableOptimizer):
 
     @staticmethod
     def _numbers(group: dict[str, Any]) -> tuple[float, ...]:
-        return float(group["lr"]), group["alpha"], group["eps"], group["weight_decay"]
+        return (*map(float, (group["lr"], group["alpha"], group["eps"], group["weight_decay"])),)
 
     def _update(self, *tensors: Tensor) -> None:
         primitives.rmsprop_(*tensors)
@@ -249,10 +253,7 @@ def _step_in_python(optimizer: Optimizer) -> None:
         for weights, grad in grads:  # some optimisers drop them, which `uncaptured` forbids
             weights.grad = grad
 
-    name = type(optimizer).__name__
-    if recording := primitives.state.recording:
-        recording.guard(lambda watch: watch.guard(lambda: parameters_of(optimizer), f"the parameters of {name}"))
-    step.__qualname__ = f"{name}.step"
+    step.__qualname__ = f"{type(optimizer).__name__}.step"
     primitives.uncaptured(step)
 
 

@@ -17,13 +17,13 @@ from paceline.errors import DivergedError
 class _ThreadState(threading.local):
     recording: Any = None
     """The `Recording` in progress on this thread."""
-    stream: Tensor | None = None
+    stream: Any = None
     """That of the innermost `Generator` that is active on this thread."""
 
 
 state = _ThreadState()
 GLOBALS_LOCK = threading.RLock()
-"""Held while PyTorch's global generator is lent out, or its global hooks serve a recording."""
+"""Held while PyTorch's global generator is lent out, and during a recording."""
 _library = torch.library.Library("paceline", "DEF")
 
 
@@ -115,6 +115,14 @@ def check(condition: Tensor, message: str) -> None:
     On a GPU the error waits for `raise_failed_checks`, and the code goes on.
     """
     require(condition.bool(), message)
+
+
+def before_each_run(read_settings: Callable[[], bool]) -> None:
+    """Calls it now, and before each run of a tape that is being recorded. It says whether it found a change."""
+    if state.recording is not None:
+        state.recording.before_each_run(read_settings)
+    else:
+        read_settings()
 
 
 def uncaptured(function: Callable[..., None], *tensors: Tensor) -> None:

@@ -1,19 +1,26 @@
 """Private random streams that tapes draw from natively, with the same values as eager code."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterator
+from types import FunctionType
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch._C import DisableTorchFunction, _DisableTorchDispatch
 from torch.overrides import TorchFunctionMode
 
+from paceline.engine.codes import SPLITMIX
+from paceline.engine.places import place
 from paceline.engine.primitives import GLOBALS_LOCK, state, uniform_
 
-_lenders: list["Generator"] = []
+BACKWARD = {Tensor.backward, torch.autograd.backward, torch.autograd.grad}
+_GLOBAL = torch.default_generator
+_borrowed: list["Stream"] = []
 """Those whose state PyTorch's global generator has borrowed, the current one last."""
 
 
@@ -25,51 +32,138 @@ class Generator:
     """
 
     def __init__(self, seed: int | np.random.SeedSequence | None = None) -> None:
-        sequence = seed if isinstance(seed, np.random.SeedSequence) else np.random.SeedSequence(seed)
-        key, torch_seed = sequence.generate_state(2, np.uint64).view(np.int64).tolist()
-        with torch.inference_mode(False):
-            self._stream = torch.tensor([key, 0])
-            self._torch_state = torch.Generator().manual_seed(torch_seed).get_state()
-
-    def _move_to(self, device: torch.device) -> None:
-        """Its numbers are the same on any device, and are best made where they are used."""
-        with torch.inference_mode(False):
-            self._stream = self._stream.to(device)
+        self._stream = Stream(seed if isinstance(seed, np.random.SeedSequence) else np.random.SeedSequence(seed))
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        with self._lent_to_torch(), self._rerouting():
+        with self._stream.lent(), self._stream.rerouting():
             yield
 
+    def lent_to_torch(self) -> contextlib.AbstractContextManager[None]:
+        """As `active`, but PyTorch's own generator makes every number, as it does for SB3's initial weights."""
+        return self._stream.lent()
+
+    _lent_to_torch = lent_to_torch
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return {"stream": self._stream.counter.to("cpu", copy=True), "torch": self._stream.torch_state.clone()}
+
+    def load_state_dict(self, saved: dict[str, Tensor]) -> None:
+        self._stream.set(saved["stream"])
+        self._stream.torch_state = saved["torch"].clone()
+
+
+def stream_of(generator: Generator) -> "Stream":
+    return generator._stream
+
+
+class Stream:
+    """A `Generator`'s state. While it is lent, the seed of PyTorch's generator holds the stream's position.
+
+    So any code that saves, restores, forks or seeds PyTorch's generator does the same to the stream.
+    """
+
+    def __init__(self, seed: np.random.SeedSequence) -> None:
+        key, torch_seed = seed.generate_state(2, np.uint64).view(np.int64).tolist()
+        with torch.inference_mode(False):
+            self.counter = self._on_host = torch.tensor([key, 0], device="cpu")
+            """A key, and the count of numbers drawn. On a GPU the host counts along, so that it needn't wait."""
+            self.torch_state = torch.Generator().manual_seed(torch_seed).get_state()
+        self._is_on_graphs, self._published = False, 0
+
+    def move_to(self, device: torch.device, is_on_graphs: bool) -> None:
+        """Its numbers are the same on any device, and are best made where they are used."""
+        if device != self.counter.device:
+            with torch.inference_mode(False):
+                self._on_host = self.counter.cpu()
+                self.counter = self._on_host.to(device)
+        self._is_on_graphs |= is_on_graphs
+
+    def set(self, counter: Tensor) -> None:
+        self.counter.copy_(counter)
+        self._on_host.copy_(counter)
+
     @contextlib.contextmanager
-    def _rerouting(self) -> Iterator[None]:
-        outer, state.stream = state.stream, self._stream
+    def rerouting(self) -> Iterator[None]:
+        outer, state.stream = state.stream, self
         try:
-            with _Rerouting(self._stream):
+            with _Rerouting(self):
                 yield
         finally:
             state.stream = outer
 
     @contextlib.contextmanager
-    def _lent_to_torch(self) -> Iterator[None]:
+    def lent(self) -> Iterator[None]:
+        if state.recording is not None:
+            state.recording.refuse(f"it switches to another Generator at {place()}")
         with GLOBALS_LOCK:
-            outer = torch.get_rng_state()
-            if _lenders:
-                _lenders[-1]._torch_state = outer  # it may be lent again further in, and must go on from here
-            _lenders.append(self)
-            torch.set_rng_state(self._torch_state)
+            outer = _borrowed[-1] if _borrowed else None
+            global_state = outer.take_back() if outer else _GLOBAL.get_state()  # `outer` may be lent again further in
+            _borrowed.append(self)
+            self.lend()
             try:
                 yield
             finally:
-                _lenders.pop()._torch_state = torch.get_rng_state()
-                torch.set_rng_state(_lenders[-1]._torch_state if _lenders else outer)
+                _borrowed.pop().take_back()
+                outer.lend() if outer else _GLOBAL.set_state(global_state)
 
-    def state_dict(self) -> dict[str, Tensor]:
-        return {"stream": self._stream.to("cpu", copy=True), "torch": self._torch_state.clone()}
+    def lend(self) -> None:
+        if self._is_on_graphs:  # which draw without the host
+            self._on_host.copy_(self.counter)
+        self._publish(self.torch_state)
 
-    def load_state_dict(self, saved: dict[str, Tensor]) -> None:
-        self._stream.copy_(saved["stream"])
-        self._torch_state = saved["torch"].clone()
+    def take_back(self) -> Tensor:
+        self._follow_torch()
+        with DisableTorchFunction(), _DisableTorchDispatch():
+            self.torch_state = with_seed(_GLOBAL.get_state(), self.torch_state.numpy()[:8].view(np.uint64)[0])
+        return self.torch_state
+
+    def uniform(self, like: Tensor) -> Tensor:
+        self._follow_torch()
+        result = torch.empty(like.shape, dtype=torch.float32, device=self.counter.device)
+        uniform_(result, self.counter)
+        if self._on_host is not self.counter:
+            with DisableTorchFunction(), _DisableTorchDispatch():
+                self._on_host[1] += result.numel()
+        self._publish(_GLOBAL.get_state())
+        return result.to(like.device)
+
+    def _publish(self, torch_state: Tensor) -> None:
+        with DisableTorchFunction(), _DisableTorchDispatch():
+            key, drawn = self._on_host.tolist()
+            self._published = (key + drawn * SPLITMIX[0]) % 2**64
+            _GLOBAL.set_state(with_seed(torch_state, self._published))
+
+    def _follow_torch(self) -> None:
+        """Moves to the position that someone has put in PyTorch's generator, by solving `_publish` for the count."""
+        if (position := _GLOBAL.initial_seed()) != self._published:
+            with DisableTorchFunction(), _DisableTorchDispatch():
+                key, self._published = int(self._on_host[0]), position
+                self._on_host.numpy().view(np.uint64)[1] = (position - key) * pow(SPLITMIX[0], -1, 2**64) % 2**64
+            if self._on_host is not self.counter:
+                self.counter.copy_(self._on_host)
+
+
+def with_seed(torch_state: Tensor, seed: int) -> Tensor:
+    """The state of a CPU generator starts with its seed, which has no effect on the numbers that follow."""
+    changed = torch_state.clone()
+    changed.numpy()[:8].view(np.uint64)[0] = seed
+    return changed
+
+
+def run_backward(mode: TorchFunctionMode, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """Keeps `mode` on for hooks, custom gradients and checkpointed code. PyTorch turns it off within its own handler."""
+    with mode:
+        return _without_handler(function)(*args, **kwargs)
+
+
+@functools.cache
+def _without_handler(function: Any) -> Callable[..., Any]:
+    """A copy that doesn't hand its call to the mode again."""
+    never = dict.fromkeys(["has_torch_function", "has_torch_function_unary"], lambda _: False)
+    return FunctionType(
+        function.__code__, function.__globals__ | never, None, function.__defaults__, function.__closure__
+    )
 
 
 _CREATORS: dict[Any, tuple[Any, str]] = {
@@ -81,9 +175,9 @@ _CREATORS: dict[Any, tuple[Any, str]] = {
 
 
 class _Rerouting(TorchFunctionMode):
-    def __init__(self, stream: Tensor) -> None:
+    def __init__(self, stream: Stream) -> None:
         super().__init__()
-        self._stream = stream
+        self.uniform = stream.uniform
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -96,12 +190,9 @@ class _Rerouting(TorchFunctionMode):
             return args[0].mul_(kept) if kwargs["inplace"] else args[0] * kept
         elif func in (Tensor.normal_, Tensor.uniform_) and _has_kernel(args[0]) and len(args) == 1 and not kwargs:
             return args[0].copy_(self.normal(args[0]) if func is Tensor.normal_ else self.uniform(args[0]))
+        elif func in BACKWARD:
+            return run_backward(self, func, args, kwargs)
         return func(*args, **kwargs)
-
-    def uniform(self, like: Tensor) -> Tensor:
-        result = torch.empty(like.shape, dtype=torch.float32, device=self._stream.device)
-        uniform_(result, self._stream)
-        return result.to(like.device)
 
     def normal(self, like: Tensor) -> Tensor:
         return torch.erfinv(2 * self.uniform(like) - 1) * math.sqrt(2)

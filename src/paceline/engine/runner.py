@@ -1,5 +1,6 @@
 """What a tape and a graph share: taking inputs, giving results, and leaving gradients as eager code would."""
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,7 +17,8 @@ _grad_of = operator.attrgetter("grad")
 
 
 def output_buffers(trace: Trace) -> set[Buffer]:
-    return {leaf.buffer for leaf in pytree.tree_leaves(trace.outputs) if isinstance(leaf, View)}
+    outputs = [*pytree.tree_leaves(trace.outputs), *(view for *_, view in trace.stores)]
+    return {leaf.buffer for leaf in outputs if isinstance(leaf, View)}
 
 
 class Runner:
@@ -24,12 +26,12 @@ class Runner:
 
     def __init__(self, trace: Trace, stages: list[Callable[[], Any]]) -> None:
         self.uses_torch_generator = any(node.is_random or node.is_python for node in trace.nodes)
-        self._stages = [*trace.prologue, *stages]
+        stores = [functools.partial(_store, *where, self._tensor(view)) for *where, view in trace.stores]
+        self._stages = [*trace.prologue, *stages, *stores]
         self._inputs = [(tensor, _array_of(tensor)) for tensor in trace.inputs]
         self._results = None if trace.outputs is None else self._copier(trace.outputs)
         changed = [grad for grad in trace.gradients if grad.after is not grad.before or grad.overwritten]
         self._leaves, self._grads = [grad.leaf for grad in changed], [grad.after for grad in changed]
-        self.has_gradients = bool(changed)
 
     def run(self, inputs: Sequence[Tensor | np.ndarray]) -> Any:
         if inputs:
@@ -40,9 +42,11 @@ class Runner:
                     array[...] = value
         for stage in self._stages:
             stage()
+        if self._leaves:
+            self._set_gradients()
         return self._results and self._results()
 
-    def set_gradients(self) -> None:
+    def _set_gradients(self) -> None:
         """Leaves each `.grad` as the function would have."""
         if not all(map(operator.is_, map(_grad_of, self._leaves), self._grads)):
             for leaf, grad in zip(self._leaves, self._grads, strict=True):
@@ -72,6 +76,10 @@ def tensor_on(storage: torch.UntypedStorage, view: View, start: int = 0) -> Tens
     """`view`, of a buffer that begins `start` bytes into `storage`."""
     offset = start // view.dtype.itemsize + view.offset
     return torch.empty(0, dtype=view.dtype, device=storage.device).set_(storage, offset, view.shape, view.strides)
+
+
+def _store(namespace: dict[str, Any], key: str, tensor: Tensor) -> None:
+    namespace[key] = tensor.clone()
 
 
 def _array_of(tensor: Tensor) -> Any:

@@ -59,6 +59,8 @@ class Trace:
     inputs: list[torch.Tensor] = field(default_factory=list)
     outputs: Any = None
     """What the function returned, with views for tensors."""
+    stores: list[tuple[dict[str, Any], str, View]] = field(default_factory=list)
+    """The tensors that it left in attributes and dicts."""
     gradients: list[Gradient] = field(default_factory=list)
     prologue: list[Callable[[], bool]] = field(default_factory=list)
     identities: dict[Buffer, Any] = field(default_factory=dict)
@@ -85,4 +87,4 @@ class Trace:
             (node.name if node.is_python else node.op, describe((*node.args, *node.kwargs.items(), *node.results)))
             for node in self.nodes
         ]
-        return [*entries, describe(pytree.tree_leaves(self.outputs))]
+        return [*entries, describe([*pytree.tree_leaves(self.outputs), *(view for *_, view in self.stores)])]

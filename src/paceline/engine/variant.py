@@ -1,6 +1,7 @@
 """A tape or a graph, with the conditions under which it stands for a captured function."""
 
 import operator
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,41 +10,31 @@ import torch
 from torch import Tensor
 
 from paceline.engine.graph import Graph
+from paceline.engine.primitives import state
 from paceline.engine.recording import Recording
 from paceline.engine.tape import Tape
-from paceline.engine.trace import Trace
 
-_LONG_TRACE = 2000  # operations
+VERIFYING_SHARE = 1 / 400
+"""Of the time, for recording a tape's call again and comparing the two."""
 
 _grad_of = operator.attrgetter("grad")
 
 
 class Variant:
     def __init__(self, signature: Any, recording: Recording) -> None:
-        trace, watch = recording.trace, recording.watch()
-        self.signature = signature
+        trace = recording.trace
+        self.signature, self.given, self.guards = signature, recording.given, recording.guards
         self.tape = Tape(trace) if recording.device.type == "cpu" else Graph(trace, recording.device)
-        self.guards = watch.guards
         self.runs = 0
-        self.is_routine = not self.tape.uses_torch_generator
-        """The next call needs nothing global: neither PyTorch's generator nor a recording."""
-        self._verified_at, self._verify_at = 0, 1
-        self._verify_growth = 8 if watch.has_user_code and len(trace.nodes) < _LONG_TRACE else 64
-        self._written = recording.written
+        self.needs_generator = self.tape.uses_torch_generator or state.stream is not None
+        """PyTorch's global generator must be lent for each run."""
+        self._note_verified(recording)
         self._fingerprint = trace.fingerprint()
+        self._written = [*recording.written.values()]
         self._written_memory = {tensor.untyped_storage()._cdata for tensor in self._written}
         self._leaves = [gradient.leaf for gradient in trace.gradients if gradient.needs_before]
         self._grads = [gradient.before for gradient in trace.gradients if gradient.needs_before]
         self._leaves_with_any_grad = [gradient.leaf for gradient in trace.gradients if gradient.needs_any]
-
-    @property
-    def is_due(self) -> bool:
-        """Whether the next call is to be recorded again, and compared with the tape."""
-        return self.runs == self._verify_at
-
-    def verify_soon(self) -> None:
-        if self.runs > 2 * self._verified_at + 4096:
-            self._verify_at, self.is_routine = self.runs, False
 
     def applies(self) -> bool:
         if self._leaves and not all(map(operator.is_, map(_grad_of, self._leaves), self._grads)):
@@ -54,16 +45,9 @@ class Variant:
 
     def run(self, inputs: Sequence[Tensor | np.ndarray]) -> Any:
         self.runs += 1
-        if self.runs == self._verify_at:
-            self.is_routine = False
-        tape = self.tape
-        if self._written:
-            # An autograd graph that saved one of these must refuse to use it, as after eager code.
-            torch.autograd.graph.increment_version(self._written)
-        result = tape.run(inputs)
-        if tape.has_gradients:
-            tape.set_gradients()
-        return result
+        # An autograd graph that saved one of these must refuse to use it, as after eager code.
+        torch._C._increment_version(self._written)
+        return self.tape.run(inputs)
 
     def overwrites(self, inputs: list[Tensor | np.ndarray]) -> bool:
         """Whether an input is also reached some other way and changed, which the tape's copy of it would miss."""
@@ -72,15 +56,22 @@ class Variant:
         memory = [value.untyped_storage()._cdata for value in inputs if type(value) is Tensor]
         return not self._written_memory.isdisjoint(memory)
 
-    def verify(self, trace: Trace) -> str | None:
+    def is_nearly_due(self) -> bool:
+        """Whether it has run for so long unverified that verifying it early would cost little."""
+        return self.runs > self._verified_runs and time.monotonic() > self.due_at - 0.9 * self._interval
+
+    def verify(self, recording: Recording) -> str | None:
         """Compares a new recording of the same call with the tape. Gives what is wrong, if they differ."""
-        fingerprint = trace.fingerprint()
+        fingerprint = recording.trace.fingerprint()
         if fingerprint == self._fingerprint:
-            self._verified_at, self._verify_at = self.runs, self.runs * self._verify_growth
-            self.is_routine = not self.tape.uses_torch_generator
+            self._note_verified(recording)
             return None
-        pairs = zip(trace.nodes, self._fingerprint, fingerprint, strict=False)
+        pairs = zip(recording.trace.nodes, self._fingerprint, fingerprint, strict=False)
         where = next((f" at {node.place}" for node, old, new in pairs if old != new), "")
-        unverified = self.runs - self._verified_at - 1
+        unverified = self.runs - self._verified_runs
         doubt = f", and up to {unverified} earlier calls may have used an outdated value" if unverified else ""
-        return f"what it does{where} depends on hidden Python state{doubt}"
+        return f"what it does{where} depends on state that no guard sees{doubt}"
+
+    def _note_verified(self, recording: Recording) -> None:
+        self._verified_runs, self._interval = self.runs + 1, recording.seconds / VERIFYING_SHARE
+        self.due_at = time.monotonic() + self._interval

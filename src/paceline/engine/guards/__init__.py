@@ -1,106 +1,105 @@
-"""Guards: quick tests that the Python values and tensor addresses baked into a tape are still current."""
+"""Guards: tests that the Python values and the tensors that a tape has baked in are still current."""
 
+import functools
+import itertools
 import operator
-import random
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from torch import Tensor
+import torch
 
-from paceline.engine.guards.snapshots import generator_state, snapshot
+from paceline.engine.guards.stamps import Stamp
+
+_COMPARED_BY_TEXT = (float, complex, np.number)  # which tells -0.0 from 0.0, and NaN from nothing else
+_COMPARED_BY_VALUE = (int, str, bytes, range, np.bool_, np.dtype, torch.device, torch.Size)
 
 
-class Values:
-    def __init__(self) -> None:
-        self._getters: list[Callable[[], Any]] = []
-        self._expected: list[Any] = []
-        self._labels: list[str] = []
-        self._empties: list[Any] = []
+@dataclass(slots=True)
+class Guard:
+    label: str
+    place: str
+    read: Callable[[], Any]
+    expected: Any
+    stamp: Any
+    """Makes the value's `Stamp`, if it can have one."""
 
-    def add(self, getter: Callable[[], Any], label: str) -> list[Any]:
-        objects: list[Any] = []
-        self._expected.append(snapshot(getter(), objects, self._empties))
-        self._getters.append(getter)
-        self._labels.append(label)
-        return objects
-
-    def hold(self) -> bool:
+    def holds(self) -> bool:
         try:
-            return not any(self._empties) and self._expected == [*map(operator.call, self._getters)]
+            value = self.read()
         except Exception:
             return False
-
-    def change(self) -> str | None:
-        for getter, expected, label in zip(self._getters, self._expected, self._labels, strict=True):
-            if not _gives(getter, expected):
-                return label + _changed_key(expected, getter()) if label.endswith(".") else label
-        return "a hook, or an OrderedDict that was empty" if any(self._empties) else None
+        if is_same := _same(value, self.expected):
+            self.expected = value  # a stamp holds its address, so it must stay alive
+        return is_same
 
 
 class Guards:
-    def __init__(self) -> None:
-        self.users = Values()
-        """What a user's code keeps to itself, and so may change at any time."""
-        self._others = Values()
-        """What PyTorch's and Paceline's objects hold."""
-        self._tensors: list[Tensor] = []
-        self._addresses: list[int] = []
-        self._generators: list[tuple[Any, Any]] = []
-        self.add_generator(np.random)
-        self.add_generator(random)
+    """A guard whose stamp is intact holds. Python looks only at the others, so most checks never leave the kernel."""
 
-    def add_value(self, getter: Callable[[], Any], label: str, is_users: bool) -> list[Any]:
-        """Expects `getter()` to stay as it is, and gives the objects found in it.
+    def __init__(self, guards: list[Guard]) -> None:
+        from paceline.engine.kernels.stamps import first_broken
 
-        A label that ends in a dot belongs to a dict of attributes, and gets the changed one's name added.
-        """
-        return (self.users if is_users else self._others).add(getter, label)
-
-    def add_address(self, tensor: Tensor) -> None:
-        self._tensors.append(tensor)
-        self._addresses.append(tensor.data_ptr())
-
-    def add_generator(self, generator: Any) -> None:
-        """Others may draw from it between calls, so only `change` looks at it."""
-        self._generators.append((generator, generator_state(generator)))
-
-    def note_generators(self) -> None:
-        """Has `change` count from now."""
-        self._generators = [(generator, generator_state(generator)) for generator, _ in self._generators]
+        self._guards, self._unstamped = guards, []
+        by_owner: dict[tuple[int, int, int], list[tuple[Guard, Stamp]]] = {}
+        for guard in guards:
+            if (stamp := guard.stamp and guard.stamp(guard.expected)) and stamp.rows:
+                by_owner.setdefault(stamp[:3], []).append((guard, stamp))
+            else:
+                self._unstamped.append(guard)
+        self._spans: list[tuple[Guard, slice]] = []
+        """For each row, its guard and all of that guard's rows."""
+        rows, groups = [], []
+        for owner, members in by_owner.items():
+            first = len(rows)
+            for guard, stamp in members:
+                self._spans += [(guard, slice(len(rows), len(rows) + len(stamp.rows)))] * len(stamp.rows)
+                rows += stamp.rows
+            groups.append((*owner, 0, first, len(rows)))
+        self._rows, self._groups = np.array(rows, np.uint64), np.array(groups, np.uint64)
+        self._first_broken = functools.partial(
+            first_broken, self._groups.ctypes.data, len(groups), self._rows.ctypes.data
+        )
+        self._reads = [guard.read for guard in self._unstamped]
+        self._expected = [guard.expected for guard in self._unstamped]
 
     def hold(self) -> bool:
-        return self.others_hold() and self.users.hold()
-
-    def others_hold(self) -> bool:
-        return self._addresses_hold() and self._others.hold()
-
-    def _addresses_hold(self) -> bool:
-        try:
-            return self._addresses == [*map(Tensor.data_ptr, self._tensors)]
-        except RuntimeError:
+        if (row := self._first_broken()) >= 0 and not self._renew_stamps(row):
             return False
+        try:
+            if all(map(operator.is_, map(operator.call, self._reads), self._expected)):
+                return True
+        except Exception:
+            return False
+        return all(map(Guard.holds, self._unstamped))
 
-    def change(self) -> str | None:
-        """Names something that is no longer as it was."""
-        if not self._addresses_hold():
-            return "the memory behind a tensor"
-        if change := self.users.change() or self._others.change():
-            return change
-        if any(generator_state(generator) != before for generator, before in self._generators):
-            return "the state of a Python or NumPy random generator"
-        return None
+    def first_change(self) -> Guard | None:
+        return next(itertools.filterfalse(Guard.holds, self._guards), None)
+
+    def _renew_stamps(self, row: int) -> bool:
+        """For values that were touched, from that of `row` on. False if one is no longer the same."""
+        for _ in self._guards:
+            guard, span = self._spans[row]
+            if not guard.holds():
+                return False
+            if len(rows := guard.stamp(guard.expected).rows) != span.stop - span.start:
+                break
+            self._rows[span] = rows
+            if (row := self._first_broken()) < 0:
+                return True
+        return self.first_change() is None
 
 
-def _gives(getter: Callable[..., Any], expected: Any, *args: Any) -> bool:
-    try:
-        return [expected] == [getter(*args)]  # lists try identity first, which NaN and tensors need
-    except Exception:
+def _same(new: Any, old: Any) -> bool:
+    if new is old or type(new) is not type(old):
+        return new is old
+    if type(new) is tuple:
+        return len(new) == len(old) and (all(map(operator.is_, new, old)) or all(map(_same, new, old)))
+    if type(new).__module__ not in ("builtins", "numpy", "numpy.dtypes", "torch"):  # a subclass may hold more
         return False
-
-
-def _changed_key(expected: dict[str, Any], now: dict[str, Any]) -> str:
-    for key in {**expected, **now}:
-        if key not in expected or not _gives(now.__getitem__, expected[key], key):
-            return key
-    return ""
+    return (
+        repr(new) == repr(old)
+        if isinstance(new, _COMPARED_BY_TEXT)
+        else isinstance(new, _COMPARED_BY_VALUE) and new == old
+    )

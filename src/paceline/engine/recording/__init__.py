@@ -1,5 +1,9 @@
 """Runs a function once, for real, noting every operation and anything that a tape could not repeat."""
 
+import contextlib
+import functools
+import sys
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,107 +11,151 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from paceline.engine import primitives
+from paceline.engine import arguments, primitives
 from paceline.engine.guards import Guards
-from paceline.engine.guards.snapshots import PLAIN
-from paceline.engine.guards.watch import Watch
+from paceline.engine.guards.reads import Reads
+from paceline.engine.guards.stamps import ABSENT
+from paceline.engine.guards.tracer import Tracer
+from paceline.engine.places import place
 from paceline.engine.program import Buffer, View
 from paceline.engine.recording import modes, operations
 from paceline.engine.recording.buffers import Buffers
 from paceline.engine.recording.gradients import Gradients
 from paceline.engine.recording.journal import Journal
-from paceline.engine.recording.places import place
 from paceline.engine.recording.python_call import PythonCall
 from paceline.engine.schema import Schema, map_call, schema_of
 from paceline.engine.tape import Tape
 from paceline.engine.trace import Node, Trace
+from paceline.errors import PacelineError
 
 aten = torch.ops.aten
-_CLONE, _READ_SCALAR, _ALL_TRUE = aten.clone.default, aten._local_scalar_dense.default, aten._is_all_true.default
+_CLONE, _READ_SCALAR = aten.clone.default, aten._local_scalar_dense.default
+_SURROUNDINGS: dict[str, Callable[[], Any]] = {
+    "the number of threads": torch.get_num_threads,
+    "the default dtype": torch.get_default_dtype,
+    "gradient mode": torch.is_grad_enabled,
+    "the active Generator": functools.partial(getattr, primitives.state, "stream"),
+    "a mode of PyTorch's": torch._C._len_torch_function_stack,
+    "a dispatch mode": torch._C._len_torch_dispatch_stack,
+}
+
+
+class Abandoned(BaseException):
+    """Ends a rehearsal that can't go on."""
 
 
 class Recording:
     """After `conclude`, either `undo` takes the call back, or `obstacle` says why it stands as an eager one."""
 
-    def __init__(self, inputs: list[Tensor], roots: Sequence[Any], device: torch.device, known: Guards | None) -> None:
-        """`roots` are the function, and those of its arguments that are not `inputs`.
-
-        `known` are the guards that an earlier recording of the same call found, which spares the search for them.
-        """
-        self.device = device
+    def __init__(self, given: arguments.Substitution, device: torch.device, is_rehearsal: bool = False) -> None:
+        """Nobody has asked for the call of a rehearsal, so at an obstacle it raises `Abandoned`."""
+        self.device, self.given, self._is_rehearsal = device, given, is_rehearsal
         self._buffers, self._gradients, self._journal = Buffers(), Gradients(), Journal()
-        self.trace = Trace(inputs=[tensor.detach() for tensor in inputs], identities=self._buffers.identities)
+        self.trace = Trace(inputs=[x.detach() for x in given.tensors], identities=self._buffers.identities)
         self.result: Any = None
         self.obstacle: str | None = None
         self.may_settle = False
-        """The obstacle is a change of state, which may be a one-off such as filling a cache."""
-        self.ran_backward = False
-        self.written: list[Tensor] = []
+        """The obstacle may be a one-off, such as filling a cache."""
+        self.change: str | None = None
+        """What the call did to Python state. The trace is then right for this call alone."""
+        self.guards: Guards
+        self.ran_backward, self.seconds = False, 0.0
+        self.written: dict[Buffer, Tensor] = {}
         """The tensors from outside that the call changes."""
-        self._inputs = [self._buffers.add_input(tensor) for tensor in inputs]
+        self._inputs = [self._buffers.add_input(tensor) for tensor in given.tensors]
         self._postponed: list[PythonCall] = []
-        self._validations: set[Buffer] = set()
-        self._watch = Watch()
-        self._is_watching = known is None
-        self._guards = self._watch.guards if known is None else known
-        self._guards.note_generators()
-        self._parameters: dict[int, Tensor] = {}
-        self._watched: list[Callable[[Watch], Any]] = []
-        for root in roots:
-            self.guard(lambda watch, root=root: watch.follow(root))  # type: ignore[misc]
+        self._reads = Reads(self._is_temporary, self.note_use)
+        self._reads.fresh.update(map(id, given.made))
+        self._tracer = Tracer(self._reads, self.refuse, given.tensors)
+        for label, read in _SURROUNDINGS.items():
+            self._reads.guard(label, label, read)
+        if torch._C._len_torch_dispatch_stack() and device.type == "cpu":
+            self.refuse("it runs under a dispatch mode, which would not see a tape's operations")
 
-    def run(self, function: Callable[[], Any]) -> None:
+    def run(self, function: Callable[..., Any], within: contextlib.AbstractContextManager[Any]) -> None:
+        start = time.monotonic()
         try:
-            with modes.observing(self):
-                self.result = function()
+            with modes.observing(self), within:
+                self.result = self._tracer.run(function, self.given.args, self.given.kwargs)
         except Exception:
             self.refuse("it raised an error")  # what it did up to there must stand
             raise
+        self.seconds = time.monotonic() - start
 
     def conclude(self) -> None:
         """Looks for the obstacles that show only after the call, and completes the trace if there are none."""
-        if change := self._guards.change():
-            self.refuse(f"it changes Python state ({change})", may_settle=True)
+        if self.given.were_changed():
+            self.refuse("it changes a list, a dict or a gradient among its arguments")
+        if self._buffers.has_changed_literal():
+            self.refuse("it changes a NumPy array that a tensor shares")
+        stores = [(namespace, key, namespace.get(key)) for namespace, key, _ in self._reads.stores.values()]
+        for _, key, value in stores:
+            if type(value) is not Tensor or not self._is_temporary(value):
+                self.refuse(f"it changes Python state ({key})", may_settle=True)
+        self._check_results([*pytree.tree_leaves(self.result), *(value for *_, value in stores)])
+        if self.obstacle is None:
+            self._find_guards()
         for read_settings in self.trace.prologue:
             self.before_each_run(read_settings)
-        self._check_generators()
-        self._check_result()
         if self.obstacle is None:
             self.trace.outputs = pytree.tree_map_only(Tensor, self._view, self.result)
+            self.trace.stores = [(namespace, key, self._view(value)) for namespace, key, value in stores]
             self.trace.gradients = self._gradients.settle(self._buffers)
-            # With the result copied, whatever the call made and is still alive was kept by someone else.
+            # With these copied, whatever the call made and is still alive was kept by someone else.
             self.result = pytree.tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), self.result)
+            while stores:
+                namespace, key, value = stores.pop()
+                namespace[key] = value = value.detach().clone()
             if origin := self._buffers.first_leak():
-                self.refuse(f"it keeps the tensor made at {origin} after it returns", may_settle=True)
+                self.refuse(self.change or f"it keeps the tensor made at {origin} after it returns", may_settle=True)
+
+    def _find_guards(self) -> None:
+        try:
+            for key, query in self._tracer.calls.queries.items():
+                self._reads.guard(key, f"torch's {key[0].__name__}", query)
+            self.guards = Guards([*self._reads.guards.values()])
+        except PacelineError:
+            raise
+        except Exception as error:
+            return self.refuse(f"its guards could not be made ({type(error).__name__}: {error})")
+        if changed := self.guards.first_change():
+            self.change = f"it changes Python state ({changed.label}) at {changed.place}"
 
     def undo(self) -> None:
         self._journal.undo()
         self._gradients.undo()
-
-    def watch(self) -> Watch:
-        """What the tape depends on. Code that it calls in Python on every run reads its own variables afresh."""
-        if not self._postponed:
-            return self._watch
-        watch = Watch(skipped=frozenset(call.code for call in self._postponed if call.code))
-        for add in self._watched:
-            add(watch)
-        return watch
-
-    def guard(self, add: Callable[[Watch], Any]) -> None:
-        """Has `add` tell a watch of something that the call depends on."""
-        if self.obstacle is None and self._is_watching:
-            self._watched.append(add)
-            with modes.unobserved():
-                add(self._watch)
+        for namespace, key, old in self._reads.stores.values():
+            namespace.pop(key, None) if old is ABSENT else namespace.update({key: old})
 
     def refuse(self, obstacle: str, may_settle: bool = False) -> None:
         if self.obstacle is None:
             self.obstacle, self.may_settle = obstacle, may_settle
+            self._tracer.stop()
+            if self._is_rehearsal:
+                raise Abandoned
             if self._postponed:
                 self._catch_up()
 
     def refuse_read(self) -> None:
         self.refuse(f"it reads a tensor's value in Python at {place()}")
+
+    def note_use(self, value: Any) -> None:
+        """For what PyTorch or the engine reads, out of the tracer's sight."""
+        try:
+            if self.obstacle is None:
+                self._tracer.calls.use(value)
+        except Exception as error:
+            self._tracer.fail(error, sys._getframe())
+
+    def note_restriding(self, tensor: Tensor) -> None:
+        with torch._C.DisableTorchFunction():
+            if self._buffers.find(tensor) in self._inputs:  # a tape's copy has none of the memory around its elements
+                self.refuse(f"it uses as_strided on an argument at {place()}")
+
+    def _is_temporary(self, tensor: Tensor) -> bool:
+        with torch._C.DisableTorchFunction():
+            buffer = self._buffers.find(tensor)
+        return buffer in self._buffers.origins or buffer in self._inputs
 
     def before_each_run(self, read_settings: Callable[[], bool]) -> None:
         """Calls `read_settings` now, and before each run of the tape. It says whether it found a change."""
@@ -116,7 +164,7 @@ class Recording:
         if read_settings not in self.trace.prologue:
             self.trace.prologue.append(read_settings)
         elif has_changed:
-            self.refuse("it changes an optimiser's settings between or after its steps", may_settle=True)
+            self.refuse(self.change or "it changes an optimiser's settings between or after its steps", may_settle=True)
 
     def add_python_call(self, function: Callable[..., None], tensors: Sequence[Tensor]) -> None:
         """Its effects can't be undone, so it waits for the tape, unless the call is known to stand."""
@@ -155,13 +203,16 @@ class Recording:
             self._before_write(tensor, views[id(tensor)].buffer, schema)
         if schema.is_random:
             self._journal.before_draw(operations.generator_in(args, kwargs))
-            self._check_generators()
         if self.obstacle is not None:
             return op(*args, **kwargs)
 
-        result = op(*args, **kwargs)
-        if schema.is_random:
-            self._journal.after_draw(operations.generator_in(args, kwargs))
+        try:
+            result = op(*args, **kwargs)
+        except Exception:  # the code may catch it, and then what follows depends on data
+            self.refuse(f"{schema.name} at {place()} raised an error")
+            if not self._postponed:
+                raise
+            return op(*args, **kwargs)
         results = result if isinstance(result, tuple | list) else [result]
         self._check_kinds(made := operations.tensors_in(results))
         # A change of geometry needs no node, since each later use records its own.
@@ -176,21 +227,19 @@ class Recording:
         return result
 
     def _add(self, node: Node, views: dict[int, View], results: Sequence[Any]) -> None:
-        if node.op is _READ_SCALAR and node.operands[0].buffer in self._validations and results[0]:
+        if node.op is _READ_SCALAR and results[0] is True and operations.is_validating():
             # torch.distributions raises unless this is true. So will the tape.
             args = node.operands[0], "a distribution got a parameter or value outside its domain"
-            self.trace.nodes.append(Node(primitives.require, args, {}, node.place, node.operands, []))
-            return
-        for each in results:
-            if each is not None and not isinstance(each, Tensor):
-                return self.refuse_read()
+            node, results = Node(primitives.require, args, {}, node.place, node.operands, []), []
+        if any(each is not None and not isinstance(each, Tensor) for each in results):
+            return self.refuse_read()
+        if self._tracer.catching and operations.may_fail(node):
+            return self.refuse(f"it would catch an error of {node.name} at {node.place}, which a tape can't")
         if operations.shape_depends_on_data(node):
             return self.refuse(f"the shape of {node.name} at {node.place} depends on data")
         result_views = [None if each is None else self._result_view(node, views, each) for each in results]
         if any(result_views):
             node.results = result_views
-        if node.op is _ALL_TRUE:
-            self._validations.add(self._view(results[0]).buffer)
         self.trace.nodes.append(node)
 
     def _result_view(self, node: Node, operands: dict[int, View], tensor: Tensor) -> View:
@@ -201,18 +250,17 @@ class Recording:
 
     def _view(self, tensor: Tensor) -> View:
         view = self._buffers.view(tensor)
-        is_new = view is None
         if view is None:
             view = self._buffers.add_external(tensor)
+            self._reads.tensor(tensor)
+            if self._tracer.calls.has_saved_a_generator and tensor.dtype is torch.uint8 and tensor.ndim == 1:
+                self.refuse(f"it uses the state of a torch generator at {place()}")
             if tensor.grad_fn is not None:
                 self.refuse(f"a tensor used at {place()} belongs to an autograd graph from outside the call")
         if view.buffer in self._buffers.origins:
             return view
-        if type(tensor) is nn.Parameter and id(tensor) not in self._parameters:  # it may share memory with another
-            self._parameters[id(tensor)] = tensor
-            is_new = True
-        if is_new:
-            self.guard(lambda watch: watch.guard_tensor(tensor))
+        if type(tensor) is nn.Parameter:  # it may share its memory with another
+            self._reads.tensor(tensor)
         if tensor.requires_grad:
             self.note_gradient(tensor)
         return view
@@ -232,7 +280,7 @@ class Recording:
             self.refuse(f"it reshapes a tensor from outside in place at {place()}")
         elif buffer in self._inputs or self._buffers.is_literal(buffer):
             self.refuse(f"it changes an argument or a NumPy array in place at {place()}")
-        self.written.append(tensor)
+        self.written[buffer] = tensor
         self._journal.before_write(tensor)
 
     def _check_kinds(self, tensors: Sequence[Tensor]) -> None:
@@ -240,21 +288,17 @@ class Recording:
             if self.obstacle is None and (obstacle := operations.obstacle_in(tensor, self.device)):
                 self.refuse(obstacle, may_settle=nn.parameter.is_lazy(tensor))
 
-    def _check_generators(self) -> None:
-        if self._journal.generator_was_reset():
-            self.refuse("it seeds or resets a torch generator")
-
-    def _check_result(self) -> None:
-        for leaf in pytree.tree_leaves(self.result):
+    def _check_results(self, leaves: list[Any]) -> None:
+        for leaf in leaves:
             if not isinstance(leaf, Tensor):
-                if not isinstance(leaf, PLAIN):
+                if not isinstance(leaf, arguments.PLAIN):
                     kind = type(leaf).__name__
                     self.refuse(f"it returns a {kind}: return tensors, alone or in tuples, lists or dicts")
                 continue
             self._check_kinds([leaf])
             is_trainable = isinstance(leaf, nn.Parameter) and leaf.requires_grad and torch.is_grad_enabled()
             if (leaf.grad_fn or is_trainable) and not self.ran_backward:
-                self.refuse("it returns a tensor that needs gradients: call it under torch.no_grad()")
+                self.refuse("it returns or keeps a tensor that needs gradients: call it under torch.no_grad()")
 
     def _catch_up(self) -> None:
         """Does the call so far over again, with the postponed Python calls, so that it can go on as an eager one.

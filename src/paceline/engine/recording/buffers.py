@@ -56,6 +56,10 @@ class Buffers:
     def is_literal(self, buffer: Buffer) -> bool:
         return isinstance(self.identities[buffer], _Contents)
 
+    def has_changed_literal(self) -> bool:
+        """Whether NumPy code has written to an array since a tensor began to share it."""
+        return any(each.has_changed() for each in self.identities.values() if isinstance(each, _Contents))
+
     def first_leak(self) -> str | None:
         """The origin of a temporary that something still holds."""
         if self._live_temporaries():
@@ -85,6 +89,10 @@ class _Contents:
 
     def __init__(self, tensor: Tensor) -> None:
         self._tensor = tensor.detach()
+        self._first_bits = self._bits()
+
+    def has_changed(self) -> bool:
+        return not torch.equal(self._bits(), self._first_bits)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Contents) and torch.equal(self._bits(), other._bits())

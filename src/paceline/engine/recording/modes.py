@@ -1,21 +1,18 @@
 """The hooks into PyTorch through which a recording sees what a call does."""
 
 import contextlib
-import threading
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from paceline.engine.optim import CapturableOptimizer
 from paceline.engine.primitives import state
+from paceline.engine.random import BACKWARD, run_backward
 from paceline.engine.schema import COMPOSITE, schema_of
 
 if TYPE_CHECKING:
@@ -27,28 +24,16 @@ _READERS = {getattr(Tensor, name) for name in _VALUE_READERS + _MEMORY_READERS}
 _CONSTRUCTORS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
 _INDEXERS = {Tensor.__getitem__, Tensor.__setitem__}
 _SPLITS = {torch.tensor_split, Tensor.tensor_split}
-_BACKWARD = {Tensor.backward, torch.autograd.backward, torch.autograd.grad}
+_RESTRIDERS = {torch.as_strided, Tensor.as_strided}
 _GRAD = Tensor.grad
 
 
 @contextlib.contextmanager
 def observing(recording: "Recording") -> Iterator[None]:
-    thread = threading.get_ident()
-
-    def on_forward(module: nn.Module, _: Any) -> None:
-        if threading.get_ident() == thread:
-            recording.guard(lambda watch: watch.guard_module(module))
-
-    def on_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        if threading.get_ident() == thread and not isinstance(optimizer, CapturableOptimizer):
-            recording.guard(lambda watch: watch.guard_attributes(optimizer))
-
     with (
         _recording_in_progress(recording),
         _without_autocast_cache(),
         torch.autograd.set_multithreading_enabled(False),  # or a GPU's backward pass would be on another thread
-        nn.modules.module.register_module_forward_pre_hook(on_forward),
-        register_optimizer_step_pre_hook(on_step),
         _Operations(recording),
         _Functions(recording),
     ):
@@ -118,19 +103,16 @@ class _Functions(TorchFunctionMode):
         elif func is F.one_hot and (count := args[1] if len(args) > 1 else kwargs.get("num_classes", -1)) > 0:
             index = args[0] if args else kwargs["tensor"]
             return index.new_zeros(*index.shape, count).scatter_(-1, index.unsqueeze(-1), 1)
-        elif func in _BACKWARD:
+        elif func in _RESTRIDERS and args:
+            self._recording.note_restriding(args[0])
+        elif func in BACKWARD:
             self._recording.ran_backward = True
-            if hasattr(torch.overrides, "redispatch_function"):
-                with self:  # stay on for hooks and custom backward functions
-                    return torch.overrides.redispatch_function(func, types, args, kwargs)
+            return run_backward(self, func, args, kwargs)
         result = func(*args, **kwargs)
         for value in (*args, *kwargs.values()):
             if isinstance(value, np.ndarray) and not _shares_memory(result, value):
-                self._guard_contents(value)
+                self._recording.note_use(value)
         return result
-
-    def _guard_contents(self, array: np.ndarray) -> None:
-        self._recording.guard(lambda watch: watch.guard(array.tobytes, "a NumPy array"))
 
 
 def _reads_values(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -145,9 +127,10 @@ def _reads_values(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> b
 
 def _lists_tensors(values: Sequence[Any]) -> bool:
     lists = [value for value in values if isinstance(value, list | tuple)]
-    return any(isinstance(leaf, Tensor) for leaf in pytree.tree_leaves(lists))
+    return any(isinstance(item, Tensor) for each in lists for item in each) or any(map(_lists_tensors, lists))
 
 
 def _shares_memory(result: Any, array: np.ndarray) -> bool:
+    address, _ = array.__array_interface__["data"]
     with torch._C.DisableTorchFunction():
-        return isinstance(result, Tensor) and result.layout == torch.strided and result.data_ptr() == array.ctypes.data
+        return isinstance(result, Tensor) and result.layout == torch.strided and result.data_ptr() == address

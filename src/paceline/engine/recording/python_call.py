@@ -1,8 +1,6 @@
 """Shows a function that is marked as `uncaptured` what it would see in eager code."""
 
-import inspect
 from collections.abc import Callable
-from types import CodeType
 
 import torch
 from torch import Tensor
@@ -18,10 +16,6 @@ class PythonCall:
         self._function = function
         self._transient = transient
         self._leaves = with_grad + without_grad
-
-    @property
-    def code(self) -> CodeType | None:
-        return getattr(inspect.unwrap(self._function), "__code__", None)
 
     def __call__(self, *tensors: Tensor) -> None:
         count = len(self._transient)

@@ -1,0 +1,117 @@
+"""Stamps: what native code can compare, in a nanosecond or two, to see that a guarded value is untouched.
+
+In Python, each read of a dict or of a tensor's address would take 50 to 200 ns, and a policy has hundreds. A stamp
+may break without cause, since Python then decides. An empty stamp leaves every check to Python.
+"""
+
+import ctypes
+import functools
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from paceline.engine.codes import Lookup
+
+ABSENT: Any = object()
+"""Stands for the value of a name or key that isn't there."""
+
+_SIZE, _LIST_ITEMS, _DICT_VERSION, _CLASS_VERSION = 16, 24, 24, 384  # where CPython has them, in bytes
+_HAS_DICT_VERSIONS = sys.version_info < (3, 13)  # PEP 509. Later, assigning an attribute leaves the version as it is.
+_MANAGED_DICT = 1 << 4  # a flag of classes whose instances keep their `__dict__` three words before themselves
+_LONGEST_LIST = 256
+_MOST_INLINE_DIMENSIONS = 5
+
+
+class Stamp(NamedTuple):
+    kind: Lookup
+    owner: int
+    version_address: int
+    """Of a number that changes whenever the dict or class `owner` does, or 0."""
+    rows: list[tuple[int, int]]
+    """An address or a key, and the word or the address that is expected there."""
+
+
+def word_at(address: int) -> int:
+    return ctypes.c_size_t.from_address(address).value
+
+
+def of_entry(namespace: dict[Any, Any], key: Any, value: Any) -> Stamp:
+    version = id(namespace) + _DICT_VERSION if _HAS_DICT_VERSIONS else 0
+    return Stamp(Lookup.DICT, id(namespace), version, [(id(key), 0 if value is ABSENT else id(value))])
+
+
+def of_class_attribute(cls: type, name: str, value: Any) -> Stamp:
+    return Stamp(Lookup.CLASS, id(cls), id(cls) + _CLASS_VERSION, [(id(name), 0 if value is ABSENT else id(value))])
+
+
+def of_field(owner: Any, value: Any) -> Stamp:
+    """For a value that `owner` points to directly, such as its class or a slot."""
+    start = id(owner) - 24 * bool(type(owner).__flags__ & _MANAGED_DICT)
+    return _words(x for x in range(start, id(owner) + type(owner).__basicsize__, 8) if word_at(x) == id(value))
+
+
+def of_size(container: Any, _: Any = None) -> Stamp:
+    return _words([id(container) + _SIZE] if isinstance(container, dict | list) else [])
+
+
+def of_contents(container: Any, _: Any = None) -> Stamp:
+    if isinstance(container, list) and (length := list.__len__(container)) <= _LONGEST_LIST:
+        items = word_at(id(container) + _LIST_ITEMS)  # compared first, so that freed memory is never read
+        return _words([id(container) + _SIZE, id(container) + _LIST_ITEMS, *range(items, items + 8 * length, 8)])
+    if isinstance(container, dict) and not dict.__len__(container):
+        return of_size(container)
+    return _words([id(container) + _DICT_VERSION] if type(container) is dict and _HAS_DICT_VERSIONS else [])
+
+
+def of_tensor(tensor: Tensor, _: Any = None) -> Stamp:
+    with torch._C.DisableTorchFunction():
+        addresses = _tensor_layout()
+        return _words(addresses(tensor) if addresses and tensor.ndim <= _MOST_INLINE_DIMENSIONS else [])
+
+
+def _words(addresses: Iterable[int]) -> Stamp:
+    return Stamp(Lookup.WORD, 0, 0, [(address, word_at(address)) for address in addresses])
+
+
+@functools.cache
+def _tensor_layout() -> Callable[[Tensor], list[int]] | None:
+    """Gives the words that describe a tensor, each after the pointer that leads to it.
+
+    PyTorch promises no layout, so this finds it by experiment, and gives it up if any kind of change slips through.
+    """
+
+    def changed_words(start: int, count: int, change: Callable[[], Any]) -> list[int]:
+        before = [word_at(start + 8 * i) for i in range(count)]
+        change()
+        return [8 * i for i in range(count) if word_at(start + 8 * i) != before[i]]
+
+    def addresses(tensor: Tensor) -> list[int]:
+        impl, storage = tensor._cdata, tensor.untyped_storage()._cdata
+        flag = [word_at(impl + autograd) + requires_grad] if word_at(impl + autograd) else []
+        python_object = range(id(tensor) + 8, id(tensor) + torch._C.TensorBase.__basicsize__, 8)
+        return [*python_object, *range(impl + 16, impl + end, 8), storage + 16, *flag]
+
+    def notices(change: Callable[[Tensor], Any]) -> bool:
+        stamp = _words(addresses(tensor := torch.zeros(2, 3, device="cpu").requires_grad_().requires_grad_(False)))
+        change(tensor)
+        return any(word_at(address) != expected for address, expected in stamp.rows)
+
+    with torch.inference_mode(False):
+        probe = torch.zeros(7, 11, device="cpu")
+        try:
+            end = 24 + next(offset for offset in range(16, 256, 8) if word_at(probe._cdata + offset) == probe.numel())
+            (autograd,) = changed_words(probe._cdata, end // 8, probe.requires_grad_)
+            (requires_grad,) = changed_words(word_at(probe._cdata + autograd), 20, lambda: probe.requires_grad_(False))
+        except (StopIteration, ValueError):
+            return None
+        changes: list[Callable[[Tensor], Any]] = [
+            Tensor.requires_grad_,
+            Tensor.t_,
+            lambda x: x.untyped_storage().resize_(4096),
+            lambda x: setattr(x, "data", x.view(torch.int32)),
+            lambda x: x.requires_grad_().register_hook(abs) and x.requires_grad_(False),
+        ]
+        return addresses if all(map(notices, changes)) else None
