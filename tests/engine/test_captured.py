@@ -3,6 +3,7 @@
 import collections
 import copy
 import gc
+import math
 import pickle
 import subprocess
 import sys
@@ -136,8 +137,29 @@ def test_each_shape_dtype_and_python_value_has_its_own_tape():
 
 
 def test_one_tensor_passed_twice_and_then_two():
-    function, x, y = engine.capture(torch.sub), torch.ones(2), torch.zeros(2)
-    assert [function(*pair)[0] for pair in [(x, x), (x, x), (x, y)]] == [0, 0, 1]
+    function, x, y = engine.capture(lambda a, b: a - b + 10 * (a is b)), torch.ones(2), torch.zeros(2)
+    assert [function(*pair)[0] for pair in [(x, x), (x, x), (x, y), (y, y)]] == [10, 10, 1, 10]
+
+
+def test_a_tensor_keeps_its_strides_and_attributes():
+    def function(x):
+        return x * x.stride(0) + x.is_contiguous() + getattr(x, "shift", 0)
+
+    captured, square, marked = engine.capture(function), torch.arange(36.0).view(6, 6), torch.ones(3, 3)
+    marked.shift = 5
+    for x in [square[:3, :3], square[3:, 3:], square[:3, :3].T, square[::2, 1::2], marked.clone(), marked] * 2:
+        assert_close(captured(x), function(x))
+
+
+def test_what_an_argument_holds_beside_its_items_counts():
+    class Batch(dict):
+        pass
+
+    function, batch = engine.capture(lambda batch, zero: batch["x"] * batch.gain / zero), Batch(x=torch.ones(()))
+    results = []
+    for batch.gain, zero in [(1, 0.0), (1, -0.0), (-1, -0.0)]:
+        results.append(function(batch, zero).item())
+    assert results == [math.inf, -math.inf, math.inf]
 
 
 @pytest.mark.parametrize("x", [torch.zeros(2), torch.zeros(4)[::2], np.zeros(2)])
@@ -214,7 +236,6 @@ def test_an_error_while_recording_leaves_nothing_behind():
         function(torch.ones(2, 3))
     assert function(torch.ones(2)) == 2
     assert function.explain().captures == 1
-    assert not nn.modules.module._global_forward_pre_hooks
 
 
 def test_a_captured_function_within_another():

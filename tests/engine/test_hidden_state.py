@@ -5,6 +5,7 @@ import collections
 import dataclasses
 import functools
 import itertools
+import os
 import random
 import sys
 import types
@@ -375,6 +376,60 @@ def an_ordered_dict_that_starts_empty():
     return lambda x: x * factors.get("scale", 1), lambda value: value == 1 or factors.update(scale=value)
 
 
+@reader
+def a_variable_of_the_environment():
+    return lambda x: x * float(os.environ["PACELINE_TEST_SCALE"]), lambda value: os.environ.update(
+        PACELINE_TEST_SCALE=str(value)
+    )
+
+
+@reader
+def a_patch_to_pytorch():
+    original = nn.Softsign.forward
+
+    def change(value):
+        nn.Softsign.forward = original if value != 2 else lambda _, x: -x
+
+    return nn.Softsign(), change
+
+
+@reader
+def a_dataclass_that_is_compared():
+    config = Config()
+    return lambda x: x * (config == Config(2.0)), setter(config)
+
+
+@reader
+def the_order_of_a_dict():
+    gains = {1.0: 1.0, 2.0: 2.0, 3.0: 3.0}
+    return lambda x: x * [*gains][-1], lambda value: gains.__setitem__(value, gains.pop(value))
+
+
+@reader
+def the_code_of_a_function():
+    def scaled(x):
+        return x
+
+    versions = {1: lambda x: x + 1, 2: lambda x: x * 2, 3: lambda x: -x}
+    return lambda x: scaled(x), lambda value: setattr(scaled, "__code__", versions[value].__code__)
+
+
+@reader
+def a_special_method_that_is_added_later():
+    class Gain:
+        def __rmul__(self, x):
+            return x * (3 if self else 2)
+
+    gain = Gain()
+    return lambda x: x * gain, lambda value: value == 1 or setattr(Gain, "__bool__", lambda _: value == 3)
+
+
+@reader
+def one_item_of_a_huge_array():
+    table = np.ones((1000, 1000))
+    return lambda x: x * table[500, 7] * torch.tensor(table[3, :4]), table.fill
+
+
 @pytest.mark.parametrize("make", READERS)
 def test_a_change_from_outside_takes_effect_at_once(make):
     def build():
@@ -456,6 +511,13 @@ def an_iterator():
 def an_iterator_that_shows_no_state():
     factors = itertools.cycle([1, 1, 1, 2])
     return lambda x: x * next(factors)
+
+
+@writer
+def a_hook_that_is_written_in_c():
+    model, gradients = mlp(), []
+    model[0].weight.register_hook(gradients.append)
+    return training_step(model), lambda turn: len(gradients)
 
 
 @writer

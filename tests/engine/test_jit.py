@@ -111,3 +111,9 @@ def test_of_two_processes_that_start_at_once_only_one_builds(script, cache):
         messages = [process.communicate()[1] for process in processes]
     assert [process.returncode for process in processes] == [0, 0]
     assert sum("compiling" in message for message in messages) == 1
+
+
+def test_without_numbas_compiler_the_error_names_the_variable(monkeypatch):
+    monkeypatch.setattr("numba.config.DISABLE_JIT", 1)
+    with pytest.raises(PacelineError, match="NUMBA_DISABLE_JIT"):
+        jit.compiled(abs, "int64(int64)")

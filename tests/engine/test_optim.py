@@ -257,3 +257,44 @@ def test_a_schedule_needs_no_new_capture_for_a_subclass_within_paceline():
         return training_step(model, optimizer), lambda turn: optimizer.param_groups[0].update(lr=0.01 / (turn + 1))
 
     assert twins(build).captures == 1
+
+
+@pytest.mark.parametrize("name", ["Adam", "AdamW"])
+@pytest.mark.parametrize("decoupled", [False, True])
+@pytest.mark.parametrize("way", ["group", "later", "state"])
+def test_decoupled_weight_decay_is_obeyed(name, decoupled, way):
+    def train(library, wrap):
+        weights, option = nn.Parameter(torch.ones(3)), {"decoupled_weight_decay": decoupled}
+        group = {"params": [weights], **(option if way == "group" else {})}
+        optimizer = getattr(library, name)([group], lr=0.1, weight_decay=0.3)
+        if way == "state":
+            optimizer.load_state_dict(torch.optim.Adam([weights], lr=0.1, weight_decay=0.3, **option).state_dict())
+        step = wrap(lambda: engine.minimize(weights.sin().sum(), optimizer))
+        for turn in range(4):
+            optimizer.param_groups[0].update(option if (way, turn) == ("later", 2) else {})
+            step()
+        return weights.detach()
+
+    torch.testing.assert_close(train(engine, engine.capture), train(torch.optim, lambda function: function))
+
+
+@pytest.mark.parametrize("name", ["Adam", "RMSprop"])
+def test_every_option_of_pytorchs_is_obeyed_or_refused_by_name_when_it_is_set_on_a_running_tape(name):
+    def train(library, wrap, option):
+        weights = nn.Parameter(torch.ones(3))
+        optimizer = getattr(library, name)([weights], lr=0.1, weight_decay=0.1)
+        step = wrap(lambda: engine.minimize(weights.sin().sum(), optimizer))
+        step(), step()
+        optimizer.param_groups[0].update(option)
+        step(), step()
+        return weights.detach()
+
+    defaults = getattr(torch.optim, name)([torch.ones(1)]).defaults
+    for key in defaults.keys() - {"foreach", "fused", "capturable"}:
+        option = {key: (0.5, 0.6) if key == "betas" else isinstance(defaults[key], bool) or 0.5}
+        if key in ("amsgrad", "maximize", "momentum", "centered", "differentiable"):
+            with pytest.raises(ValueError, match=f"no option {key}"):
+                train(engine, engine.capture, option)
+        else:
+            expected = train(torch.optim, lambda function: function, option)
+            torch.testing.assert_close(train(engine, engine.capture, option), expected)

@@ -1,11 +1,13 @@
 """`engine.Generator`."""
 
 import copy
+import functools
 
 import pytest
 import torch
 import torch.nn.functional as F
 from scipy import stats
+from torch.utils.checkpoint import checkpoint
 
 from paceline import engine
 from tests.engine.support import CALLS, assert_close
@@ -117,3 +119,69 @@ def test_a_generator_that_is_active_around_the_call():
             actual = function(), function()
         with engine.Generator(seed).active():
             assert_close(actual, (torch.rand(4), torch.rand(4)), 0)
+
+
+@pytest.mark.parametrize("eager", [False, True])
+@pytest.mark.parametrize("use_reentrant", [False, True])
+@pytest.mark.filterwarnings("ignore::paceline.engine.EagerWarning")
+def test_checkpointed_dropout_is_plain_dropout(eager, use_reentrant):
+    def gradients(wrap):
+        weights = torch.ones(64, requires_grad=True)
+
+        def step():
+            weights.grad = None
+            y = wrap(lambda x: F.dropout(x, 0.5) * F.dropout1d(x[:, None], 0.5)[:, 0], weights)
+            y.sum().backward()
+            return y.detach(), weights.grad, torch.rand(3)
+
+        return drawn(step, calls=3, eager=eager)
+
+    checkpointed = gradients(functools.partial(checkpoint, use_reentrant=use_reentrant))
+    assert_close(checkpointed, gradients(lambda function, x: function(x)))
+
+
+def draw():
+    return torch.cat([torch.randn(3), torch.randint(99, (3,))])
+
+
+def forked():
+    with torch.random.fork_rng(devices=[]):
+        first = draw()
+    return first, draw()
+
+
+def restored():
+    draw()
+    saved, first = torch.default_generator.get_state(), draw()
+    torch.set_rng_state(saved)
+    return first, draw()
+
+
+def seeded():
+    return [(torch.manual_seed(7), draw())[1] for _ in range(2)]
+
+
+@pytest.mark.parametrize("function", [forked, restored, seeded])
+def test_it_follows_pytorchs_state(function):
+    with pytest.warns(engine.EagerWarning, match="seeds or resets"):
+        results = drawn(function, calls=3)
+    assert_close(results, drawn(function, calls=3, eager=True), 0)
+    assert all(torch.equal(*pair) for pair in results)
+    assert torch.equal(results[0][0], results[1][0]) == (function is seeded)
+
+
+def test_a_seed_gives_the_same_numbers_in_any_generator_and_leaves_the_global_one_alone():
+    before = torch.get_rng_state()
+    assert_close(drawn(seeded, seed=1, eager=True), drawn(seeded, seed=2, eager=True), 0)
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_a_state_that_was_saved_around_a_tape_can_be_set_in_a_later_block():
+    generator = engine.Generator(0)
+    function = engine.capture(lambda: torch.rand(4), generator=generator)
+    with generator.active():
+        function(), function()
+        saved, first = torch.get_rng_state(), function()
+    with generator.active():
+        torch.set_rng_state(saved)
+        assert torch.equal(function(), first)

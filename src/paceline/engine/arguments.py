@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from paceline.engine.internals import is_any_autocast_enabled, version_of
+
 PLAIN = (type(None), bool, int, float, complex, str, bytes, range, enum.Enum, np.generic, torch.dtype, torch.device)
 _NESTED = (tuple, list, dict)
 
@@ -22,7 +24,7 @@ def _is_input(value: Any) -> bool:
 
 def signature(args: tuple[Any, ...], kwargs: dict[str, Any], inputs: list[Any]) -> Any:
     """Equal for calls that one tape can serve. Appends the call's inputs to `inputs`."""
-    mode = torch.is_grad_enabled(), torch._C._is_any_autocast_enabled() and _autocast_dtype()
+    mode = torch.is_grad_enabled(), is_any_autocast_enabled() and _autocast_dtype()
     if not args and not kwargs:
         return mode
     described = [id(value) if _is_opaque(value.__class__) else _describe(value, inputs) for value in args]
@@ -95,7 +97,7 @@ class Substitution:
         """Does to the caller's inputs what the function did to their copies."""
         for value, tensor in zip(self._inputs, self.tensors, strict=True):
             original = as_tensor(value)
-            if tensor._version:
+            if version_of(tensor):
                 (original if original.shape == tensor.shape else original.resize_(tensor.shape)).copy_(tensor)
             if tensor.requires_grad and tensor.is_leaf:
                 original.requires_grad_().grad = tensor.grad

@@ -147,20 +147,23 @@ class Captured:
         with _without_garbage_collection(), _lent(self._stream):
             recording.run(self.__wrapped__, _rerouting(self._stream))
             recording.conclude()
-            if recording.change and any(each.signature == signature for each in self._setbacks):
-                recording.refuse(recording.change)  # it was no one-off, so a tape for a single call isn't worth making
-            if known and recording.obstacle is None and (difference := recording.change or known.verify(recording)):
-                self._variants.remove(known)
+            if recording.change and (known or self._setback_of(signature)):
+                recording.refuse(recording.change, may_settle=True)  # only a first one gets a tape for its one call
+            if known and recording.obstacle is None and (difference := known.verify(recording)):
                 self._always_eager = difference
                 recording.refuse(difference)
             variant = None if recording.obstacle else known or _make_variant(signature, recording)
             if variant:
                 recording.undo()
+        others = [each for each in self._variants if each is not known]
+        self._variants = [variant, *others[: MAX_TAPES - 1]] if variant and not recording.change else others
         if variant and not (known or recording.change):
-            self._variants = [variant, *self._variants[: MAX_TAPES - 1]]
             self._setbacks = [each for each in self._setbacks if each.signature != signature]
             self._captures, self._eager_because = self._captures + 1, None
         return variant
+
+    def _setback_of(self, signature: Any) -> _Setback | None:
+        return next((each for each in self._setbacks if each.signature == signature), None)
 
     def _rehearse(self) -> None:
         with GLOBALS_LOCK, self._lock:
@@ -175,7 +178,7 @@ class Captured:
                     return self._warn(f"runs eagerly: {self._always_eager}", self._always_eager)
 
     def _should_record(self, signature: Any, inputs: Inputs) -> bool:
-        setback = next((each for each in self._setbacks if each.signature == signature), None)
+        setback = self._setback_of(signature)
         if setback and setback.wait:
             setback.wait, self._eager_because = setback.wait - 1, setback.reason
             return False
@@ -201,7 +204,7 @@ class Captured:
         return False
 
     def _note_setback(self, signature: Any, reason: str, may_settle: bool) -> None:
-        setback = next((each for each in self._setbacks if each.signature == signature), None)
+        setback = self._setback_of(signature)
         if setback is None:
             self._setbacks = [setback := _Setback(signature, reason), *self._setbacks[: MAX_TAPES - 1]]
         setback.reason, setback.failures = reason, setback.failures + 1
@@ -281,7 +284,7 @@ def capture(
     if device.type != "cpu":
         pending_checks(device)  # which can't be made within a graph
         always_eager = always_eager if eager or cuda_graphs else "it is on a GPU, and CUDA graphs weren't asked for"
-    stream = generator and stream_of(generator)
+    stream = stream_of(generator) if generator else None
     if stream:
         stream.move_to(device, is_on_graphs=device.type != "cpu" and always_eager is None)
     return Captured(function, stream, device, always_eager)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from paceline.engine.internals import DisableAutocast
 from paceline.engine.program import Buffer, View
 from paceline.engine.runner import Runner, output_buffers, tensor_on
 from paceline.engine.schema import map_call
@@ -28,7 +29,7 @@ class Graph(Runner):
     def _issue(self) -> None:
         for node in self._nodes:
             args, kwargs = map_call(View, self._tensor, node.args, node.kwargs)
-            with torch.set_grad_enabled(node.grad_enabled), torch._C._DisableAutocast():
+            with torch.set_grad_enabled(node.grad_enabled), DisableAutocast():
                 results = node.op(*args, **kwargs)
             results = [results] if isinstance(results, Tensor) else results or ()
             for view, result in zip(node.results, results, strict=False):

@@ -11,9 +11,10 @@ from torch.optim import Optimizer
 
 from paceline.engine import primitives
 from paceline.engine.devices import CPU, Mirror
+from paceline.engine.internals import foreach_norm
 
 _UNSUPPORTED_OPTIONS = ("amsgrad", "maximize", "momentum", "centered", "differentiable")
-"""A group or a saved state may ask for these. `foreach`, `fused` and `capturable` only choose among PyTorch's kernels."""
+"""A group or a saved state may ask for these. `foreach`, `fused` and `capturable` change no result."""
 _NOT_FINITE = "the loss is NaN or infinite, so this step was not taken"
 _WAS_NOT_FINITE = "a loss was NaN or infinite, which has spoilt the weights"
 
@@ -238,7 +239,7 @@ def minimize(
     if adjust is not None:
         adjust(grads)
     if max_grad_norm is not None and grads:
-        norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(grads)))
+        norm = torch.linalg.vector_norm(torch.stack(foreach_norm(grads)))
         torch._foreach_mul_(grads, (max_grad_norm / (norm + 1e-6)).clamp(max=1.0))
     if isinstance(optimizer, CapturableOptimizer):
         optimizer.step()

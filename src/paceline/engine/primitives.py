@@ -11,6 +11,7 @@ from torch import Tensor
 
 from paceline.engine.codes import SPLITMIX
 from paceline.engine.devices import pending_checks
+from paceline.engine.internals import DisableTorchFunction
 from paceline.errors import DivergedError
 
 
@@ -134,5 +135,5 @@ def uncaptured(function: Callable[..., None], *tensors: Tensor) -> None:
     if state.recording is not None:
         state.recording.add_python_call(function, tensors)
     else:
-        with torch._C.DisableTorchFunction():  # as on a tape, where no `Generator` reroutes its draws
+        with DisableTorchFunction():  # as on a tape, where no `Generator` reroutes its draws
             function(*tensors)

@@ -11,10 +11,10 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._C import DisableTorchFunction, _DisableTorchDispatch
 from torch.overrides import TorchFunctionMode
 
 from paceline.engine.codes import SPLITMIX
+from paceline.engine.internals import DisableTorchDispatch, DisableTorchFunction
 from paceline.engine.places import place
 from paceline.engine.primitives import GLOBALS_LOCK, state, uniform_
 
@@ -114,7 +114,7 @@ class Stream:
 
     def take_back(self) -> Tensor:
         self._follow_torch()
-        with DisableTorchFunction(), _DisableTorchDispatch():
+        with DisableTorchFunction(), DisableTorchDispatch():
             self.torch_state = with_seed(_GLOBAL.get_state(), self.torch_state.numpy()[:8].view(np.uint64)[0])
         return self.torch_state
 
@@ -123,13 +123,13 @@ class Stream:
         result = torch.empty(like.shape, dtype=torch.float32, device=self.counter.device)
         uniform_(result, self.counter)
         if self._on_host is not self.counter:
-            with DisableTorchFunction(), _DisableTorchDispatch():
+            with DisableTorchFunction(), DisableTorchDispatch():
                 self._on_host[1] += result.numel()
         self._publish(_GLOBAL.get_state())
         return result.to(like.device)
 
     def _publish(self, torch_state: Tensor) -> None:
-        with DisableTorchFunction(), _DisableTorchDispatch():
+        with DisableTorchFunction(), DisableTorchDispatch():
             key, drawn = self._on_host.tolist()
             self._published = (key + drawn * SPLITMIX[0]) % 2**64
             _GLOBAL.set_state(with_seed(torch_state, self._published))
@@ -137,7 +137,7 @@ class Stream:
     def _follow_torch(self) -> None:
         """Moves to the position that someone has put in PyTorch's generator, by solving `_publish` for the count."""
         if (position := _GLOBAL.initial_seed()) != self._published:
-            with DisableTorchFunction(), _DisableTorchDispatch():
+            with DisableTorchFunction(), DisableTorchDispatch():
                 key, self._published = int(self._on_host[0]), position
                 self._on_host.numpy().view(np.uint64)[1] = (position - key) * pow(SPLITMIX[0], -1, 2**64) % 2**64
             if self._on_host is not self.counter:
@@ -152,7 +152,7 @@ def with_seed(torch_state: Tensor, seed: int) -> Tensor:
 
 
 def run_backward(mode: TorchFunctionMode, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    """Keeps `mode` on for hooks, custom gradients and checkpointed code. PyTorch turns it off within its own handler."""
+    """Keeps `mode` on for hooks, custom gradients and checkpointed code. PyTorch turns it off within its handler."""
     with mode:
         return _without_handler(function)(*args, **kwargs)
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
+from paceline.engine.internals import pytree
 from paceline.engine.program import Buffer, View
 from paceline.engine.trace import Trace
 
@@ -26,8 +26,8 @@ class Runner:
 
     def __init__(self, trace: Trace, stages: list[Callable[[], Any]]) -> None:
         self.uses_torch_generator = any(node.is_random or node.is_python for node in trace.nodes)
-        stores = [functools.partial(_store, *where, self._tensor(view)) for *where, view in trace.stores]
-        self._stages = [*trace.prologue, *stages, *stores]
+        stores = [functools.partial(_store, holder, key, self._tensor(view)) for holder, key, view in trace.stores]
+        self._stages: list[Callable[[], Any]] = [*trace.prologue, *stages, *stores]
         self._inputs = [(tensor, _array_of(tensor)) for tensor in trace.inputs]
         self._results = None if trace.outputs is None else self._copier(trace.outputs)
         changed = [grad for grad in trace.gradients if grad.after is not grad.before or grad.overwritten]

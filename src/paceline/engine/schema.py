@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-aten = torch.ops.aten
-COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+from paceline.engine.internals import PACK_SEQUENCE, DispatchKey, has_kernel, schema_and_overload_of
+
+COMPOSITE = DispatchKey.CompositeImplicitAutograd
 
 
 class Schema(NamedTuple):
@@ -25,16 +26,17 @@ class Schema(NamedTuple):
 
 @functools.cache
 def schema_of(op: Any) -> Schema:
-    arguments = op._schema.arguments
+    declared, overload = schema_and_overload_of(op)
+    arguments = declared.arguments
     return Schema(
-        name=op._schema.name.removeprefix("aten::").replace("::", "."),
-        overload=op._overloadname,
+        name=declared.name.removeprefix("aten::").replace("::", "."),
+        overload=overload,
         writes=tuple((i, each.name) for i, each in enumerate(arguments) if each.alias_info and each.is_write),
         has_out=any(each.is_out for each in arguments),
-        is_composite=op.namespace == "aten" and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), COMPOSITE),
+        is_composite=op.namespace == "aten" and has_kernel(op.name(), COMPOSITE),
         is_random=torch.Tag.nondeterministic_seeded in op.tags,
         reshapes_in_place=torch.Tag.inplace_view in op.tags,
-        has_dynamic_shape=torch.Tag.dynamic_output_shape in op.tags or op is aten._pack_padded_sequence.default,
+        has_dynamic_shape=torch.Tag.dynamic_output_shape in op.tags or op is PACK_SEQUENCE,
     )
 
 

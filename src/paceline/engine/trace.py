@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
+from paceline.engine.internals import OpOverload, address_of, pytree
 from paceline.engine.program import Buffer, View
 from paceline.engine.schema import schema_of
 
@@ -26,7 +26,7 @@ class Node:
 
     @property
     def is_python(self) -> bool:
-        return not isinstance(self.op, torch._ops.OpOverload)
+        return not isinstance(self.op, OpOverload)
 
     @property
     def name(self) -> str:
@@ -79,7 +79,7 @@ class Trace:
             if isinstance(x, list | tuple):
                 return describe(x)
             if isinstance(x, torch.Generator):
-                return x._cdata  # type: ignore[attr-defined]
+                return address_of(x)
             return x.hex() if isinstance(x, float) else x
 
         identities = self.identities

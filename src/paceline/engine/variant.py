@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from paceline.engine.graph import Graph
+from paceline.engine.internals import address_of, increment_versions
 from paceline.engine.primitives import state
 from paceline.engine.recording import Recording
 from paceline.engine.tape import Tape
@@ -31,7 +31,7 @@ class Variant:
         self._note_verified(recording)
         self._fingerprint = trace.fingerprint()
         self._written = [*recording.written.values()]
-        self._written_memory = {tensor.untyped_storage()._cdata for tensor in self._written}
+        self._written_memory = {address_of(tensor.untyped_storage()) for tensor in self._written}
         self._leaves = [gradient.leaf for gradient in trace.gradients if gradient.needs_before]
         self._grads = [gradient.before for gradient in trace.gradients if gradient.needs_before]
         self._leaves_with_any_grad = [gradient.leaf for gradient in trace.gradients if gradient.needs_any]
@@ -46,14 +46,14 @@ class Variant:
     def run(self, inputs: Sequence[Tensor | np.ndarray]) -> Any:
         self.runs += 1
         # An autograd graph that saved one of these must refuse to use it, as after eager code.
-        torch._C._increment_version(self._written)
+        increment_versions(self._written)
         return self.tape.run(inputs)
 
     def overwrites(self, inputs: list[Tensor | np.ndarray]) -> bool:
         """Whether an input is also reached some other way and changed, which the tape's copy of it would miss."""
         if not self._written_memory:
             return False
-        memory = [value.untyped_storage()._cdata for value in inputs if type(value) is Tensor]
+        memory = [address_of(value.untyped_storage()) for value in inputs if type(value) is Tensor]
         return not self._written_memory.isdisjoint(memory)
 
     def is_nearly_due(self) -> bool:

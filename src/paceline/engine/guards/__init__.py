@@ -50,7 +50,8 @@ class Guards:
                 self._unstamped.append(guard)
         self._spans: list[tuple[Guard, slice]] = []
         """For each row, its guard and all of that guard's rows."""
-        rows, groups = [], []
+        rows: list[tuple[int, int]] = []
+        groups = []
         for owner, members in by_owner.items():
             first = len(rows)
             for guard, stamp in members:

@@ -1,10 +1,10 @@
 """Says what code written in C reads when it is called, since no tracer can look into it."""
 
-import collections
 import functools
 import gc
 import re
 import weakref
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from types import CodeType, FunctionType, GeneratorType, MappingProxyType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
@@ -16,13 +16,13 @@ from torch import Tensor
 from paceline.engine.guards import known
 from paceline.engine.guards.reads import NotUnderstood, Reads
 from paceline.engine.guards.stamps import ABSENT
+from paceline.engine.internals import DisableTorchDispatch, DisableTorchFunction
 
 Consumer = Callable[[Any], None] | None
 """What C code goes on to do with the results of any Python code that it calls."""
 
 SEEDING = "seeds or resets a torch generator"
 _SHARE_ARRAYS = (torch.from_numpy, torch.as_tensor, torch.asarray)
-_LOOKUPS = ("get", "setdefault", "pop", "__getitem__", "__contains__")
 _FIELD_WITH_ATTRIBUTE = re.compile(r"\{[^{}:!]*\.")
 
 
@@ -54,40 +54,41 @@ class Calls:
             return None
         if isinstance(function, type):
             return self._construct(function, args)
-        if isinstance(function, known.BUILTINS + known.UNBOUND_BUILTINS):
+        if isinstance(function, known.BUILTINS):
             return self._call_builtin(function, [*_receiver(function), *args])
         return self.use_all([function, *args])
 
     def _construct(self, cls: type, args: Sequence[Any]) -> Consumer:
         new, init = (self._reads.class_attribute(cls, name) for name in ("__new__", "__init__"))
-        if cls in (type, super, functools.partial):  # a partial's parts are looked at when it is called
-            return self._classes_of(args[:1])
-        if cls is bool and args:
-            return self.truth(args[0])
         is_new_in_python = isinstance(new, staticmethod) or new is object.__new__
-        if is_new_in_python and (isinstance(init, FunctionType) or init is object.__init__):
-            return None
-        _require_pure(cls)
-        return self.use_all(args, deep=cls.__name__ not in known.SHALLOW)
+        if cls is bool and args:
+            self.truth(args[0])
+        elif cls in (type, super, functools.partial):  # a partial's parts are looked at when it is called
+            self._classes_of(args[:1])
+        elif not (is_new_in_python and (isinstance(init, FunctionType) or init is object.__init__)):
+            _require_pure(cls)
+            return self.use_all(args, deep=cls.__name__ not in known.SHALLOW)
+        return None
 
     def _call_builtin(self, function: Any, args: Sequence[Any]) -> Consumer:
+        """A method has no module, and its object comes first in `args`."""
         match getattr(function, "__module__", None), function.__name__, args:
             case "builtins", "getattr" | "hasattr", [owner, str(name), *_]:
-                return self.get_attribute(owner, name)
+                self.get_attribute(owner, name)
             case "builtins", "setattr" | "delattr", [owner, str(name), *value]:
-                return self.set_attribute(owner, name, *value)
+                self.set_attribute(owner, name, *value)
             case None, "__getattribute__" | "__setattr__" | "__delattr__", [owner, str(name), *value]:
-                return self._reads.attribute(owner, name, *value)
+                self._reads.attribute(owner, name, *value)
             case "builtins", "vars", [owner]:
-                return self.get_attribute(owner, "__dict__")
+                self.get_attribute(owner, "__dict__")
             case "builtins", "isinstance" | "issubclass" | "callable" | "id", [value, *_]:
-                return self._classes_of([value])
+                self._classes_of([value])
             case "builtins", "len", [value]:
-                return self.truth(value, measure=int)
-            case None, name, [dict() as container, key, *_] if name in _LOOKUPS:
-                return self._native_item(container, key)
+                self.truth(value, measure=int)
+            case None, "get" | "setdefault" | "pop" | "__getitem__" | "__contains__", [dict() as container, key, *_]:
+                self._native_item(container, key)
             case None, "__setitem__", [dict() as container, key, value]:
-                return self._native_item(container, key, value)
+                self._native_item(container, key, value)
             case None, "get_state", [torch.Generator()]:
                 self.has_saved_a_generator = True
             case None, "set_state", [torch.Generator() as generator, state] if self._is_unmoved(generator, state):
@@ -95,18 +96,20 @@ class Calls:
             case None, "format", [str(template), *_] if _FIELD_WITH_ATTRIBUTE.search(template):
                 raise NotUnderstood("reads an attribute through str.format")
             case _, _, [np.ndarray() as array, *_] if function in _SHARE_ARRAYS:
-                return self._reads.array(array, with_values=False)  # the recording guards them if they are copied
+                self._reads.array(array, with_values=False)  # the recording guards them if they get copied
             case str(module), name, _ if module.startswith("torch") and known.TORCH_QUERY.match(name):
                 if all(type(each) in known.ATOMS for each in args):
                     self.queries[function, *args] = functools.partial(function, *args)
+                return self.use_all(args)
             case str(module), _, _ if module.startswith("torch") and any(isinstance(each, Tensor) for each in args):
-                pass
+                return self.use_all(args)
             case _:
                 _require_pure(function, args)
-        return self.use_all(args, deep=function.__name__ not in known.SHALLOW)
+                return self.use_all(args, deep=function.__name__ not in known.SHALLOW)
+        return None
 
     def _is_unmoved(self, generator: torch.Generator, state: Tensor) -> bool:
-        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        with DisableTorchFunction(), DisableTorchDispatch():
             return self.has_saved_a_generator and id(state) in self._reads.fresh and generator.get_state().equal(state)
 
     def _classes_of(self, values: Iterable[Any]) -> None:
@@ -128,29 +131,26 @@ class Calls:
     def item(self, method: str, container: Any, key: Any, assigned: Any = None) -> Consumer:
         if self.is_in_python(container, method):
             return None
-        if (
-            method == "__getitem__"
-            and type(container) is collections.defaultdict
-            and id(container) in self._reads.fresh
-        ):
-            if key not in container and container.default_factory in (list, dict, set):
-                self._reads.fresh.add(id(container[key]))  # made a moment early, to know it for a new object
-        if method != "__contains__" or isinstance(container, dict | MappingProxyType):
-            return self._native_item(container, key, assigned)
-        if isinstance(container, set):
+        if method == "__contains__" and isinstance(container, set):
             self._reads.member(container, key)
             return self.use_all([key])
-        return self.use_all([container, key])
+        if method == "__contains__" and not isinstance(container, dict | MappingProxyType):
+            return self.use_all([container, key])
+        is_grouping = method == "__getitem__" and id(container) in self._reads.fresh and type(container) is defaultdict
+        if is_grouping and key not in container and container.default_factory in (list, dict, set):
+            self._reads.fresh.add(id(container[key]))  # made a moment early, so as to know that it is new
+        self._native_item(container, key, assigned)
+        return None
 
     def _native_item(self, container: Any, key: Any, assigned: Any = None) -> None:
         reads = self._reads
         self.use(key)
         if isinstance(container, MappingProxyType):
-            self.item("__getitem__", *gc.get_referents(container), key)
+            self.item("__getitem__", gc.get_referents(container)[0], key)
         elif isinstance(container, dict):
             if reads.entry(container, key, assigned=assigned if type(container) is dict else None) is ABSENT:
                 reads.class_attribute(reads.class_of(container), "__missing__")
-        elif isinstance(container, list | collections.deque) and type(key) is int:
+        elif isinstance(container, list | deque) and type(key) is int:
             reads.element(container, key)
         elif isinstance(container, np.ndarray) and assigned is None and (count := _basic_indices(key)) is not None:
             reads.array(container, with_values=count == container.ndim, index=key)
@@ -174,10 +174,12 @@ class Calls:
             self.use(value, deep)
         return self.use if deep else functools.partial(self.use, deep=False)
 
-    def use(self, value: Any, deep: bool = True, visited: frozenset[int] = frozenset()) -> None:
+    def use(self, value: Any, deep: bool = True, visited: set[tuple[int, bool]] | None = None) -> None:
         """C code gets `value`. It may call it or its special methods, and read its items, and if `deep` theirs too."""
-        if type(value) in known.ATOMS or id(value) in visited:
+        if type(value) in known.ATOMS or (visited and (id(value), deep) in visited):
             return
+        visited = visited or set()
+        visited.add((id(value), deep))
         reads = self._reads
         reads.methods(cls := reads.class_of(value), "__")
         reads.require_known(value)
@@ -190,7 +192,7 @@ class Calls:
         elif issubclass(cls, type):
             reads.methods(value, "")
             _require_pure(value)
-        elif issubclass(cls, known.BUILTINS + known.UNBOUND_BUILTINS):
+        elif issubclass(cls, known.BUILTINS):
             _require_pure(value)
             parts = _receiver(value)
         elif issubclass(cls, weakref.ref):
@@ -210,7 +212,7 @@ class Calls:
             parts = self._wrapped_by(value)
             deep = deep or cls in (map, filter) or cls.__module__ == "itertools"
         for part in parts:
-            self.use(part, deep, visited | {id(value)})
+            self.use(part, deep, visited)
 
     def _wrapped_by(self, value: Any) -> list[Any]:
         """The parts of a view or of a fresh iterator. Iterators among them were made for it, or are known already."""

@@ -16,21 +16,23 @@ from typing import Any
 import numpy as np
 import torch
 
-CONTAINERS = (collections.OrderedDict, dict, list, collections.deque, set, frozenset, tuple)
-VIEWS = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
+Classes = tuple[type, ...]
+
+CONTAINERS: Classes = (collections.OrderedDict, dict, list, collections.deque, set, frozenset, tuple)
+VIEWS: Classes = (types.MappingProxyType, *map(type, ({}.keys(), {}.values(), {}.items())))
 LRU_CACHE = type(functools.cache(abs))
-BUILTINS = (types.BuiltinFunctionType, types.MethodWrapperType)
 UNBOUND_BUILTINS = (types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType)
+BUILTINS = (types.BuiltinFunctionType, types.MethodWrapperType, *UNBOUND_BUILTINS)
 ATOMS = {type(None), bool, int, float, complex, str, bytes, range, type(...), torch.Size, torch.dtype, torch.device}
 """Their instances never change, and hold nothing that could."""
 
-CONSTANTS = (*ATOMS, slice, type(NotImplemented), types.UnionType, types.GenericAlias, types.CodeType, re.Pattern)
-CONSTANTS += (np.number, np.bool_, np.dtype, np.ufunc, type(np.sum), operator.itemgetter, torch.jit.ScriptFunction)
-CONSTANTS += (torch.layout, torch.memory_format, torch.finfo, torch.iinfo, BaseException, typing.Generic)
-CONSTANTS += (types.GetSetDescriptorType, types.MemberDescriptorType)
-_MODELLED = (*CONTAINERS, *VIEWS, *BUILTINS, *UNBOUND_BUILTINS, np.ndarray, type, super, property, staticmethod)
-_MODELLED += (classmethod, types.ModuleType, types.SimpleNamespace, types.FunctionType, types.MethodType, LRU_CACHE)
-_MODELLED += (functools.partial, weakref.ref, torch._C.TensorBase, torch._C._FunctionBase, torch.Generator)
+CONSTANTS: Classes = (*ATOMS, slice, type(NotImplemented), types.UnionType, types.GenericAlias, types.CodeType)
+CONSTANTS += (types.GetSetDescriptorType, types.MemberDescriptorType, re.Pattern, operator.itemgetter, BaseException)
+CONSTANTS += (np.number, np.bool_, np.dtype, np.ufunc, type(np.sum))
+CONSTANTS += (torch.layout, torch.memory_format, torch.finfo, torch.iinfo, torch.jit.ScriptFunction)
+_MODELLED: Classes = (*CONTAINERS, *VIEWS, *BUILTINS, type, super, property, staticmethod, classmethod, LRU_CACHE)
+_MODELLED += (types.ModuleType, types.SimpleNamespace, types.FunctionType, types.MethodType, functools.partial)
+_MODELLED += (weakref.ref, np.ndarray, torch.Tensor, torch.autograd.function.FunctionCtx, torch.Generator)
 
 SHALLOW = {"append", "copy", "enumerate", "extend", "insert", "items", "iter"}
 SHALLOW |= {"keys", "list", "next", "pop", "reversed", "tuple", "values", "zip", "__iter__", "__new__"}
@@ -86,6 +88,8 @@ _ROLES = [
 
 @functools.cache
 def role_of(path: str) -> Role:
+    if os.path.basename(path) == "typing_extensions.py":
+        return Role.LIBRARY
     for role, folder, files in _ROLES:
         if path.startswith(tuple(folder + file.replace("/", os.sep) for file in files.split(" "))):
             return role
@@ -101,28 +105,26 @@ def is_immutable(cls: type) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
-def native_bases(cls: type) -> list[type]:
+def native_bases(cls: Any) -> list[type]:
     """The classes written in C that `cls` is or derives from, other than `object`."""
 
     def is_native(base: type) -> bool:
         owners = (each.__objclass__ for each in vars(base).values() if isinstance(each, UNBOUND_BUILTINS))
         return is_immutable(base) or base in owners or getattr(vars(base).get("__new__"), "__self__", None) is base
 
-    return [*filter(is_native, cls.__mro__[:-1])]
+    return [base for base in cls.__mro__ if base not in (object, typing.Generic) and is_native(base)]
 
 
-@functools.lru_cache(maxsize=4096)
-def is_opaque(cls: type) -> bool:
+def is_opaque(cls: Any) -> bool:
     """Whether its instances may hold state that no guard can see, as an iterator, a file or a lock does."""
-    bases = [base for base in native_bases(cls) if not base.__module__.startswith("pybind11")]
-    return bool(bases) and not issubclass(bases[0], CONSTANTS + _MODELLED)
+    return bool(native_bases(cls)) and not issubclass(cls, CONSTANTS + _MODELLED)
 
 
 def is_pure(function: Any) -> bool:
     """Whether a function, method or class written in C depends only on its arguments, and changes nothing else."""
     name, module = getattr(function, "__name__", ""), getattr(function, "__module__", None)
     if isinstance(function, type) and function not in native_bases(function):
-        return all(map(is_pure, native_bases(function)[:1]))
+        return not is_opaque(function)
     if name in _IMPURE:
         return False
     is_numpys = f"{module}.".startswith("numpy.") and not f"{module}.".startswith("numpy.random.")
@@ -132,5 +134,5 @@ def is_pure(function: Any) -> bool:
     if module in _TORCH_OPERATIONS or function.__qualname__.startswith("_VariableFunctionsClass."):
         return True
     if module is None:  # a method, which is as pure as the object that it is called on
-        return not function.__qualname__.startswith("Generator.")
+        return "." in function.__qualname__ and not function.__qualname__.startswith("Generator.")
     return function in _PURE_BUILTINS or module in _PURE_MODULES or is_numpys or name in _TORCH_HELPERS

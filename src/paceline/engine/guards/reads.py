@@ -15,8 +15,10 @@ from torch.autograd.function import FunctionCtx
 
 from paceline.engine.guards import Guard, known, stamps
 from paceline.engine.guards.stamps import ABSENT
+from paceline.engine.internals import DisableTorchFunction, TensorBase, hooks_of
 from paceline.engine.places import place
 
+MAX_GUARDS = 100_000
 MAX_ITEMS = 4096
 MAX_ARRAY_BYTES = 1 << 20
 
@@ -45,7 +47,11 @@ class Reads:
     def guard(self, key: Any, label: str, read: Callable[[], Any], stamp: Any = None) -> Any:
         """Expects `read()` to go on giving what it gives now, and gives that."""
         if key not in self.guards:
-            self.guards[key] = Guard(label, place(), read, read(), stamp)
+            if len(self.guards) == MAX_GUARDS:
+                raise NotUnderstood(f"reads over {MAX_GUARDS:,} Python values")
+            self.guards[key] = Guard(label, place(), read, value := read(), stamp)
+            # Another thread may have made it meanwhile, or Python on demand, as it does an object's `__dict__`.
+            self.fresh.difference_update(map(id, value if type(value) is tuple else [value]))
         return self.guards[key].expected
 
     def is_fresh(self, value: Any) -> bool:
@@ -134,7 +140,7 @@ class Reads:
             self.fresh.add(id(vars(owner)))
         elif cls.__dictoffset__ and not is_fresh and (descriptor := _dict_descriptor(cls)):
             namespace = self.field(owner, descriptor)
-            if self.entry(namespace, name, label, assigned if found is ABSENT else None) is not ABSENT:
+            if self.entry(namespace, name, label, None if hasattr(found, "__set__") else assigned) is not ABSENT:
                 return
             if issubclass(cls, ModuleType):
                 self.entry(namespace, "__getattr__", label)
@@ -163,9 +169,9 @@ class Reads:
             return
         elif found.__objclass__ is np.ndarray:
             self.array(owner, with_values=found.__name__ not in _ARRAY_LAYOUT)
-        elif found.__objclass__ is torch._C.TensorBase and found.__name__ == "_version":
+        elif found.__objclass__ is TensorBase and found.__name__ == "_version":
             raise NotUnderstood("reads a tensor's version")
-        elif found.__objclass__ is not torch._C.TensorBase and not isinstance(owner, known.CONSTANTS):
+        elif found.__objclass__ is not TensorBase and not isinstance(owner, known.CONSTANTS):
             self.field(owner, found, is_pointer=not known.native_bases(found.__objclass__))
 
     def require_known(self, value: Any) -> None:
@@ -227,9 +233,9 @@ class Reads:
 
 
 def _describe(x: Tensor) -> tuple[Any, ...]:
-    with torch._C.DisableTorchFunction():
+    with DisableTorchFunction():
         memory = (x.data_ptr(), x.stride()) if x.layout == torch.strided else None
-        return memory, x.shape, x.dtype, x.device, x.requires_grad, x._backward_hooks, x._post_accumulate_grad_hooks
+        return memory, x.shape, x.dtype, x.device, x.requires_grad, *hooks_of(x)
 
 
 def _value_or_absent(get: Callable[..., Any], *args: Any) -> Any:

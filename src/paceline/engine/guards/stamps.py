@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from paceline.engine.codes import Lookup
+from paceline.engine.internals import DisableTorchFunction, TensorBase, address_of
 
 ABSENT: Any = object()
 """Stands for the value of a name or key that isn't there."""
@@ -67,7 +68,7 @@ def of_contents(container: Any, _: Any = None) -> Stamp:
 
 
 def of_tensor(tensor: Tensor, _: Any = None) -> Stamp:
-    with torch._C.DisableTorchFunction():
+    with DisableTorchFunction():
         addresses = _tensor_layout()
         return _words(addresses(tensor) if addresses and tensor.ndim <= _MOST_INLINE_DIMENSIONS else [])
 
@@ -89,9 +90,9 @@ def _tensor_layout() -> Callable[[Tensor], list[int]] | None:
         return [8 * i for i in range(count) if word_at(start + 8 * i) != before[i]]
 
     def addresses(tensor: Tensor) -> list[int]:
-        impl, storage = tensor._cdata, tensor.untyped_storage()._cdata
+        impl, storage = address_of(tensor), address_of(tensor.untyped_storage())
         flag = [word_at(impl + autograd) + requires_grad] if word_at(impl + autograd) else []
-        python_object = range(id(tensor) + 8, id(tensor) + torch._C.TensorBase.__basicsize__, 8)
+        python_object = range(id(tensor) + 8, id(tensor) + TensorBase.__basicsize__, 8)
         return [*python_object, *range(impl + 16, impl + end, 8), storage + 16, *flag]
 
     def notices(change: Callable[[Tensor], Any]) -> bool:
@@ -100,11 +101,11 @@ def _tensor_layout() -> Callable[[Tensor], list[int]] | None:
         return any(word_at(address) != expected for address, expected in stamp.rows)
 
     with torch.inference_mode(False):
-        probe = torch.zeros(7, 11, device="cpu")
-        try:
-            end = 24 + next(offset for offset in range(16, 256, 8) if word_at(probe._cdata + offset) == probe.numel())
-            (autograd,) = changed_words(probe._cdata, end // 8, probe.requires_grad_)
-            (requires_grad,) = changed_words(word_at(probe._cdata + autograd), 20, lambda: probe.requires_grad_(False))
+        start = address_of(probe := torch.zeros(7, 11, device="cpu"))
+        try:  # two words follow the count of elements, with the dtype, the device and flags
+            end = 24 + next(offset for offset in range(16, 256, 8) if word_at(start + offset) == probe.numel())
+            (autograd,) = changed_words(start, end // 8, probe.requires_grad_)
+            (requires_grad,) = changed_words(word_at(start + autograd), 20, lambda: probe.requires_grad_(False))
         except (StopIteration, ValueError):
             return None
         changes: list[Callable[[Tensor], Any]] = [

@@ -6,6 +6,7 @@ An instruction that isn't listed here, or any failure on the way, makes the call
 import contextlib
 import functools
 import inspect
+import re
 import sys
 from collections.abc import Callable
 from types import CellType, FrameType, FunctionType, GeneratorType
@@ -19,31 +20,23 @@ from paceline.engine.guards.calls import Calls, Consumer
 from paceline.engine.guards.known import Role, is_in_torch, role_of
 from paceline.engine.guards.reads import NotUnderstood, Reads
 from paceline.engine.guards.stamps import ABSENT
+from paceline.engine.internals import get_frame
 from paceline.engine.places import place
 
-_HARMLESS = ("BUILD_", "CHECK_E", "CLEANUP_THROW", "COPY", "DELETE_FAST", "END_", "JUMP_BACKWARD", "JUMP_FORWARD")
-_HARMLESS += (
-    "KW_NAMES",
-    "LIST_APPEND",
-    "LIST_TO_TUPLE",
-    "LOAD_ASSERTION_ERROR",
-    "LOAD_CLOSURE",
-    "LOAD_CO",
-    "LOAD_FAST",
+MAX_STEPS = 100_000
+
+_HARMLESS = re.compile(
+    r"BUILD_|CHECK_E|CLEANUP_THROW|COPY|END_|JUMP_(BACK|FOR)WARD|KW_NAMES|LIST_(APPEND|TO_TUPLE)|MAKE_|MAP_ADD|NOP"
+    r"|LOAD_(ASSERTION_ERROR|CLOSURE|COMMON_CONSTANT|CONST|SMALL_INT)|(LOAD|STORE|DELETE)_FAST|NOT_TAKEN|POP_.*_NONE"
+    r"|POP_(EXCEPT|ITER|TOP)|PRECALL|PUSH_|RAISE_VARARGS|RERAISE|RESUME|RETURN_|SEND|SET_(ADD|FUNCTION_ATTRIBUTE)"
+    r"|SWAP|WITH_EXCEPT_START|YIELD_VALUE"
 )
-_HARMLESS += ("LOAD_SMALL_INT", "MAKE_", "MAP_ADD", "NOP", "NOT_TAKEN", "POP_EXCEPT", "POP_ITER", "POP_TOP", "PRECALL")
-_HARMLESS += ("PUSH_", "RAISE_VARARGS", "RERAISE", "RESUME", "RETURN_", "SEND", "SET_ADD", "SET_FUNCTION_ATTRIBUTE")
-_HARMLESS += ("STORE_FAST", "SWAP", "WITH_EXCEPT_START", "YIELD_VALUE")
-"""How the names start of the instructions that only move objects about."""
-_ITERATING = ("GET_ITER", "GET_YIELD_FROM_ITER", "UNPACK_SEQUENCE", "UNPACK_EX", "LIST_EXTEND", "SET_UPDATE", "GET_LEN")
-_ITERATING += ("DICT_MERGE", "DICT_UPDATE", "MATCH_MAPPING", "MATCH_SEQUENCE", "CALL_INTRINSIC_1")
-_COMPUTING = ("BINARY_OP", "COMPARE_OP", "UNARY_NEGATIVE", "UNARY_POSITIVE", "UNARY_INVERT", "CONVERT_VALUE")
-_COMPUTING += ("FORMAT_VALUE", "FORMAT_SIMPLE", "FORMAT_WITH_SPEC")
-_CONSUMING = dict.fromkeys(_ITERATING, (1, False)) | dict.fromkeys(_COMPUTING, (0, True))
-_CONSUMING |= {"BINARY_SLICE": (3, False), "STORE_SLICE": (4, True), "MATCH_KEYS": (2, False)}
-"""The count of operands that C code gets, or 0 for all that the result replaces, and whether it looks into their items."""
-_MAKING = ("BUILD_", "BINARY_", "CALL", "GET_", "MAKE_FUNCTION", "UNARY_", "COMPARE_OP", "LOAD_ATTR", "BEFORE_WITH")
-"""These may leave a new object on top of the stack."""
+"""Instructions that only move objects about."""
+_TESTING = re.compile(r".*JUMP.*_IF_(TRUE|FALSE)|TO_BOOL|UNARY_NOT")
+_ITERATING = re.compile(r"GET_(YIELD_FROM_)?ITER|GET_LEN|UNPACK_|LIST_EXTEND|SET_UPDATE|DICT_|MATCH_(MAPPING|SEQUENCE)")
+_COMPUTING = re.compile(r"BINARY_OP|COMPARE_OP|UNARY_|FORMAT_|CONVERT_VALUE|CALL_INTRINSIC_1")
+_MAKING = ("BUILD_", "BINARY_", "CALL", "GET_", "MAKE_FUNCTION", "UNARY_", "COMPARE_OP", "LOAD_ATTR", "FOR_", "UNPACK_")
+"""These may leave new objects on the stack."""
 _CELL = vars(CellType)["cell_contents"]
 _FUNCTION_PARTS = [vars(FunctionType)[name] for name in ("__code__", "__defaults__", "__kwdefaults__")]
 
@@ -59,6 +52,8 @@ class Tracer:
         self.reads, self.calls, self.input_ids = reads, Calls(reads), {*map(id, inputs)}
         self.catching: set[_Frame] = set()
         """The frames of users' code that would catch an error raised now."""
+        self.steps = 0
+        """The instructions of users' code since the last operation."""
         self._refuse = refuse
         self._is_sealed = self._has_started = self._has_stopped = False
 
@@ -67,7 +62,7 @@ class Tracer:
             self._refuse(f"its guards can't be found on this build of Python {sys.version.split()[0]}", False)
             return function(*args, **kwargs)
         self.reads.fresh.add(id(kwargs))
-        outer, sys._getframe().f_trace_opcodes = sys.gettrace(), True  # without this, Python 3.12 sends no opcodes
+        outer, get_frame().f_trace_opcodes = sys.gettrace(), True  # without this, Python 3.12 sends no opcodes
         sys.settrace(None if self._has_stopped else self._on_call)
         try:
             return enter(function, args, kwargs)
@@ -94,11 +89,12 @@ class Tracer:
         frame.f_trace_lines, path = False, frame.f_code.co_filename
         role = Role.USERS if frame.f_code is enter.__code__ else role_of(path)
         if role is Role.SEALED:
-            self._is_sealed = True
-            return self._until_return
+            return self._seal()
         try:
             if frame.f_trace is None and (role is not Role.OPERATION or is_in_torch(path)):  # not a resumed generator
                 arguments, caller = self._arguments(frame), _caller_of(frame)
+                if arguments and arguments[-1] is frame.f_back:  # a signal's handler, which is no part of the call
+                    return self._seal()
                 if role is Role.OPERATION:
                     self.calls.use_all(arguments if caller else ())
                 elif role is Role.USERS or caller or self._is_callback(frame, arguments):
@@ -113,9 +109,10 @@ class Tracer:
         is_handed_over = frame.f_code in self.calls.handed_over or any(map(self.reads.has_met, arguments[:1]))
         return is_handed_over or frame.f_code.co_filename == torch.random.__file__
 
-    def _until_return(self, frame: FrameType, event: str, _: Any) -> Any:
+    def _seal(self, _: Any = None, event: str = "call", __: Any = None) -> Any:
+        """The trace function of a frame within which nothing is followed."""
         self._is_sealed = event != "return"
-        return self._until_return
+        return self._seal
 
     def _arguments(self, frame: FrameType) -> list[Any]:
         """Of a frame that is about to start. It also notes the objects that were made for that frame."""
@@ -165,9 +162,13 @@ class _Frame:
         return self
 
     def _before(self, frame: FrameType, instruction: frames.Instruction) -> None:
-        if self._last and self._last.name.startswith(_MAKING) and not instruction.name.startswith("PUSH_EXC"):
-            self._reads.fresh.add(self._slots.newborn(instruction.top - 1))
+        if (last := self._last) and last.name.startswith(_MAKING) and instruction.top == last.top + last.effect:
+            first = last.top if last.name.startswith("UNPACK_") else instruction.top
+            self._reads.fresh.update(map(self._slots.newborn, range(first - 1, instruction.top)))
         if self._is_users:
+            self._tracer.steps += 1
+            if self._tracer.steps > MAX_STEPS:
+                raise NotUnderstood(f"runs over {MAX_STEPS:,} Python instructions between two operations")
             catching = self._tracer.catching
             (catching.add if instruction.is_in_try or self._is_in_with else catching.discard)(self)
         self._last, self.consume = instruction, None
@@ -192,7 +193,7 @@ class _Frame:
 
         match name:
             case "LOAD_ATTR" | "LOAD_METHOD" | "IMPORT_FROM":
-                calls.get_attribute(*operands(1), argument)
+                calls.get_attribute(operands(1)[0], argument)
             case "LOAD_GLOBAL" | "STORE_GLOBAL" | "DELETE_GLOBAL":
                 if reads.entry(frame.f_globals, argument, f"the global {argument}") is ABSENT:
                     reads.entry(frame.f_builtins, argument, f"the builtin {argument}")
@@ -222,8 +223,6 @@ class _Frame:
                 return calls.item("__contains__", *reversed(operands(2)))
             case "IS_OP":
                 self._compare_identities(*operands(2))
-            case _ if name.endswith(("_TRUE", "_FALSE", "_OR_POP")) or name in ("TO_BOOL", "UNARY_NOT"):
-                calls.truth(*operands(1))
             case "FOR_ITER":
                 return None if type(*operands(1)) is GeneratorType else calls.use
             case "BEFORE_WITH" | "LOAD_SPECIAL":
@@ -236,9 +235,14 @@ class _Frame:
                 reads.class_of(subject)
                 for attribute in (*getattr(cls, "__match_args__", ())[:argument], *names):
                     calls.get_attribute(subject, attribute)
-            case _ if name in _CONSUMING:
-                count, deep = _CONSUMING[name]
-                return calls.use_all(operands(count or 1 - effect), deep)
+            case "BINARY_SLICE" | "STORE_SLICE" | "MATCH_KEYS":
+                return calls.use_all(operands(2 if name == "MATCH_KEYS" else 3 + (name == "STORE_SLICE")), deep=False)
+            case _ if _TESTING.match(name):
+                calls.truth(*operands(1))
+            case _ if _ITERATING.match(name):
+                return calls.use_all(operands(1), deep=False)
+            case _ if _COMPUTING.match(name):
+                return calls.use_all(operands(1 - effect))
             case _:
                 raise NotUnderstood(f"uses Python's instruction {name}")
         return None
@@ -269,4 +273,4 @@ def _caller_of(frame: FrameType) -> _Frame | None:
 
 @functools.cache
 def _is_harmless(name: str) -> bool:
-    return name.startswith(_HARMLESS) or name.endswith("_NONE")
+    return bool(_HARMLESS.match(name))

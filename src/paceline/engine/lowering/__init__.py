@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from paceline.engine.codes import DTYPE_CODES, Kernel
+from paceline.engine.internals import DisableAutocast
 from paceline.engine.lowering import convolution, movement, pointwise, products, reductions, stateful  # noqa: F401
 from paceline.engine.lowering.algebra import Array, Operand, as_array, copy
 from paceline.engine.lowering.rules import RULES
@@ -159,7 +160,7 @@ def _through_pytorch(node: Node) -> Instruction:
 
         def call() -> None:
             # Some kernels keep a workspace only with gradients enabled. Autocast has had its say already.
-            with torch.set_grad_enabled(node.grad_enabled), torch._C._DisableAutocast():
+            with torch.set_grad_enabled(node.grad_enabled), DisableAutocast():
                 results = node.op(*args, **kwargs)
             for i, target in targets:
                 result = results if isinstance(results, torch.Tensor) else results[i]

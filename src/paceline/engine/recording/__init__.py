@@ -2,20 +2,30 @@
 
 import contextlib
 import functools
-import sys
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from paceline.engine import arguments, primitives
 from paceline.engine.guards import Guards
 from paceline.engine.guards.reads import Reads
 from paceline.engine.guards.stamps import ABSENT
 from paceline.engine.guards.tracer import Tracer
+from paceline.engine.internals import (
+    READ_SCALAR,
+    DisableTorchFunction,
+    backward_pass_id,
+    count_dispatch_modes,
+    count_function_modes,
+    get_frame,
+    is_any_autocast_enabled,
+    is_functorch_wrapped_tensor,
+    preserve_versions,
+    pytree,
+)
 from paceline.engine.places import place
 from paceline.engine.program import Buffer, View
 from paceline.engine.recording import modes, operations
@@ -28,15 +38,15 @@ from paceline.engine.tape import Tape
 from paceline.engine.trace import Node, Trace
 from paceline.errors import PacelineError
 
-aten = torch.ops.aten
-_CLONE, _READ_SCALAR = aten.clone.default, aten._local_scalar_dense.default
+_CLONE = torch.ops.aten.clone.default
 _SURROUNDINGS: dict[str, Callable[[], Any]] = {
     "the number of threads": torch.get_num_threads,
     "the default dtype": torch.get_default_dtype,
     "gradient mode": torch.is_grad_enabled,
+    "autocast": is_any_autocast_enabled,
     "the active Generator": functools.partial(getattr, primitives.state, "stream"),
-    "a mode of PyTorch's": torch._C._len_torch_function_stack,
-    "a dispatch mode": torch._C._len_torch_dispatch_stack,
+    "a mode of PyTorch's": count_function_modes,
+    "a dispatch mode": count_dispatch_modes,
 }
 
 
@@ -69,7 +79,7 @@ class Recording:
         self._tracer = Tracer(self._reads, self.refuse, given.tensors)
         for label, read in _SURROUNDINGS.items():
             self._reads.guard(label, label, read)
-        if torch._C._len_torch_dispatch_stack() and device.type == "cpu":
+        if count_dispatch_modes() and device.type == "cpu":
             self.refuse("it runs under a dispatch mode, which would not see a tape's operations")
 
     def run(self, function: Callable[..., Any], within: contextlib.AbstractContextManager[Any]) -> None:
@@ -88,7 +98,7 @@ class Recording:
             self.refuse("it changes a list, a dict or a gradient among its arguments")
         if self._buffers.has_changed_literal():
             self.refuse("it changes a NumPy array that a tensor shares")
-        stores = [(namespace, key, namespace.get(key)) for namespace, key, _ in self._reads.stores.values()]
+        stores: list[Any] = [(namespace, key, namespace.get(key)) for namespace, key, _ in self._reads.stores.values()]
         for _, key, value in stores:
             if type(value) is not Tensor or not self._is_temporary(value):
                 self.refuse(f"it changes Python state ({key})", may_settle=True)
@@ -145,15 +155,17 @@ class Recording:
             if self.obstacle is None:
                 self._tracer.calls.use(value)
         except Exception as error:
-            self._tracer.fail(error, sys._getframe())
+            self._tracer.fail(error, get_frame())
 
     def note_restriding(self, tensor: Tensor) -> None:
-        with torch._C.DisableTorchFunction():
+        with DisableTorchFunction():
             if self._buffers.find(tensor) in self._inputs:  # a tape's copy has none of the memory around its elements
                 self.refuse(f"it uses as_strided on an argument at {place()}")
 
     def _is_temporary(self, tensor: Tensor) -> bool:
-        with torch._C.DisableTorchFunction():
+        if is_functorch_wrapped_tensor(tensor):
+            return True
+        with DisableTorchFunction():
             buffer = self._buffers.find(tensor)
         return buffer in self._buffers.origins or buffer in self._inputs
 
@@ -189,7 +201,8 @@ class Recording:
             self._gradients.note(leaf, looked_at, assigned)
 
     def dispatch(self, op: Any, schema: Schema, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self.ran_backward = self.ran_backward or torch._C._current_graph_task_id() != -1
+        self._tracer.steps = 0
+        self.ran_backward = self.ran_backward or backward_pass_id() != -1
         tensors = operations.tensors_in((*args, *kwargs.values()) if kwargs else args)
         self._check_kinds(tensors)
         if self.obstacle is not None or schema.name.startswith("profiler."):
@@ -227,7 +240,7 @@ class Recording:
         return result
 
     def _add(self, node: Node, views: dict[int, View], results: Sequence[Any]) -> None:
-        if node.op is _READ_SCALAR and results[0] is True and operations.is_validating():
+        if node.op is READ_SCALAR and results[0] is True and operations.is_validating():
             # torch.distributions raises unless this is true. So will the tape.
             args = node.operands[0], "a distribution got a parameter or value outside its domain"
             node, results = Node(primitives.require, args, {}, node.place, node.operands, []), []
@@ -312,7 +325,7 @@ class Recording:
             grads = [leaf.grad for leaf in leaves]
             self._gradients.undo()
             # A graph built since has saved these leaves, and by now it rightly sees their new values.
-            with torch.autograd._unsafe_preserve_version_counter(leaves):
+            with preserve_versions(leaves):
                 outputs = Tape(self.trace).run(())
             for leaf, grad in zip(leaves, grads, strict=True):
                 leaf.grad = grad

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from paceline.engine.internals import address_of, storage_from_weak_reference
 from paceline.engine.program import Buffer, View
 
 
@@ -20,13 +21,13 @@ class Buffers:
     def find(self, tensor: Tensor) -> Buffer | None:
         if tensor.layout != torch.strided:
             return None
-        known = self._known.get(tensor.untyped_storage()._cdata)
+        known = self._known.get(address_of(tensor.untyped_storage()))
         return known[0] if known else None
 
     def view(self, tensor: Tensor) -> View | None:
         """Nothing, if the memory of `tensor` is new."""
         memory = tensor.untyped_storage()
-        known = self._known.get(memory._cdata)
+        known = self._known.get(address_of(memory))
         if known is None:
             return None
         buffer = known[0]
@@ -69,7 +70,7 @@ class Buffers:
     def pin_live_temporaries(self) -> None:
         """Has a tape work on the very memory that Python still holds."""
         for buffer, memory in self._live_temporaries():
-            buffer.storage = torch.UntypedStorage._new_with_weak_ptr(memory.cdata)
+            buffer.storage = storage_from_weak_reference(memory.cdata)
 
     def _live_temporaries(self) -> list[tuple[Buffer, StorageWeakRef]]:
         known = self._known.values()
@@ -79,7 +80,7 @@ class Buffers:
         memory = tensor.untyped_storage()
         buffer = Buffer(memory.nbytes(), storage)
         # The weak reference lets the memory go, but keeps its key from being used again.
-        self._known[memory._cdata] = buffer, StorageWeakRef(memory)
+        self._known[address_of(memory)] = buffer, StorageWeakRef(memory)
         self.identities[buffer] = identity
         return buffer
 

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from paceline.engine.internals import address_of
 from paceline.engine.random import with_seed
 
 
@@ -17,7 +18,7 @@ class Journal:
 
     def before_draw(self, generator: torch.Generator) -> None:
         # By address, since the dispatcher wraps one generator in a new Python object each time.
-        self._old_states.setdefault(generator._cdata, (generator, generator.get_state()))  # type: ignore[attr-defined]
+        self._old_states.setdefault(address_of(generator), (generator, generator.get_state()))
 
     def undo(self) -> None:
         with torch.inference_mode():  # the one mode in which every tensor can be written

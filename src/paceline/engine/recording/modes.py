@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from paceline.engine.internals import DisableTorchFunction, TorchDispatchMode, backward_pass_id, disable_dispatch_modes
 from paceline.engine.primitives import state
 from paceline.engine.random import BACKWARD, run_backward
 from paceline.engine.schema import COMPOSITE, schema_of
@@ -42,7 +42,7 @@ def observing(recording: "Recording") -> Iterator[None]:
 
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
-    with _recording_in_progress(None), _disable_current_modes(), torch._C.DisableTorchFunction():
+    with _recording_in_progress(None), disable_dispatch_modes(), DisableTorchFunction():
         yield
 
 
@@ -78,9 +78,9 @@ class _Operations(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         schema = schema_of(func)
-        with torch._C.DisableTorchFunction():
+        with DisableTorchFunction():
             # Autograd takes `linear` and its like apart, but inference mode and its tensors bypass autograd.
-            if schema.is_composite and torch._C._current_graph_task_id() == -1:
+            if schema.is_composite and backward_pass_id() == -1:
                 with self:
                     return func._op_dk(COMPOSITE, *args, **kwargs)
             return self._recording.dispatch(func, schema, args, kwargs)
@@ -132,5 +132,5 @@ def _lists_tensors(values: Sequence[Any]) -> bool:
 
 def _shares_memory(result: Any, array: np.ndarray) -> bool:
     address, _ = array.__array_interface__["data"]
-    with torch._C.DisableTorchFunction():
+    with DisableTorchFunction():
         return isinstance(result, Tensor) and result.layout == torch.strided and result.data_ptr() == address

@@ -1,6 +1,5 @@
 """What a recording must know of an ATen operation and of its tensors."""
 
-import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,6 +8,7 @@ from torch import Tensor, nn
 
 from paceline.engine import primitives
 from paceline.engine.guards.known import Role, role_of
+from paceline.engine.internals import get_frame, is_zero_tensor
 from paceline.engine.lowering import has_rule
 from paceline.engine.places import place
 from paceline.engine.schema import Schema, schema_of
@@ -51,7 +51,7 @@ def shape_depends_on_data(node: Node) -> bool:
 
 def is_validating() -> bool:
     """Whether the code in progress is a check of `torch.distributions` on its arguments."""
-    frame = sys._getframe(1)
+    frame = get_frame(1)
     while role_of(frame.f_code.co_filename) in (Role.SEALED, Role.OPERATION) and frame.f_back:
         frame = frame.f_back
     return frame.f_code.co_filename in _VALIDATORS
@@ -69,6 +69,6 @@ def obstacle_in(tensor: Tensor, device: torch.device) -> str | None:
         return f"it uses the device {tensor.device} at {place()}, and was captured for {device}"
     if tensor.layout != torch.strided or tensor.is_complex() or tensor.is_quantized or tensor.is_nested:
         return f"it uses a sparse, nested, complex or quantised tensor at {place()}"
-    if type(tensor) not in (Tensor, nn.Parameter) or tensor._is_zerotensor() or tensor.is_neg():
+    if type(tensor) not in (Tensor, nn.Parameter) or is_zero_tensor(tensor) or tensor.is_neg():
         return f"it uses a tensor subclass at {place()}"
     return None

@@ -5,6 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from paceline.engine.internals import DisableTorchFunction
+
 
 class PythonCall:
     """Called by a tape with the function's tensors, followed by the gradients of `with_grad`."""
@@ -33,7 +35,7 @@ class PythonCall:
     def _call(self, tensors: tuple[Tensor, ...]) -> None:
         # The function may keep what it gets, while the tape uses a transient tensor's memory again.
         given = [x.clone() if transient else x for x, transient in zip(tensors, self._transient, strict=True)]
-        with torch._C.DisableTorchFunction():
+        with DisableTorchFunction():
             self._function(*given)
         for tensor, copy in zip(tensors, given, strict=True):
             if copy is not tensor and not _same_values(copy, tensor):
