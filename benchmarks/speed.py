@@ -27,10 +27,11 @@ ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.end
 
 
 class Process:
-    def __init__(self, python: Path | str, case: str, library: str, *options: str) -> None:
+    def __init__(self, python: Path | str, case: str, library: str, *options: str, source: Path | None = None) -> None:
         start, pipe = time.perf_counter(), subprocess.PIPE
+        variables = ENVIRONMENT | ({"PYTHONPATH": str(source)} if source else {})
         self._popen = subprocess.Popen(
-            [python, CONTENDER, case, library, *options], stdin=pipe, stdout=pipe, text=True, env=ENVIRONMENT
+            [python, CONTENDER, case, library, *options], stdin=pipe, stdout=pipe, text=True, env=variables
         )
         self.greeting = self._reply()
         self.seconds = time.perf_counter() - start

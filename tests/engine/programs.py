@@ -61,7 +61,7 @@ def holding(inner, cls=None):
 
 
 ATTRIBUTE = ["@.v", "getattr(@, 'v')", "getattr(@, 'vw'[0], None)", "operator.attrgetter('v')(@)", "matched(@)"]
-ATTRIBUTE += ["(@ if x.ndim else None).v", "next(map(getattr, [@], ['v']))", "max([@], key=id).v"]
+ATTRIBUTE += ["thrown(@)", "(@ if x.ndim else None).v", "next(map(getattr, [@], ['v']))", "max([@], key=id).v"]
 IN_DICT = [*ATTRIBUTE, "vars(@)['v']", "@.__dict__.get('v')", "keyword(**vars(@))", "copy.copy(@).v"]
 ITEM = ["@['v']", "@.get('v')", "dict(@)['v']", "{**@}['v']", "keyword(**@)", "[*@.values()][0]"]
 ITEM += [
@@ -78,6 +78,12 @@ def last(*items): return items[-1]
 def unpacked(items):
     *_, item = items
     return item
+def throw(holder): raise LookupError(holder.v)
+def thrown(holder):
+    try:
+        (lambda: throw(holder))()
+    except LookupError as error:
+        return error.args[0]
 def matched(holder):
     match holder:
         case object(v=v): return v
@@ -171,6 +177,13 @@ def a_mapping(inner, kind=dict):
     return Link(holder, ITEM, [put(holder), lambda new: holder.update(v=new), reorder])
 
 
+def a_dict_with_attributes(inner, shares=False):
+    holder = new_class(dict, **({} if shares else {"__getattr__": dict.get, "__setattr__": dict.__setitem__}))(v=inner)
+    if shares:
+        holder.__dict__ = holder
+    return Link(holder, ATTRIBUTE + ITEM, [put(holder), assign(holder)])
+
+
 def a_view(inner):
     link = a_mapping(inner)
     return link._replace(value=types.MappingProxyType(link.value))
@@ -243,6 +256,7 @@ HOLDERS = [an_object, a_library_object, a_namespace, a_python_module, a_dataclas
 HOLDERS += [a_proxy, a_special_method, a_singleton, shared_state, a_layer, a_wrapped_env, a_mapping, a_view, a_sequence]
 HOLDERS += [a_tuple, a_closure, a_default, a_keyword_default, a_partial, a_bound_method, a_cache, a_weak_reference]
 HOLDERS += [a_thread_local, a_context_variable, functools.partial(a_sequence, kind=collections.deque)]
+HOLDERS += [a_dict_with_attributes, functools.partial(a_dict_with_attributes, shares=True)]
 HOLDERS += [functools.partial(a_mapping, kind=kind) for kind in (collections.OrderedDict, collections.UserDict)]
 
 

@@ -400,6 +400,15 @@ def a_dataclass_that_is_compared():
 
 
 @reader
+def a_dict_whose_items_are_attributes():
+    class Attributes(dict):
+        __getattr__, __setattr__ = dict.__getitem__, dict.__setitem__
+
+    config = Attributes()
+    return lambda x: x * config.scale, setter(config)
+
+
+@reader
 def the_order_of_a_dict():
     gains = {1.0: 1.0, 2.0: 2.0, 3.0: 3.0}
     return lambda x: x * [*gains][-1], lambda value: gains.__setitem__(value, gains.pop(value))
@@ -518,6 +527,17 @@ def a_hook_that_is_written_in_c():
     model, gradients = mlp(), []
     model[0].weight.register_hook(gradients.append)
     return training_step(model), lambda turn: len(gradients)
+
+
+@writer
+def a_counter_in_a_dict_whose_items_are_attributes():
+    config, seen = type("Attributes", (dict,), {"__setattr__": dict.__setitem__})(), [0]
+
+    def function(x):
+        config.last = seen[0]
+        return x
+
+    return function, lambda turn: (seen.__setitem__(0, turn), config.pop("last", None))
 
 
 @writer

@@ -10,6 +10,7 @@ import tempfile
 import platformdirs
 import pytest
 
+from paceline import PacelineError
 from paceline.engine import jit
 
 SOURCE = """

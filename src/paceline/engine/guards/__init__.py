@@ -41,7 +41,7 @@ class Guards:
     def __init__(self, guards: list[Guard]) -> None:
         from paceline.engine.kernels.stamps import first_broken
 
-        self._guards, self._unstamped = guards, []
+        self.all, self._unstamped = guards, []
         by_owner: dict[tuple[int, int, int], list[tuple[Guard, Stamp]]] = {}
         for guard in guards:
             if (stamp := guard.stamp and guard.stamp(guard.expected)) and stamp.rows:
@@ -76,11 +76,11 @@ class Guards:
         return all(map(Guard.holds, self._unstamped))
 
     def first_change(self) -> Guard | None:
-        return next(itertools.filterfalse(Guard.holds, self._guards), None)
+        return next(itertools.filterfalse(Guard.holds, self.all), None)
 
     def _renew_stamps(self, row: int) -> bool:
         """For values that were touched, from that of `row` on. False if one is no longer the same."""
-        for _ in self._guards:
+        for _ in self.all:
             guard, span = self._spans[row]
             if not guard.holds():
                 return False

@@ -29,8 +29,8 @@ _FIELD_WITH_ATTRIBUTE = re.compile(r"\{[^{}:!]*\.")
 class Calls:
     def __init__(self, reads: Reads) -> None:
         self._reads = reads
-        self.callee: FunctionType | None = None
-        """The function that the last call names, if that is written in Python."""
+        self.callee = 0
+        """The id of what the last call names."""
         self.handed_over: set[CodeType] = set()
         """The code of the functions that C code or an operation was given."""
         self.has_saved_a_generator = False
@@ -39,18 +39,17 @@ class Calls:
 
     def call(self, function: Any, args: Sequence[Any]) -> Consumer:
         """`args` ends with the values of any keyword arguments."""
-        reads, kind, self.callee = self._reads, type(function), None
+        reads, kind, self.callee = self._reads, type(function), id(function)
         if function is torch.manual_seed:
             raise NotUnderstood(SEEDING)
         if kind is FunctionType:
-            self.callee = function
             return None
         if kind is MethodType:
             return self.call(function.__func__, [function.__self__, *args])
         if kind is functools.partial:
             reads.contents(function.keywords)
             return self.call(function.func, [*function.args, *args, *function.keywords.values()])
-        if self.is_in_python(function, "__call__"):
+        if self._is_overridden(function, "__call__", *args):
             return None
         if isinstance(function, type):
             return self._construct(function, args)
@@ -72,7 +71,8 @@ class Calls:
 
     def _call_builtin(self, function: Any, args: Sequence[Any]) -> Consumer:
         """A method has no module, and its object comes first in `args`."""
-        match getattr(function, "__module__", None), function.__name__, args:
+        module = getattr(function, "__module__", None)
+        match module and module.partition(".")[0], function.__name__, args:
             case "builtins", "getattr" | "hasattr", [owner, str(name), *_]:
                 self.get_attribute(owner, name)
             case "builtins", "setattr" | "delattr", [owner, str(name), *value]:
@@ -97,11 +97,11 @@ class Calls:
                 raise NotUnderstood("reads an attribute through str.format")
             case _, _, [np.ndarray() as array, *_] if function in _SHARE_ARRAYS:
                 self._reads.array(array, with_values=False)  # the recording guards them if they get copied
-            case str(module), name, _ if module.startswith("torch") and known.TORCH_QUERY.match(name):
+            case "torch", name, _ if known.TORCH_QUERY.match(name):
                 if all(type(each) in known.ATOMS for each in args):
                     self.queries[function, *args] = functools.partial(function, *args)
                 return self.use_all(args)
-            case str(module), _, _ if module.startswith("torch") and any(isinstance(each, Tensor) for each in args):
+            case "torch", _, _ if any(isinstance(each, Tensor) for each in args):
                 return self.use_all(args)
             case _:
                 _require_pure(function, args)
@@ -116,20 +116,30 @@ class Calls:
         for value in values:
             self._reads.bases(value if isinstance(value, type) else self._reads.class_of(value))
 
-    def is_in_python(self, value: Any, method: str) -> bool:
-        """If so, the tracer will see it run."""
-        return type(self._reads.class_attribute(self._reads.class_of(value), method)) is FunctionType
+    def _is_overridden(self, value: Any, method: str, *args: Any) -> bool:
+        """Whether the class has replaced a special method. If so, that is followed as a call."""
+        found = self._reads.class_attribute(self._reads.class_of(value), method)
+        is_native = isinstance(found, known.UNBOUND_BUILTINS)
+        if found is ABSENT or (is_native and found.__name__ == method):
+            return False
+        if is_native:  # as in `__getattr__ = dict.__getitem__`
+            self.call(found, [value, *args])
+        elif type(found) is not FunctionType:
+            self.use_all([found, value, *args])
+        return True
 
     def get_attribute(self, owner: Any, name: str) -> None:
-        if not self.is_in_python(owner, "__getattribute__"):
+        if not self._is_overridden(owner, "__getattribute__", name):
             self._reads.attribute(owner, name)
+        self._is_overridden(owner, "__getattr__", name)
 
-    def set_attribute(self, owner: Any, name: str, value: Any = ABSENT) -> None:
-        if not self.is_in_python(owner, "__delattr__" if value is ABSENT else "__setattr__"):
-            self._reads.attribute(owner, name, value)
+    def set_attribute(self, owner: Any, name: str, *value: Any) -> None:
+        """Without a value, it deletes."""
+        if not self._is_overridden(owner, "__setattr__" if value else "__delattr__", name, *value):
+            self._reads.attribute(owner, name, *value)
 
-    def item(self, method: str, container: Any, key: Any, assigned: Any = None) -> Consumer:
-        if self.is_in_python(container, method):
+    def item(self, method: str, container: Any, key: Any, *value: Any) -> Consumer:
+        if self._is_overridden(container, method, key, *value):
             return None
         if method == "__contains__" and isinstance(container, set):
             self._reads.member(container, key)
@@ -139,24 +149,23 @@ class Calls:
         is_grouping = method == "__getitem__" and id(container) in self._reads.fresh and type(container) is defaultdict
         if is_grouping and key not in container and container.default_factory in (list, dict, set):
             self._reads.fresh.add(id(container[key]))  # made a moment early, so as to know that it is new
-        self._native_item(container, key, assigned)
+        self._native_item(container, key, *value)
         return None
 
-    def _native_item(self, container: Any, key: Any, assigned: Any = None) -> None:
+    def _native_item(self, container: Any, key: Any, assigned: Any = ABSENT) -> None:
         reads = self._reads
         self.use(key)
         if isinstance(container, MappingProxyType):
             self.item("__getitem__", gc.get_referents(container)[0], key)
         elif isinstance(container, dict):
-            if reads.entry(container, key, assigned=assigned if type(container) is dict else None) is ABSENT:
+            if reads.entry(container, key, assigned=assigned if type(container) is dict else ABSENT) is ABSENT:
                 reads.class_attribute(reads.class_of(container), "__missing__")
         elif isinstance(container, list | deque) and type(key) is int:
             reads.element(container, key)
-        elif isinstance(container, np.ndarray) and assigned is None and (count := _basic_indices(key)) is not None:
+        elif isinstance(container, np.ndarray) and assigned is ABSENT and (count := _basic_indices(key)) is not None:
             reads.array(container, with_values=count == container.ndim, index=key)
         else:
-            self.use(container, deep=False)
-            self.use(assigned)
+            self.use_all([container, assigned], deep=isinstance(container, np.ndarray))
 
     def truth(self, value: Any, measure: Callable[[int], Any] = bool) -> None:
         """Also serves `len`."""

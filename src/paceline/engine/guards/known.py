@@ -34,8 +34,8 @@ _MODELLED: Classes = (*CONTAINERS, *VIEWS, *BUILTINS, type, super, property, sta
 _MODELLED += (types.ModuleType, types.SimpleNamespace, types.FunctionType, types.MethodType, functools.partial)
 _MODELLED += (weakref.ref, np.ndarray, torch.Tensor, torch.autograd.function.FunctionCtx, torch.Generator)
 
-SHALLOW = {"append", "copy", "enumerate", "extend", "insert", "items", "iter"}
-SHALLOW |= {"keys", "list", "next", "pop", "reversed", "tuple", "values", "zip", "__iter__", "__new__"}
+SHALLOW = {"append", "copy", "extend", "insert", "items", "keys", "pop", "values", "__iter__", "__new__"}
+SHALLOW |= {"enumerate", "iter", "list", "next", "reversed", "tuple", "zip"}
 """The names of functions and methods that pass a container's items on, and don't look into them."""
 _PURE = "abs all any bin chr divmod enumerate filter format hash hex iter map max min next ord pow repr reversed round"
 _PURE_BUILTINS = {getattr(builtins, name) for name in f"{_PURE} sorted sum zip".split()}
@@ -68,14 +68,10 @@ _ROLES = [
     (Role.LIBRARY, _ENGINE, "optim.py"),
     (Role.OPERATION, _ENGINE, "captured.py random.py recording/modes.py"),
     (Role.SEALED, _ENGINE, ""),
-    (Role.OPERATION, _TORCH, "_tensor.py functional.py nn/functional.py overrides.py _VF.py _ops.py _jit_internal.py"),
-    (
-        Role.OPERATION,
-        _TORCH,
-        "autograd/ amp/autocast_mode.py compiler/ _dynamo/ _compile.py utils/_pytree.py utils/_python_dispatch.py",
-    ),
     (Role.SEALED, _TORCH, "_library/simple_registry.py"),  # which the dispatcher asks before each operation
-    (Role.OPERATION, _TORCH, "utils/checkpoint.py utils/hooks.py _functorch/ _library/"),
+    (Role.OPERATION, _TORCH, "_tensor.py functional.py nn/functional.py overrides.py _VF.py _ops.py _library/"),
+    (Role.OPERATION, _TORCH, "autograd/ amp/autocast_mode.py _functorch/ _jit_internal.py _compile.py _dynamo/"),
+    (Role.OPERATION, _TORCH, "compiler/ utils/checkpoint.py utils/hooks.py utils/_pytree.py utils/_python_dispatch.py"),
     (Role.LIBRARY, _TORCH, ""),
     (Role.LIBRARY, os.path.dirname(np.__file__) + os.sep, ""),
     (Role.SEALED, "<frozen ", "importlib abc>"),
@@ -84,6 +80,7 @@ _ROLES = [
     (Role.USERS, _STANDARD, "site-packages/ dist-packages/"),
     (Role.LIBRARY, _STANDARD, ""),
 ]
+"""The first row counts whose folder, followed by one of its words, starts a file's path."""
 
 
 @functools.cache

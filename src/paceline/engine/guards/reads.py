@@ -5,7 +5,7 @@ import gc
 import operator
 import sys
 from collections.abc import Callable
-from types import GetSetDescriptorType, MemberDescriptorType, ModuleType
+from types import GetSetDescriptorType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -64,7 +64,7 @@ class Reads:
     def has_met(self, value: Any) -> bool:
         return (id(value), _CLASS) in self.guards and not isinstance(value, Tensor)
 
-    def entry(self, namespace: dict[Any, Any], key: Any, label: str = "", assigned: Any = None) -> Any:
+    def entry(self, namespace: dict[Any, Any], key: Any, label: str = "", assigned: Any = ABSENT) -> Any:
         """Of the dict itself, whatever a subclass overrides. The code reads it, or is about to have it `assigned`."""
         value, location = dict.get(namespace, key, ABSENT), (id(namespace), key if type(key) is str else id(key))
         if id(namespace) in self.fresh or location in self.guards or location in self.stores:
@@ -124,7 +124,7 @@ class Reads:
                 ]:
                     self.entry(namespace, name, f"{base.__name__}.{name}")
 
-    def attribute(self, owner: Any, name: str, assigned: Any = None) -> None:
+    def attribute(self, owner: Any, name: str, assigned: Any = ABSENT) -> None:
         """Follows `object.__getattribute__`, or `object.__setattr__`. Python code that they run is traced in turn."""
         cls = self.class_of(owner)
         if cls is super:
@@ -134,18 +134,17 @@ class Reads:
         is_fresh, label = self.is_fresh(owner), f"{owner.__name__ if cls is ModuleType else cls.__name__}.{name}"
         if issubclass(cls, type):
             self._descriptor(None, self.class_attribute(owner, name))
-        elif is_fresh and name == "__dict__" and assigned is not None:
+        elif is_fresh and name == "__dict__" and assigned is not ABSENT:
             self.fresh.discard(id(owner))  # it may now share its state with older objects
         elif is_fresh and name == "__dict__" and cls.__dictoffset__:
             self.fresh.add(id(vars(owner)))
-        elif cls.__dictoffset__ and not is_fresh and (descriptor := _dict_descriptor(cls)):
-            namespace = self.field(owner, descriptor)
-            if self.entry(namespace, name, label, None if hasattr(found, "__set__") else assigned) is not ABSENT:
-                return
-            if issubclass(cls, ModuleType):
+        elif cls is MethodType and found is ABSENT:
+            self.attribute(owner.__func__, name)
+        elif cls.__dictoffset__ and not is_fresh:
+            namespace, has_setter = self.field(owner, _dict_descriptor(cls)), hasattr(type(found), "__set__")
+            value = self.entry(namespace, name, label, ABSENT if has_setter else assigned)
+            if value is ABSENT and issubclass(cls, ModuleType):
                 self.entry(namespace, "__getattr__", label)
-        if found is ABSENT:
-            self.class_attribute(cls, "__getattr__")
 
     def inherited(self, cls: type, owner: Any, name: str) -> None:
         """Follows `super(cls, owner)`."""
@@ -258,8 +257,10 @@ def _namespace_of(cls: type) -> dict[str, Any]:
 
 
 def _dict_descriptor(cls: type) -> Any:
-    found = (base.__dict__.get("__dict__") for base in cls.__mro__)
-    return next((each for each in found if isinstance(each, GetSetDescriptorType | MemberDescriptorType)), None)
+    for base in cls.__mro__:
+        if isinstance(found := base.__dict__.get("__dict__"), GetSetDescriptorType | MemberDescriptorType):
+            return found
+    raise NotUnderstood(f"reads from a {cls.__name__}, which hides its __dict__,")
 
 
 def _is_code(member: Any) -> bool:

@@ -37,6 +37,7 @@ _ITERATING = re.compile(r"GET_(YIELD_FROM_)?ITER|GET_LEN|UNPACK_|LIST_EXTEND|SET
 _COMPUTING = re.compile(r"BINARY_OP|COMPARE_OP|UNARY_|FORMAT_|CONVERT_VALUE|CALL_INTRINSIC_1")
 _MAKING = ("BUILD_", "BINARY_", "CALL", "GET_", "MAKE_FUNCTION", "UNARY_", "COMPARE_OP", "LOAD_ATTR", "FOR_", "UNPACK_")
 """These may leave new objects on the stack."""
+_RAISED = frames.Instruction("RAISED", None, 0, 0, False)
 _CELL = vars(CellType)["cell_contents"]
 _FUNCTION_PARTS = [vars(FunctionType)[name] for name in ("__code__", "__defaults__", "__kwdefaults__")]
 
@@ -128,7 +129,7 @@ class Tracer:
         if has_dict:
             fresh.add(id(values[-1]))
         # Its object is new, unless someone calls `__init__` by name, or a `__new__` in Python chose that object.
-        is_constructing = code.co_name == "__init__" and values and self.calls.callee is not slots.function()
+        is_constructing = code.co_name == "__init__" and values and self.calls.callee != id(slots.function())
         if is_constructing and not isinstance(type(values[0]).__new__, FunctionType):
             fresh.add(id(values[0]))
         return values
@@ -154,7 +155,7 @@ class _Frame:
             if event == "opcode":
                 self._before(frame, self._instructions[frame.f_lasti])
             elif event == "exception":
-                self._last = self._instructions.get(frame.f_lasti)
+                self._last = _RAISED
             else:
                 self._leave(frame, result)
         except Exception as error:
@@ -218,7 +219,7 @@ class _Frame:
                 return calls.item("__getitem__" if name == "BINARY_SUBSCR" else "__delitem__", *operands(2))
             case "STORE_SUBSCR":
                 value, container, key = operands(3)
-                return calls.item("__setitem__", container, key, ABSENT if value is None else value)
+                return calls.item("__setitem__", container, key, value)
             case "CONTAINS_OP":
                 return calls.item("__contains__", *reversed(operands(2)))
             case "IS_OP":
