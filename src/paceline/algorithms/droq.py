@@ -13,7 +13,7 @@ from paceline.training import kinds
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class DroQSettings(SACSettings):
-    gradient_steps: Annotated[int, kinds.Whole(-1)] = 20
+    gradient_steps: Annotated[int, kinds.Whole(-1), kinds.REPEATS] = 20
     policy_delay: kinds.Count = 20
 
 

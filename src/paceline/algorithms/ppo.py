@@ -15,7 +15,7 @@ from paceline.training.on_policy import DataParallelSettings, OnPolicyAgent
 @dataclass(frozen=True, kw_only=True, repr=False)
 class PPOSettings(DataParallelSettings):
     batch_size: kinds.Count = 64
-    n_epochs: kinds.Count = 10
+    n_epochs: kinds.Repeats = 10
     clip_range: kinds.Positive = 0.2
     clip_range_vf: kinds.OptionalPositive = None
     ent_coef: kinds.Real = 0.0

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -19,9 +19,9 @@ class TRPOSettings(OnPolicySettings):
     learning_rate: kinds.Weight = 1e-3
     """Of the critic. The actor's step size follows from `target_kl`."""
     batch_size: kinds.Count = 128
-    n_critic_updates: kinds.CountFromZero = 10
+    n_critic_updates: Annotated[int, kinds.Whole(0), kinds.REPEATS] = 10
     target_kl: kinds.Positive = 0.01
-    cg_max_steps: kinds.Count = 15
+    cg_max_steps: kinds.Repeats = 15
     cg_damping: kinds.Weight = 0.1
     line_search_shrinking_factor: kinds.Fraction = 0.8
     line_search_max_iter: kinds.Count = 10

@@ -7,6 +7,8 @@ import numpy as np
 
 from paceline.errors import SettingError
 
+_WHOLE = (int, np.integer)
+
 
 def split_net_arch(net_arch: Any, *networks: str) -> list[list[int]]:
     """The widths for each of `networks`, from one list for all or a dict of lists."""
@@ -15,12 +17,13 @@ def split_net_arch(net_arch: Any, *networks: str) -> list[list[int]]:
     by_network = net_arch if isinstance(net_arch, dict) else dict.fromkeys(networks, net_arch)
     lists = [by_network.get(name, []) for name in networks]
     if by_network.keys() - set(networks) or not all(
-        isinstance(widths, list | tuple) and all(isinstance(n, int | np.integer) and n > 0 for n in widths)
-        for widths in lists
+        isinstance(widths, list | tuple) and all(isinstance(n, _WHOLE) and n > 0 for n in widths) for widths in lists
     ):
         by_name = f", or a dict of such lists under {' and '.join(networks)}" if len(networks) > 1 else ""
-        raise SettingError(f"net_arch must be a list of positive widths such as [64, 64]{by_name}, not {net_arch!r}.")
-    return [[int(n) for n in widths] for widths in lists]
+        raise SettingError(
+            f"net_arch must be a list of positive widths such as [64, 64]{by_name}, not {net_arch!r:.200}."
+        )
+    return [list(map(int, widths)) for widths in lists]
 
 
 def positive_count(name: str, value: Any) -> int:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from paceline.envs import Envs
+from paceline.errors import EnvError
 
 _MONITOR_ROUNDING = 1e-6
 _MAX_LIVES = 100
@@ -47,9 +48,9 @@ class Tally:
         record = info.get("episode")
         if isinstance(record, Mapping) and "r" in record and "l" in record:
             self._lives_lost[counted.env_index] = 0
-            total, length = _number(record["r"]), _number(record["l"])
+            total, length = _number(record, "r", float), _number(record, "l", int)
             if length != counted.length or abs(total - counted.total_reward) > _MONITOR_ROUNDING:
-                counted = counted._replace(total_reward=float(total), length=int(length))
+                counted = counted._replace(total_reward=total, length=length)
         elif has_monitor and not counted.truncated and self._lives_lost[counted.env_index] < _MAX_LIVES:
             self._lives_lost[counted.env_index] += 1
             return None
@@ -68,11 +69,32 @@ class Tally:
             "ep_rew_mean": [episode.total_reward for episode in recent],
             "success_rate": [episode.success for episode in recent if episode.success is not None],
         }
-        return {name: statistics.fmean(values) for name, values in columns.items() if values}
+        return {name: mean(values) for name, values in columns.items() if values}
 
 
-def _number(value: Any) -> Any:
-    return value if type(value) in (int, float) else np.asarray(value).item()
+def mean(values: list[float]) -> float:
+    try:
+        return statistics.fmean(values)
+    except (ValueError, OverflowError):  # infinities of both signs, or a sum beyond any float
+        return sum(value / len(values) for value in values)
+
+
+def _number(record: Mapping[str, Any], key: str, kind: type) -> Any:
+    value = record[key]
+    try:
+        return value if type(value) is kind else kind(np.asarray(value).item())
+    except (TypeError, ValueError, OverflowError, RuntimeError) as error:
+        raise EnvError(
+            f'info["episode"]["{key}"] must be one number, as a Monitor gives it ({error}). Use another key.'
+        ) from None
+
+
+def success_in(info: Mapping[str, Any]) -> bool | None:
+    success = info.get("is_success")
+    try:
+        return None if success is None else bool(success)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise EnvError(f'info["is_success"] must be true or false ({error}).') from None
 
 
 def is_monitored(envs: Envs) -> bool:

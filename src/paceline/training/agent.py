@@ -33,7 +33,7 @@ from paceline.training.callbacks.arranging import arrange, folder_among, short_f
 from paceline.training.clock import Budget, Clock
 from paceline.training.feeds.base import Feed
 from paceline.training.kinds import MAX_ENVS, NONE, Either, Whole
-from paceline.training.learning import hardware
+from paceline.training.learning import footprint, hardware
 from paceline.training.learning.building import Blueprint, OptimizerChoice, make_optimizer
 from paceline.training.learning.learner import Learner, seed_globally
 from paceline.training.parts import Parts
@@ -172,9 +172,9 @@ class Agent:
             if known is None or observation_space is not action_space:
                 raise SettingError("An agent needs an env, or else both observation_space= and action_space=.")
             observation_space, action_space = known.observation_space, known.action_space
-        self._assemble(
-            policy, observation_space, action_space, checked, entropy, envs.num_envs if envs else n_envs or 1
-        )
+        spaces = observation_space, action_space
+        with footprint.building(lambda: self._blueprint(policy, *spaces).make_policy(checked)):
+            self._assemble(policy, *spaces, checked, entropy, envs.num_envs if envs else n_envs or 1)
         if envs:
             self.set_env(envs)
         if checked.seed is not None:  # for a script that steps the agent's env itself
@@ -186,8 +186,7 @@ class Agent:
         self, policy: Any, observation_space: Space, action_space: Space, settings: Any, entropy: int, n_envs: int
     ) -> None:
         self._check_action_space(action_space)
-        name, spaces = type(self).__name__, (observation_space, action_space)
-        blueprint = Blueprint(name, self.policy_class, self.default_policy_kwargs, policy, *spaces)
+        blueprint = self._blueprint(policy, observation_space, action_space)
         learner, clock = Learner(self, blueprint, settings, entropy, n_envs), Clock(settings.stats_window_size)
         self._parts = Parts(learner, clock, self._feed_class(self, learner, clock, n_envs))
         with learner.weights_generator._lent_to_torch():  # noqa: SLF001
@@ -195,6 +194,9 @@ class Agent:
         learner.notice_changes()
         self._parts.feed.sync()
         learner.attributes.finish_setup(learner.device)
+
+    def _blueprint(self, policy: Any, *spaces: Space) -> Blueprint:
+        return Blueprint(type(self).__name__, self.policy_class, self.default_policy_kwargs, policy, *spaces)
 
     def _check_action_space(self, space: Space) -> None:
         def serves(cls: type[Agent]) -> bool:
@@ -390,6 +392,16 @@ class Agent:
         made = vars(twin).keys()
         vars(twin).update({name: copy.deepcopy(x, memo) for name, x in vars(self).items() if name not in made})
         return twin
+
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle holds what `save` writes, and so gives an agent without an env or a replay."""
+        archive.write(file := io.BytesIO(), "model", model_file.describe(self))
+        return type(self).load, (file,)
 
     @_ClassMethodOnly
     def load(

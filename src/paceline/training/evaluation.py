@@ -9,19 +9,20 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 
-from paceline.envs import EnvLike, Envs, generators, make_envs
+from paceline.envs import EnvLike, Envs, make_envs
+from paceline.experience.memory import require_memory
 from paceline.policies import Policy
 from paceline.reporting.confidence import confidence_interval
 from paceline.reporting.episodes import Episode
 from paceline.training.kinds import NONE, Either, Whole
-from paceline.training.learning.learner import seed_globally
+from paceline.training.learning.learner import global_states, seed_globally, set_global_states
 from paceline.training.parts import AgentLike, Parts, parts_of
 from paceline.training.sampling.sampler import Sampler
 from paceline.training.settings import convert
 
 MAX_EPISODE_STEPS = 100_000
+_BYTES_AN_EPISODE = 128
 
 
 @dataclass(frozen=True)
@@ -158,20 +159,24 @@ def trains_on(parts: Parts, envs: Envs) -> bool:
 @contextlib.contextmanager
 def global_generators_set_aside(seed: int) -> Iterator[None]:
     """So that an env which draws from them can't change the course of training."""
-    states = generators.get_states(generators.GLOBALS)
-    with torch.random.fork_rng(devices=[]):
-        try:
-            seed_globally(seed % 2**32)
-            yield
-        finally:
-            generators.set_states(generators.GLOBALS, states)
+    states = global_states()
+    try:
+        seed_globally(seed % 2**32)
+        yield
+    finally:
+        set_global_states(states)
+
+
+def require_room_for(episodes: int) -> None:
+    require_memory(episodes, _BYTES_AN_EPISODE, "episodes", "Evaluate on fewer.")
 
 
 def play_episodes(
     sampler: Sampler, episodes: int, max_episode_steps: int, after_step: Callable[[], Any] | None
 ) -> Evaluation:
+    require_room_for(episodes)
     n_envs = sampler.envs.num_envs
-    owed = np.bincount(np.arange(episodes) % n_envs, minlength=n_envs)
+    owed = episodes // n_envs + (np.arange(n_envs) < episodes % n_envs)
     # A batch can only be reset as a whole, so an env whose episode was capped waits until the others are done.
     capped = np.zeros(n_envs, bool)
     results: list[Episode] = []

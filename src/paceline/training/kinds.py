@@ -183,6 +183,8 @@ MAX_ENVS = 65_536
 MAX_UNROLLED = 2048  # steps of a memory, each of which is a stretch of tape
 FIXED = "fixed"
 """Marks a setting that shapes what an agent is built from, and so can't be assigned afterwards."""
+REPEATS = "repeats"
+"""Marks a setting that says how many times an update goes over its data."""
 
 NONE, FLAG = Choice(None), Choice(True, False)
 REAL, WEIGHT, POSITIVE = Number(-_FINITE, _FINITE), Number(0, _FINITE), Number(0, _FINITE, above=True)
@@ -197,6 +199,7 @@ OptionalWeight = Annotated[Scheduled | None, Either(NONE, WEIGHT)]
 OptionalPositive = Annotated[Scheduled | None, Either(NONE, POSITIVE)]
 GradientLimit = Annotated[Scheduled | None, Either(NONE, Number(0, above=True))]
 Count = Annotated[int, Whole(1)]
+Repeats = Annotated[int, Whole(1), REPEATS]
 SequenceLength = Annotated[int, Whole(1, MAX_UNROLLED)]
 CountFromZero = Annotated[int, Whole(0)]
 CountOrAuto = Annotated[int, Either(Whole(1), Choice(-1))]

@@ -41,7 +41,7 @@ class OffPolicySettings(Settings):
     batch_size: kinds.Count = 256
     tau: kinds.Fraction = 0.005
     train_freq: kinds.Frequency = 1
-    gradient_steps: Annotated[int, Whole(-1)] = 1
+    gradient_steps: Annotated[int, Whole(-1), kinds.REPEATS] = 1
     n_steps: kinds.Count = 1
     sequence_length: kinds.SequenceLength = 16
     """With memory, a batch is made of stretches of so many steps."""

@@ -129,11 +129,26 @@ class Settings:
         return f"{type(self).__name__}({describe(self.changed())})"
 
 
+def repeats_in(settings: Settings) -> int:
+    """How many times an update goes over its data, at least."""
+    notes = settings._annotations().items()  # noqa: SLF001
+    return max([1, *(getattr(settings, name) for name, each in notes if kinds.REPEATS in each)])
+
+
+def quote(value: Any) -> str:
+    """For a message, however large the value is."""
+    try:
+        text = repr(value)
+    except ValueError:  # Python refuses to write thousands of digits
+        return "a number that large"
+    return text if len(text) <= 200 else f"{text[:200]}..."
+
+
 def convert(name: str, value: Any, kind: Kind) -> Any:
     try:
         return kind.convert(value)
     except kinds.Unacceptable:
-        raise SettingError(f"{name} must be {kind}. It can't be {value!r}.") from None
+        raise SettingError(f"{name} must be {kind}. It can't be {quote(value)}.") from None
 
 
 def _scheduled(name: str, schedule: Any, kind: kinds.Number, progress_remaining: float) -> float:

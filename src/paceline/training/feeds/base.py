@@ -5,15 +5,13 @@ import warnings
 from collections.abc import Callable
 from typing import Any, Protocol
 
-import torch
-
 from paceline import archive, engine
-from paceline.envs import Envs, generators
+from paceline.envs import Envs
 from paceline.errors import FileError, SettingError
 from paceline.policies import recipes, snapshots
 from paceline.reporting.episodes import Episode
 from paceline.training.clock import Clock, RolloutProgress
-from paceline.training.learning.learner import Learner
+from paceline.training.learning.learner import Learner, global_states, set_global_states
 from paceline.training.sampling.agent_sampler import AgentSampler
 from paceline.training.sampling.sampler import StepProcessor
 
@@ -186,7 +184,7 @@ class Feed:
             "rollout": self.clock.rollout and vars(self.clock.rollout),
             "family": self._own_position(),
             "sampler": self.sampler.state_dict(),
-            "global_generators": generators.get_states(generators.GLOBALS) | {"torch": torch.get_rng_state()},
+            "global_generators": global_states(),
         }
 
     def _go_to(self, position: dict[str, Any]) -> None:
@@ -205,8 +203,7 @@ class Feed:
                 "so they were cut. Training goes on soundly, but not bit for bit as an unbroken run would.",
                 stacklevel=1,
             )
-        generators.set_states(generators.GLOBALS, position["global_generators"])
-        torch.set_rng_state(torch.from_numpy(position["global_generators"]["torch"].copy()))
+        set_global_states(position["global_generators"])
 
     def _own_position(self) -> dict[str, Any]:
         """What a kind of feed adds to the position."""

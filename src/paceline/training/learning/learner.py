@@ -10,6 +10,8 @@ import torch
 from torch import nn
 
 from paceline import engine, spaces
+from paceline.engine.primitives import GLOBALS_LOCK
+from paceline.envs import generators
 from paceline.policies import NetworkPolicy, recipes
 from paceline.policies.networks.base import has_memory
 from paceline.policies.policy import describe_policy, in_mode, load_weights, predict_generator, seed_predict
@@ -147,12 +149,25 @@ class Learner:
             )
 
 
+def global_states() -> dict[str, Any]:
+    """Of Python's, NumPy's and PyTorch's global generators."""
+    with GLOBALS_LOCK:
+        return generators.get_states(generators.GLOBALS) | {"torch": torch.get_rng_state()}
+
+
+def set_global_states(states: dict[str, Any]) -> None:
+    with GLOBALS_LOCK:
+        generators.set_states(generators.GLOBALS, states)
+        torch.set_rng_state(torch.from_numpy(np.asarray(states["torch"]).copy()))
+
+
 def seed_globally(seed: int | None) -> int:
     """Gives an agent's entropy. A seed also goes to the global generators once, since users' envs rely on them."""
-    if seed is None:
-        return int(torch.randint(2**62, ()))
+    with GLOBALS_LOCK:  # or PyTorch's generator might be on loan to an agent in another thread
+        if seed is None:
+            return int(torch.randint(2**62, ()))
+        torch.default_generator.manual_seed(seed)
     random.seed(seed)
     np.random.seed(seed)
-    torch.default_generator.manual_seed(seed)
     torch.cuda.manual_seed_all(seed)
     return seed

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from paceline import engine
 from paceline.errors import WorkerError
+from paceline.pools.keepalive import probing_new_connections
 
 
 def launched_ranks() -> tuple[int, int]:
@@ -47,7 +48,7 @@ class Team(Alone):
     def __init__(self) -> None:
         self.rank, self.size = launched_ranks()
         if not dist.is_initialized():
-            with self._in_touch():
+            with self._in_touch(), probing_new_connections():
                 dist.init_process_group("gloo")
             atexit.register(_leave)
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from paceline.envs import Envs
+from paceline.errors import EnvError
 
 
 def find_non_finite(envs: Envs, reward: np.ndarray | None, lengths: np.ndarray) -> str | None:
@@ -28,5 +29,8 @@ def numbers_in(info: dict[str, Any], prefix: str = "") -> dict[str, float]:
         if isinstance(value, dict):
             found |= numbers_in(value, f"{prefix}{key}/")
         elif isinstance(value[()] if isinstance(value, np.ndarray) else value, numbers.Real | np.bool_):
-            found[f"{prefix}{key}"] = float(value)
+            try:
+                found[f"{prefix}{key}"] = float(value)
+            except OverflowError:
+                raise EnvError(f"info has a number beyond any float under {prefix}{key}. Give it as text.") from None
     return found

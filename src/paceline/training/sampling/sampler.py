@@ -20,7 +20,7 @@ from paceline.experience import Replay, Transition
 from paceline.experience.situation import MASK, NEXT_MASK
 from paceline.experience.store import Store, table
 from paceline.policies import Policy
-from paceline.reporting.episodes import Episode, is_monitored
+from paceline.reporting.episodes import Episode, is_monitored, success_in
 from paceline.spaces import map_tree, require_same
 from paceline.training.clock import Clock
 from paceline.training.sampling.actors import StatisticsTracker, make_actor
@@ -286,10 +286,8 @@ class Sampler:
     def _finish_episode(self, env: int) -> Episode | None:
         """None if only a life was lost."""
         info = self.envs.info(env)
-        success = info.get("is_success")
-        success = None if success is None else bool(success)
         ends = self.envs.terminated.item(env), self.envs.truncated.item(env)
-        episode = Episode(self._returns.item(env), self._lengths.item(env), env, *ends, success)
+        episode = Episode(self._returns.item(env), self._lengths.item(env), env, *ends, success_in(info))
         self._returns[env] = self._lengths[env] = 0
         return self._clock.add(episode, info, self._has_monitor)
 
