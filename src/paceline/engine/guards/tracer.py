@@ -155,11 +155,13 @@ class _Frame:
             if event == "opcode":
                 self._before(frame, self._instructions[frame.f_lasti])
             elif event == "exception":
-                self._last = _RAISED
+                self._last, (_, error, _) = _RAISED, result
+                if not self._reads.has_met(error):  # a guard on it would keep its traceback's tensors alive
+                    self._reads.fresh.add(id(error))
             else:
                 self._leave(frame, result)
-        except Exception as error:
-            self._tracer.fail(error, frame)
+        except Exception as failure:
+            self._tracer.fail(failure, frame)
         return self
 
     def _before(self, frame: FrameType, instruction: frames.Instruction) -> None:
