@@ -27,6 +27,8 @@ class Instruction(NamedTuple):
     effect: int
     is_in_try: bool
     """An `except` clause could catch what it raises."""
+    successors: tuple[int, ...]
+    """The offsets at which the code can go on."""
 
 
 class Slots:
@@ -82,12 +84,13 @@ def decode(code: CodeType) -> dict[int, Instruction]:
         each = next(x for x in itertools.islice(listing, position[offset], None) if x.opname != "EXTENDED_ARG")
         name = "BINARY_SUBSCR" if (each.opname, each.argrepr) == ("BINARY_OP", "[]") else each.opname
         argument, effect = each.argval if each.opcode in dis.hasname else each.arg, _effect(each, jump=False)
-        instruction = Instruction(name, argument, top, effect, catches(handlers.get(each.offset)))
+        ways = [] if name.startswith(_ENDS) else [(listing[position[each.offset] + 1].offset, top + effect)]
+        ways += [(each.argval, top + _effect(each, jump=True))] if each.opcode in dis.hasjrel else []
+        instruction = Instruction(
+            name, argument, top, effect, catches(handlers.get(each.offset)), (*(x for x, _ in ways),)
+        )
         decoded.update(dict.fromkeys(range(offset, each.offset + 1, 2), instruction))
-        if each.opcode in dis.hasjrel:
-            pending.append((each.argval, top + _effect(each, jump=True)))
-        if not name.startswith(_ENDS):
-            pending.append((listing[position[each.offset] + 1].offset, top + effect))
+        pending += ways
     return decoded
 
 

@@ -37,7 +37,8 @@ _ITERATING = re.compile(r"GET_(YIELD_FROM_)?ITER|GET_LEN|UNPACK_|LIST_EXTEND|SET
 _COMPUTING = re.compile(r"BINARY_OP|COMPARE_OP|UNARY_|FORMAT_|CONVERT_VALUE|CALL_INTRINSIC_1")
 _MAKING = ("BUILD_", "BINARY_", "CALL", "GET_", "MAKE_FUNCTION", "UNARY_", "COMPARE_OP", "LOAD_ATTR", "FOR_", "UNPACK_")
 """These may leave new objects on the stack."""
-_RAISED = frames.Instruction("RAISED", None, 0, 0, False)
+_LOST = "could not be followed, perhaps because another thread ran the same code,"
+_RAISED = frames.Instruction("RAISED", None, 0, 0, False, ())
 _CELL = vars(CellType)["cell_contents"]
 _FUNCTION_PARTS = [vars(FunctionType)[name] for name in ("__code__", "__defaults__", "__kwdefaults__")]
 
@@ -56,7 +57,8 @@ class Tracer:
         self.steps = 0
         """The instructions of users' code since the last operation."""
         self._refuse = refuse
-        self._is_sealed = self._has_started = self._has_stopped = False
+        self._followed_code: set[int] = set()
+        self._is_sealed = self._has_stopped = False
 
     def run(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         if not frames.IS_SUPPORTED:
@@ -69,7 +71,7 @@ class Tracer:
             return enter(function, args, kwargs)
         finally:
             sys.settrace(outer)
-            if not self._has_started:
+            if not self._followed_code:
                 self._refuse("it was called from a debugger or a profiler", True)
 
     def stop(self) -> None:
@@ -85,6 +87,8 @@ class Tracer:
             self._refuse(f"the search for its guards failed at {place()} ({type(error).__name__}: {error})", False)
 
     def _on_call(self, frame: FrameType, event: str, _: Any) -> Any:
+        # Since Python 3.13, a frame that runs without this turns it off for all frames of the same code.
+        frame.f_trace_opcodes = id(frame.f_code) in self._followed_code
         if self._is_sealed:
             return None
         frame.f_trace_lines, path = False, frame.f_code.co_filename
@@ -99,10 +103,11 @@ class Tracer:
                 if role is Role.OPERATION:
                     self.calls.use_all(arguments if caller else ())
                 elif role is Role.USERS or caller or self._is_callback(frame, arguments):
-                    frame.f_trace, self._has_started = _Frame(self, frame, role), True
+                    frame.f_trace = _Frame(self, frame, role)
+                    frame.f_trace_opcodes = True
+                    self._followed_code.add(id(frame.f_code))
         except Exception as error:
             self.fail(error, frame)
-        frame.f_trace_opcodes = frame.f_trace is not None
         return frame.f_trace
 
     def _is_callback(self, frame: FrameType, arguments: list[Any]) -> bool:
@@ -165,7 +170,9 @@ class _Frame:
         return self
 
     def _before(self, frame: FrameType, instruction: frames.Instruction) -> None:
-        if (last := self._last) and last.name.startswith(_MAKING) and instruction.top == last.top + last.effect:
+        if (last := self._last) and frame.f_lasti not in last.successors and not self._leads_to(last, instruction):
+            raise NotUnderstood(_LOST)
+        if last and last.name.startswith(_MAKING) and instruction.top == last.top + last.effect:
             first = last.top if last.name.startswith("UNPACK_") else instruction.top
             self._reads.fresh.update(map(self._slots.newborn, range(first - 1, instruction.top)))
         if self._is_users:
@@ -178,9 +185,18 @@ class _Frame:
         if not _is_harmless(instruction.name):
             self.consume = self._follow(frame, *instruction[:4])
 
+    def _leads_to(self, last: frames.Instruction, instruction: frames.Instruction) -> bool:
+        """Whether Python has left out only harmless instructions between the two."""
+        reached = [*last.successors]
+        for offset in reached:
+            if _is_harmless((each := self._instructions[offset]).name):
+                reached += set(each.successors).difference(reached)
+        has_raised = not last.successors
+        return has_raised or last is instruction or any(self._instructions[x] is instruction for x in reached)
+
     def _leave(self, frame: FrameType, result: Any) -> None:
         if self._last is None or (result is not None and not self._last.name.startswith(("RETURN_", "YIELD_"))):
-            raise RuntimeError("Python stopped reporting instructions")
+            raise NotUnderstood(_LOST)
         if self._last.name != "YIELD_VALUE":
             self._tracer.catching.discard(self)
         if (caller := _caller_of(frame)) is None:  # PyTorch has called it, or the engine
