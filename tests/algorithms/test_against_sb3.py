@@ -62,7 +62,7 @@ def assert_same_metrics(ours, theirs, names):
 def test_takes_every_argument_of_sb3_with_its_default(cls):
     ours, theirs = inspect.signature(cls).parameters, inspect.signature(twin_class(cls)).parameters
     expected = {name: each.default for name, each in theirs.items() if not name.startswith("_")}
-    assert {name: ours[name].default for name in expected} == expected
+    assert {name: ours[name].default for name in expected} == expected | {"env": None}  # spaces may stand in for it
     assert list(ours)[:3] == list(theirs)[:3]
 
 

@@ -110,13 +110,39 @@ def test_a_head_that_is_replaced_in_training_is_trained():
     assert torch.equal(weights(reloaded(agent)), weights(agent))
 
 
-def test_a_critic_that_is_assigned_is_trained_and_one_of_another_form_is_named_on_saving():
+def test_an_assigned_critic_is_trained_and_what_a_file_cannot_hold_of_it_is_named():
     agent, donor = small(TD3, "Pendulum-v1"), small(TD3, "Pendulum-v1", policy_kwargs={"net_arch": [3]})
     agent.critic, agent.critic_target = donor.critic, donor.critic_target
     before = flat(donor.critic)
     assert not torch.equal(flat(agent.learn(30).policy.critic), before)
-    with pytest.warns(UserWarning, match=r"policy\.critic\.qf0\.0, which has been replaced"):
+    with pytest.warns(UserWarning, match=r"policy\.critic\.qf0\.3, which has been changed"):  # it has fewer layers
         agent.save(io.BytesIO())
+
+
+class Squashed(nn.Module):
+    def __init__(self, scale):
+        super().__init__()
+        self.scale, self.layers = scale, nn.Sequential(nn.Linear(16, 3), nn.ELU(0.5), nn.Linear(3, 1))
+
+    def forward(self, features):
+        return self.scale * self.layers(features).tanh()
+
+
+@pytest.mark.filterwarnings("error:A file can't hold")
+def test_a_head_of_another_class_is_trained_and_training_goes_on_alike_after_loading():
+    agent = small(PPO, "CartPole-v1", engine="eager", n_epochs=1)
+    agent.policy.value_net = Squashed(7)
+    before = flat(agent.policy.value_net)
+    loaded = reloaded(agent.learn(64), env="CartPole-v1")
+    assert not torch.equal(flat(agent.policy.value_net), before)
+    assert torch.equal(*(weights(each.learn(64, reset_num_timesteps=False)) for each in (agent, loaded)))
+
+
+def test_a_masked_agent_masks_an_assigned_policy_too():
+    given = {"observation_space": UNIT, "action_space": spaces.Discrete(2)}
+    agent = PPO("MlpPolicy", use_masking=True, **given)
+    agent.policy = PPO("MlpPolicy", **given).policy
+    assert (agent.use_masking, agent.policy.use_masking, reloaded(agent).policy.use_masking) == (True, True, True)
 
 
 class AroundBackbone(BaseFeaturesExtractor):
@@ -137,8 +163,7 @@ def test_a_backbone_that_is_given_is_trained_and_the_target_lags_behind_it(cls):
     target = agent.q_net_target if cls is DQN else agent.critic_target
     assert torch.equal(flat(target.features_extractor), before)
     assert not torch.equal(flat(backbone), before)
-    with pytest.warns(UserWarning, match="policy_kwargs.features_extractor_kwargs.backbone"):
-        agent.save(io.BytesIO())
+    assert torch.equal(weights(reloaded(agent)), weights(agent))
 
 
 class Ramp(ActionNoise):
@@ -190,7 +215,7 @@ def test_a_step_processor_stays_through_set_env_and_loading():
 def test_a_step_processor_that_a_file_cannot_hold_is_named():
     agent = small(PPO, "CartPole-v1")
     agent.sampler.processor = Bonus()
-    agent.sampler.processor.network = nn.Linear(1, 1)
+    agent.sampler.processor.network = lambda: 0
     with pytest.warns(UserWarning, match="Bonus"), pytest.warns(UserWarning, match="sampler.processor.network"):
         assert reloaded(agent, env="CartPole-v1").sampler.processor is None
 

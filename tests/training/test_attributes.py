@@ -4,6 +4,7 @@ import collections
 import copy
 import functools
 import io
+import logging
 import threading
 from pathlib import Path
 
@@ -65,11 +66,11 @@ def test_set_parameters_and_deepcopy_take_the_added_modules():
     agent, other = small(Curious, "CartPole-v1", **TINY).learn(16), small(Curious, "CartPole-v1", **TINY, seed=1)
     agent.save(file := io.BytesIO())
     other.set_parameters(file)
-    agent.helper = nn.Linear(1, 1)
+    agent.helper = nn.GRU(1, 1)
     twin = copy.deepcopy(agent)
     assert torch.equal(other.predictor.weight, agent.predictor.weight)
     assert torch.equal(twin.predictor.weight, agent.predictor.weight)
-    assert torch.equal(twin.helper.weight, agent.helper.weight)
+    assert torch.equal(twin.helper.weight_ih_l0, agent.helper.weight_ih_l0)
     assert twin.helper is not agent.helper
 
 
@@ -91,13 +92,47 @@ def test_plain_values_come_back_as_they_were():
     assert (loaded.scale.tolist(), loaded.recent.maxlen, reloaded(agent, stage=4).stage) == ([2], 4, 4)
 
 
-@pytest.mark.parametrize("value", [threading.Lock(), lambda: 0, nn.Linear(1, 1), [1, object()]], ids=type)
+@pytest.mark.parametrize("value", [threading.Lock(), lambda: 0, nn.GRU(1, 1), [1, object()]], ids=type)
 def test_any_other_attribute_is_named_unless_it_is_excluded(value):
     agent = small(PPO, "CartPole-v1")
     agent.mine = value
     agent.save(io.BytesIO(), exclude=["mine"])
     with pytest.warns(UserWarning, match="can't hold mine"):
         agent.save(io.BytesIO())
+
+
+def test_a_module_and_its_optimizer_that_are_added_outside_setup_come_back():
+    agent = small(PPO, "CartPole-v1")
+    agent.head = nn.Sequential(nn.Linear(2, 3, bias=False), nn.BatchNorm1d(3), nn.LeakyReLU(0.4))
+    agent.add_optimizer("head", agent.head.parameters())
+    agent.teacher = small(PPO, "CartPole-v1", seed=1).policy
+
+    def step(each):
+        paceline.engine.minimize(each.head(torch.eye(2)).exp().sum(), each.optimizers["head"])
+        return [*each.head.state_dict().values(), *each.teacher.parameters()]
+
+    step(agent)
+    loaded = reloaded(agent)
+    assert all(map(torch.equal, step(agent), step(loaded)))
+
+
+def test_a_module_that_takes_the_place_of_one_from_setup_is_trained_and_saved():
+    agent = small(Curious, "CartPole-v1", **TINY)
+    agent.predictor = head = nn.Linear(4, 2)
+    before = head.weight.clone()
+    loaded = reloaded(agent.learn(16), env="CartPole-v1")
+    assert not torch.equal(head.weight, before)
+    assert torch.equal(*(each.learn(16, reset_num_timesteps=False).predictor.weight for each in (agent, loaded)))
+
+
+def test_another_librarys_object_is_not_looked_into():
+    class Logging(PPO):
+        def setup(self):
+            super().setup()
+            self.log = logging.getLogger("mine")
+
+    with pytest.warns(UserWarning, match=r"can't hold log \(a Logger\)\. Plain"):
+        small(Logging, "CartPole-v1").save(io.BytesIO())
 
 
 def test_a_file_cannot_replace_a_method_or_a_part(tmp_path):

@@ -20,7 +20,7 @@ from paceline.errors import FileError, SettingError, SpaceError, suggest
 from paceline.experience.situation import Situation
 from paceline.experience.store import Extras
 from paceline.policies import recipes
-from paceline.policies.alterations import changed_values, note_structure, replaced_parts, restore_values
+from paceline.policies.alterations import changed_values, note_structure, replaced_parts, restore_parts, restore_values
 from paceline.policies.states import carry_of, state_of
 from paceline.spaces import Layout, Tree, map_tree, turned
 
@@ -189,7 +189,7 @@ class Policy(nn.Module, recipes.Recipe):
             if not issubclass(found, cls):
                 raise FileError(f"{path} holds a {found.__name__}, not a {cls.__name__}.")
             # Its own generator, so that the initial weights leave the global one alone.
-            with engine.Generator(0)._lent_to_torch(), recipes.no_larger_than(content["policy"]["weights"]):  # noqa: SLF001
+            with engine.Generator(0).lent_to_torch(), recipes.no_larger_than(content["policy"]["weights"]):
                 policy = found(*recipes.decode(recipe["args"]), **recipes.decode(kept), **overrides)
             load_weights(policy, content["policy"])
             policy.was_normalized = tells_of_vec_normalize(content)
@@ -226,10 +226,13 @@ def predict_generator(policy: Policy) -> engine.Generator:
 def describe_policy(policy: Policy) -> dict[str, Any]:
     """As a file holds it."""
     cure = "Loading would build the original part. Make yours in a subclass of the policy."
-    recipes.warn_of_unsaved([f"policy.{path}, which has been replaced" for path in replaced_parts(policy)], cure)
+    replaced = replaced_parts(policy)
+    lost = [f"{f'policy.{path}'.rstrip('.')}, which has been changed" for path in replaced if not replaced[path]]
+    recipes.warn_of_unsaved(lost, cure)
     return {
         "recipe": recipes.encode(policy),
         "weights": dict(policy.state_dict()),
+        "replaced": {path: data for path, data in replaced.items() if data},
         "changed": changed_values(policy),
         "was_normalized": policy.was_normalized,
     }
@@ -237,6 +240,7 @@ def describe_policy(policy: Policy) -> dict[str, Any]:
 
 def load_weights(policy: Policy, saved: dict[str, Any]) -> None:
     """From what `describe_policy` gave."""
+    restore_parts(policy, saved.get("replaced", {}))
     try:
         policy.load_state_dict({name: torch.from_numpy(array.copy()) for name, array in saved["weights"].items()})
     except RuntimeError as error:

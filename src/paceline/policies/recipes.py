@@ -4,9 +4,11 @@ import contextlib
 import contextvars
 import functools
 import inspect
+import sys
 import threading
 import warnings
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,8 @@ from paceline import extensions, spaces
 from paceline.errors import FileError, UnknownSettingError, suggest
 from paceline.experience import Replay
 from paceline.schedules import Schedule
+
+OF_ANY_MODULE = frozenset(vars(nn.Module()))
 
 
 class _RecordsArguments(type):
@@ -151,7 +155,70 @@ def encode(value: Any) -> Any:
     if isinstance(value, Recipe):
         args, kwargs = arguments_of(value)
         return {"@": "object", "name": class_name(type(value)), "args": encode([*args]), "kwargs": encode(kwargs)}
+    if isinstance(value, nn.Module) and (data := _encode_module(value)) is not None:
+        return data
     return {"@": "unsaved", "repr": repr(value)[:200]}
+
+
+def is_users(cls: type) -> bool:
+    """Whether it is defined outside Python's own library, the installed packages and Paceline."""
+    package = cls.__module__.partition(".")[0]
+    file = getattr(sys.modules.get(cls.__module__), "__file__", None) or ""
+    is_installed = not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
+    return not (is_installed or package in sys.stdlib_module_names or package == "paceline")
+
+
+def _is_plain_module(cls: type) -> bool:
+    """Whether its attributes, parameters and children are all that there is to one."""
+    is_special = issubclass(cls, Recipe | nn.RNNBase) or hasattr(cls, "cls_to_become")
+    return not is_special and (cls.__module__.startswith(("torch.nn.modules.", "paceline.")) or is_users(cls))
+
+
+def _encode_module(module: nn.Module) -> dict[str, Any] | None:
+    """None unless it is made only of plain values, tensors and such modules, without hooks or tied weights."""
+    own = vars(module)
+    has_hooks = any(own[name] for name in OF_ANY_MODULE if name.endswith("hooks"))
+    has_ties = len([*module.named_parameters(remove_duplicate=False)]) > len([*module.parameters()])
+    if has_hooks or has_ties or not _is_plain_module(type(module)):
+        return None
+    attributes = {name: value for name, value in own.items() if name not in OF_ANY_MODULE}
+    if any(isinstance(x, nn.Module | nn.Parameter) for x in _leaves(attributes)):
+        return None  # such a reference to a part would come back as a copy
+    frozen = [name for name, x in own["_parameters"].items() if x is not None and not x.requires_grad]
+    parts = {name: own[f"_{name}"] for name in ("parameters", "buffers", "modules")}
+    parts |= {"unstored": sorted(own["_non_persistent_buffers_set"]), "frozen": frozen, "training": module.training}
+    data = {"@": "module", "name": class_name(type(module)), **encode(parts | {"attributes": attributes})}
+    return None if any(search_unsaved(data, "module")) else data
+
+
+def _decode_module(data: dict[str, Any]) -> nn.Module:
+    """No constructor of the class runs."""
+    cls = find_class(data["name"], nn.Module)
+    if not _is_plain_module(cls):
+        raise FileError(f"The file asks for a {cls.__name__}, which can't be made from data.")
+    module = object.__new__(cls)
+    nn.Module.__init__(module)
+    attributes = decode(data["attributes"]).items()
+    vars(module).update({name: x for name, x in attributes if name not in OF_ANY_MODULE and can_assign(module, name)})
+    for name, x in decode(data["parameters"]).items():
+        module.register_parameter(name, None if x is None else nn.Parameter(x, name not in data["frozen"]))
+    for name, x in decode(data["buffers"]).items():
+        module.register_buffer(name, x, persistent=name not in data["unstored"])
+    for name, x in decode(data["modules"]).items():
+        module.add_module(name, x)
+    module.training = bool(data["training"])
+    return module
+
+
+def _leaves(tree: Any) -> list[Any]:
+    if isinstance(tree, dict | list | tuple):
+        return [leaf for item in (tree.values() if isinstance(tree, dict) else tree) for leaf in _leaves(item)]
+    return [tree]
+
+
+def can_assign(owner: Any, name: str) -> bool:
+    """A file must not replace a method, a property, or Python's own workings."""
+    return not name.startswith("__") and not hasattr(getattr(type(owner), name, None), "__get__")
 
 
 def decode(data: Any, name: str = "value") -> Any:
@@ -171,7 +238,7 @@ def decode(data: Any, name: str = "value") -> Any:
         case "dict":
             return dict(decode(data["items"], name))
         case "tensor":
-            return torch.from_numpy(data["values"].copy())
+            return torch.from_numpy(np.array(data["values"]))
         case "space":
             return spaces.rebuild(data)
         case "schedule":
@@ -180,6 +247,8 @@ def decode(data: Any, name: str = "value") -> Any:
             return LostSchedule(str(data["source"]))
         case "class":
             return find_class(data["name"], *_bases_for(name))
+        case "module":
+            return _decode_module(data)
         case "partial":
             return functools.partial(decode(data["class"], name), *decode(data["args"]), **decode(data["kwargs"]))
         case "object":
@@ -230,8 +299,7 @@ def without_warnings() -> Iterator[None]:
 @contextlib.contextmanager
 def no_larger_than(weights: Any, leeway: int = 2**20) -> Iterator[None]:
     """Stops the building of networks far larger than the arrays in `weights`, before their memory is touched."""
-    sizes: list[int] = []
-    spaces.map_tree(lambda part: sizes.extend([part.size] if isinstance(part, np.ndarray) else []), weights)
+    sizes = [leaf.size for leaf in _leaves(weights) if isinstance(leaf, np.ndarray)]
     thread, elements, tensors = threading.get_ident(), 2 * sum(sizes) + leeway, 2 * len(sizes) + 2**10
 
     def count(module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:

@@ -7,7 +7,7 @@ import collections
 import random
 from collections.abc import Iterable
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -28,7 +28,7 @@ _SCALARS = (type(None), bool, int, float, str)
 _COLLECTIONS: dict[str, Any] = {each.__name__: each for each in (list, tuple, set, frozenset, collections.deque)}
 _DICTS: dict[str, Any] = {each.__name__: each for each in (dict, collections.OrderedDict, collections.Counter)}
 _BIT_GENERATORS = {each.__name__: each for each in np.random.BitGenerator.__subclasses__()}
-_OF_ANY_MODULE = {*vars(nn.Module()), "_arguments"}
+_NO_STATE = {*recipes.OF_ANY_MODULE, "_arguments", "_as_built"}
 
 
 class Taker:
@@ -44,13 +44,16 @@ class Taker:
             return None
         if (plain := _as_value(value)) is not None:
             return plain
+        if not is_remade and (whole := self._as_module(value)):
+            return whole
         if not is_remade or depth > _MAX_DEPTH:
             self.unsaved.append(f"{name} (a {type(value).__name__})")
         if isinstance(value, type | ModuleType | torch.device | torch.dtype | np.dtype) or hasattr(value, "__name__"):
             return None  # such as a function, which has no state
         self._seen.add(id(value))
         if hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
-            own = self._parts(vars(value), name, depth) if isinstance(value, nn.Module) and is_remade else {}
+            is_open = isinstance(value, nn.Module) and is_remade and recipes.is_users(type(value))
+            own = self._parts(vars(value), name, depth) if is_open else {}
             if (state := _as_value(dict(value.state_dict()))) is not None:
                 return {"kind": "state", "state": state, "attributes": own}
         if not is_remade or depth > _MAX_DEPTH:
@@ -63,15 +66,33 @@ class Taker:
         if isinstance(value, torch.Generator | random.Random):
             position = value.get_state() if isinstance(value, torch.Generator) else value.getstate()
             return {"kind": "random", "state": _as_value(position)}
-        if type(value).__dictoffset__:  # it has attributes
+        if type(value).__module__.startswith("paceline.engine."):
+            return None  # such as a captured function
+        if _shows_its_state(type(value)):
             return {"kind": "object", "attributes": self._parts(vars(value), name, depth)}
         self.unsaved.append(f"{name} (a {type(value).__name__})")
         return None
 
+    def _as_module(self, value: Any) -> Snapshot | None:
+        """None unless it is a module that a file can hold whole, and shares no part with what is saved elsewhere."""
+        if not isinstance(value, nn.Module) or any(id(part) in self._seen for part in value.modules()):
+            return None
+        if any(recipes.search_unsaved(data := recipes.encode(value), "module")):
+            return None
+        self._seen.add(id(value))
+        state = _as_value(dict(value.state_dict())) if isinstance(value, recipes.Recipe) else None
+        return {"kind": "value", "type": "module", "value": data, "state": state}
+
     def _parts(self, parts: dict[str, Any], name: str, depth: int) -> dict[str, Snapshot]:
-        own = {key: part for key, part in parts.items() if key not in _OF_ANY_MODULE}
+        own = {key: part for key, part in parts.items() if key not in _NO_STATE}
         taken = {key: self.take(part, f"{name}.{key}", True, depth + 1) for key, part in own.items()}
         return {key: snapshot for key, snapshot in taken.items() if snapshot}
+
+
+def _shows_its_state(cls: type) -> bool:
+    """Whether its attributes are its state. Those of another library's object may be files, threads or globals."""
+    is_known = cls is SimpleNamespace or issubclass(cls, recipes.Recipe) or cls.__name__ == "RunningMeanStd"
+    return bool(cls.__dictoffset__) and (is_known or recipes.is_users(cls))
 
 
 def _as_value(value: Any, depth: int = 0) -> Snapshot | None:
@@ -109,6 +130,11 @@ def _made(snapshot: Any, device: torch.device) -> Any:
     match kind:
         case "encoded":
             return recipes.decode(value)
+        case "module":
+            module = recipes.decode(value)
+            if snapshot["state"]:
+                module.load_state_dict(_made(snapshot["state"], CPU))
+            return module.to(device)
         case "array":
             return np.array(value)
         case "tensor" | "parameter":
@@ -145,7 +171,7 @@ def restore(current: Any, snapshot: Snapshot, device: torch.device = CPU) -> Any
                 if saved and (item := restore(current[key], saved, device)) is not current[key]:
                     current = _with_item(current, key, item)
     for name, saved in snapshot.get("attributes", {}).items():
-        if can_assign(current, name) and (name in vars(current) or is_value(saved)):
+        if recipes.can_assign(current, name) and (name in vars(current) or is_value(saved)):
             vars(current)[name] = restore(vars(current).get(name), saved, device)
     return current
 
@@ -175,11 +201,6 @@ def _merged(current: Any, value: Any) -> Any:
     if type(current) is type(value) and type(value) in (list, tuple) and len(current) == len(value):
         return type(value)(map(_merged, current, value))
     return value
-
-
-def can_assign(owner: Any, name: str) -> bool:
-    """A file must not replace a method, a property, or Python's own workings."""
-    return not name.startswith("__") and not hasattr(getattr(type(owner), name, None), "__get__")
 
 
 def describe_object(made: Any, name: str) -> Snapshot:

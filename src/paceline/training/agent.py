@@ -9,7 +9,7 @@ import math
 import operator
 import os
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
@@ -36,6 +36,7 @@ from paceline.training.kinds import MAX_ENVS, NONE, Either, Whole
 from paceline.training.learning import footprint, hardware
 from paceline.training.learning.building import Blueprint, OptimizerChoice, make_optimizer
 from paceline.training.learning.learner import Learner, seed_globally
+from paceline.training.learning.optimizers import Optimizers
 from paceline.training.parts import Parts
 from paceline.training.session import Session
 from paceline.training.settings import Settings, convert, describe
@@ -51,7 +52,7 @@ class forwarded(property):
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
 
-    def __set__(self, agent: Any, value: Any) -> None:
+    def __set__(self, agent: object, value: Any) -> None:
         setattr(self._holder(agent), self._name, value)
 
 
@@ -108,8 +109,7 @@ class Agent:
     now: Any = property(lambda self: self._parts.learner.now)
     numbers: Any = property(lambda self: self._parts.learner.numbers)
     metrics: Any = property(lambda self: self._parts.learner.metrics)
-    optimizers: Any = property(lambda self: self._parts.learner.optimizers)
-    variables: Any = property(lambda self: self._parts.learner.variables)
+    variables: Any = forwarded(lambda self: self._parts.learner.variables, "_parts.learner")
     team: Any = property(lambda self: self._parts.learner.team)
     observation_space: Any = forwarded(lambda self: self._parts.learner.observation_space, "_parts.learner")
     action_space: Any = forwarded(lambda self: self._parts.learner.action_space, "_parts.learner")
@@ -189,11 +189,11 @@ class Agent:
         blueprint = self._blueprint(policy, observation_space, action_space)
         learner, clock = Learner(self, blueprint, settings, entropy, n_envs), Clock(settings.stats_window_size)
         self._parts = Parts(learner, clock, self._feed_class(self, learner, clock, n_envs))
-        with learner.weights_generator._lent_to_torch():  # noqa: SLF001
+        with learner.weights_generator.lent_to_torch():
             self.setup()
         learner.notice_changes()
         self._parts.feed.sync()
-        learner.attributes.finish_setup(learner.device)
+        learner.finish_setup()
 
     def _blueprint(self, policy: Any, *spaces: Space) -> Blueprint:
         return Blueprint(type(self).__name__, self.policy_class, self.default_policy_kwargs, policy, *spaces)
@@ -236,9 +236,23 @@ class Agent:
     def policy(self, policy: Any) -> None:
         learner = self._parts.learner
         if policy is not learner.policy:
+            learner.blueprint.around(policy)
+            self._parts.feed.check_policy(policy)
+            _fit_to_normalization(policy, self.envs)
             learner.replace_policy(policy)
             if learner.attributes.is_set_up:
                 self._parts.feed.follow_policy()
+
+    @property
+    def optimizers(self) -> Optimizers:
+        return self._parts.learner.optimizers
+
+    @optimizers.setter
+    def optimizers(self, optimizers: Mapping[str, Optimizer]) -> None:
+        own, given = self._parts.learner.optimizers, dict(optimizers)
+        for name in own.keys() - given.keys():
+            del own[name]
+        own.update(given)
 
     @property
     def num_timesteps(self) -> int:
@@ -262,13 +276,7 @@ class Agent:
         envs = in_layout(monitored_envs(env, self.n_envs if isinstance(env, str) else None), self.observation_space)
         require_same("env's observation", envs.observation_space, self.observation_space)
         require_same("env's action", envs.action_space, self.action_space)
-        if wrapper := envs.normalization:
-            own = self.policy.normalizer
-            if (wrapper.of_observations and len(own.observations)) or (wrapper.of_rewards and own.returns):
-                raise SettingError(
-                    "This agent normalises by itself, so VecNormalize would do it twice. Leave out one of them."
-                )
-            self.policy.was_normalized = wrapper.of_observations
+        _fit_to_normalization(self.policy, envs)
         if getattr(self.settings, "use_masking", False) is None and envs.method("action_masks") is not None:
             warnings.warn(
                 f"{envs.name} has action_masks(), which apply only with use_masking=True. Pass that, or False "
@@ -389,8 +397,11 @@ class Agent:
         with recipes.without_warnings():
             self.save(file := io.BytesIO())
         twin = memo[id(self)] = model_file.open_like(Agent, self, file, is_copy=True)
-        made = vars(twin).keys()
-        vars(twin).update({name: copy.deepcopy(x, memo) for name, x in vars(self).items() if name not in made})
+        for name, value in self._parts.learner.attributes.items().items():
+            if name not in vars(twin):
+                vars(twin)[name] = value  # it is shared if it can't be copied, as an open file can't
+                with contextlib.suppress(TypeError):
+                    vars(twin)[name] = copy.deepcopy(value, memo)
         return twin
 
     def __copy__(self) -> Self:
@@ -478,3 +489,13 @@ class Agent:
     def train_statistics(self) -> dict[str, float]:
         rate = next(iter(self.optimizers.values())).param_groups[0]["lr"]
         return {"n_updates": self.n_updates, "learning_rate": rate, **self.metrics.drain()}
+
+
+def _fit_to_normalization(policy: NetworkPolicy, envs: Envs | None) -> None:
+    if envs and (wrapper := envs.normalization):
+        own = policy.normalizer
+        if (wrapper.of_observations and len(own.observations)) or (wrapper.of_rewards and own.returns):
+            raise SettingError(
+                "This agent normalises by itself, so VecNormalize would do it twice. Leave out one of them."
+            )
+        policy.was_normalized = wrapper.of_observations

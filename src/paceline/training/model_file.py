@@ -39,7 +39,7 @@ def build(base: type, cls: Any, file: archive.File, content: dict[str, Any], ove
     with recipes.no_larger_than(
         (content["policy"]["weights"], content.get("other_weights"), content.get("attributes"))
     ):
-        with engine.Generator(0)._lent_to_torch():  # noqa: SLF001
+        with engine.Generator(0).lent_to_torch():
             choice = recipes.decode(content["policy_choice"]) if choice is None else choice
         agent._assemble(choice, observation_space, action_space, settings, entropy, n_envs)  # noqa: SLF001
     parts = parts_of(agent)
@@ -67,7 +67,9 @@ def open_like(base: type, twin: AgentLike, file: archive.File, is_copy: bool = F
         lacking = [name for name, data in content["settings"].items() if any(recipes.search_unsaved(data, name))]
         given = {name: copy.deepcopy(getattr(settings, name)) for name in lacking if name in settings.kinds()}
         given |= {name: getattr(settings, name) for name in settings.functions() if is_copy}
-        if replaced_parts(learner.policy) or any(recipes.search_unsaved(content["policy_choice"], "policy")):
+        if None in replaced_parts(learner.policy).values() or any(
+            recipes.search_unsaved(content["policy_choice"], "policy")
+        ):
             given["policy_class"] = copy.deepcopy(learner.policy)
             given["policy_kwargs"] = learner.blueprint.of_optimizer(settings)
         return build(base, type(twin), file, content, given | {"device": settings.device})

@@ -66,7 +66,7 @@ class OldAgent:
 
     def start_critics_afresh(self) -> None:
         """For critics that don't carry over, so that the weights are complete."""
-        with engine.Generator(0)._lent_to_torch(), recipes.no_larger_than(self.weights, leeway=2**24):  # noqa: SLF001
+        with engine.Generator(0).lent_to_torch(), recipes.no_larger_than(self.weights, leeway=2**24):
             cls, kwargs = recipes.find_class(self.policy_class, Policy), recipes.decode(self._policy_arguments())
             fresh = cls(self.observation_space, self.action_space, **kwargs).state_dict()
         self.weights |= {name: each.numpy() for name, each in fresh.items() if name.startswith("critic")}

@@ -271,6 +271,10 @@ class ActorCriticPolicy(NetworkPolicy):
     def pi_features_extractor(self) -> nn.Module:
         return self.features_extractor
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """PyTorch would register a module under the other name, where nothing reads it."""
+        super().__setattr__("features_extractor" if name == "pi_features_extractor" else name, value)
+
     def forward(
         self, observation: Tree, deterministic: bool = False, action_masks: Any = None
     ) -> tuple[Tree, Tensor, Tensor]:

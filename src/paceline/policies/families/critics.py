@@ -29,11 +29,14 @@ class Critic(Network):
         super().__init__(policy, shared_extractor, is_critic=True)
         inputs = self.features_dim + policy.actions.continuous
         regularizers = policy.dropout_rate, policy.layer_norm
-        self.q_networks: list[nn.Module] = []
-        for i in range(policy.n_critics):
+        self._names = [f"qf{i}" for i in range(policy.n_critics)]
+        for name in self._names:
             layers, width = hidden_layers(inputs, policy.net_arch["qf"], policy.activation_fn, *regularizers)
-            self.q_networks.append(nn.Sequential(*layers, nn.Linear(width, outputs)))
-            self.add_module(f"qf{i}", self.q_networks[-1])
+            self.add_module(name, nn.Sequential(*layers, nn.Linear(width, outputs)))
+
+    @property
+    def q_networks(self) -> tuple[Any, ...]:
+        return tuple([self._modules[name] for name in self._names])
 
     def forward(self, observation: Tree, action: Tensor | None = None) -> list[Tensor]:
         """`action` is in [-1, 1], and is left out if actions are discrete."""

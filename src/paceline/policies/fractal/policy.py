@@ -171,7 +171,7 @@ class FractalPolicy(ActorCriticPolicy):
     def _rebuilt(self, **changes: Any) -> Self:
         own = {"observation_space": self.observation_space, "action_space": self.action_space}
         kwargs: dict[str, Any] = self._arguments[1] | own | changes
-        with engine.Generator(0)._lent_to_torch():  # noqa: SLF001
+        with engine.Generator(0).lent_to_torch():
             policy = type(self)(kwargs.pop("observation_space"), kwargs.pop("action_space"), **kwargs)
         weights, needed = self.state_dict(), policy.state_dict()
         for name in sorted(weights.keys() | needed.keys()):

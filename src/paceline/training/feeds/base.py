@@ -28,7 +28,8 @@ class Feed:
 
     def __init__(self, algorithm: Configurable, learner: Learner, clock: Clock, n_envs: int) -> None:
         self._algorithm, self.learner, self.clock, self.n_envs = algorithm, learner, clock, n_envs
-        self._sampler: AgentSampler | None = None
+        self._sampler: Any = None
+        """Within `learn` there always is one."""
         self._loaded: dict[str, Any] = {}
         """What a file says of the envs and the sampler. It waits here until the agent has them."""
 
@@ -54,6 +55,9 @@ class Feed:
             new.policy = old.policy
         self._sampler, self.n_envs = new, envs.num_envs
         self._interrupt()
+
+    def check_policy(self, policy: Any) -> None:
+        """Refuses one that can't take the place of the learner's."""
 
     def follow_policy(self) -> None:
         """After the learner's policy has been replaced or has grown."""
@@ -81,11 +85,12 @@ class Feed:
 
     def sync(self) -> None:
         """Puts into effect what has been assigned, and the schedules' present values."""
-        if self.learner.is_stale or self.learner.schedules:
+        learner = self.learner
+        if learner.adopted is not learner.settings or learner.schedules:
             self._refresh(self.clock.progress_remaining)
 
     def reconfigure(self) -> None:
-        self.learner.is_stale = True
+        self.learner.adopted = None
         self.sync()
 
     def _refresh(self, progress_remaining: float) -> None:
@@ -129,7 +134,7 @@ class Feed:
         """Learns from what has been sampled, unless a callback has replaced the envs or the policy since."""
         rollout, self.clock.rollout = self.clock.rollout, None
         if rollout is not None:
-            self.learner.notice_changes()
+            self.learner.notice_changes(is_thorough=False)
             self.sync()
             self._learn(rollout.first_step)
 

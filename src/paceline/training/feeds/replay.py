@@ -10,12 +10,14 @@ import numpy as np
 
 from paceline import engine
 from paceline.envs import Envs
+from paceline.envs.protocol import RawSteps
 from paceline.errors import SettingError, UnknownSettingError, suggest
 from paceline.experience import Batch, Replay
 from paceline.experience.batch import ERROR
 from paceline.experience.draws import new_stream
 from paceline.experience.reader import Reader
 from paceline.experience.replay import Draws, draws_from
+from paceline.experience.situation import MASK
 from paceline.policies import ActionNoise, NoisyPolicy, Policy, RandomPolicy, recipes
 from paceline.schedules import Schedule
 from paceline.spaces import require_same
@@ -43,6 +45,7 @@ class ReplayFeed(Feed):
         super().__init__(algorithm, learner, clock, n_envs)
         self._replay: Replay | None = None
         self._draws: Draws | None = None
+        self._raw_steps: RawSteps | None = None
         self._is_warm, self._is_prioritized = False, learner.settings.prioritized_replay
         self._normalized_up_to = 0
         """The replay's rows before this one have counted toward the policy's statistics."""
@@ -132,7 +135,8 @@ class ReplayFeed(Feed):
         self._get_draws()
         self.sampler.buffer = self.replay
         self.sampler.store_raw_steps()
-        if self.learner.keeps_store_on_device and self.sampler.raw_steps:
+        self._raw_steps = self.sampler.raw_steps
+        if self.learner.keeps_store_on_device and self._raw_steps:
             raise SettingError(
                 "VecNormalize works on the host, so it rules out store_on_device. Use normalize=True in its place."
             )
@@ -174,8 +178,12 @@ class ReplayFeed(Feed):
         self._prepare_to_act()
 
     def _prepare_to_act(self) -> None:
-        self.sampler.act_with(self._random_policy if self.clock.steps < self._random_until else self._explorer)
+        self._sampler.act_with(self._random_policy if self.clock.steps < self._random_until else self._explorer)
         self._algorithm.before_rollout()
+
+    def check_policy(self, policy: Any) -> None:
+        if policy.use_masking and self._replay is not None and MASK not in self._replay.store.extras:
+            raise SettingError("This policy acts under masks, which the replay lacks. Make the agent with use_masking.")
 
     def _interrupt(self) -> None:
         """Within `learn` the rollout goes on, since its steps are in the replay whoever took them."""
@@ -199,7 +207,7 @@ class ReplayFeed(Feed):
         if (rollout := clock.rollout) is None:
             return False
         if unit == "step":
-            rollout.taken += self.sampler.collect(count - rollout.taken, None, on_step, on_episodes)
+            rollout.taken += self._sampler.collect(count - rollout.taken, None, on_step, on_episodes)
             return rollout.taken >= count
         # An episode may never end, so the budget bounds it too.
         last_step, last_episode = clock.budget.steps, rollout.first_episode + count
@@ -229,7 +237,7 @@ class ReplayFeed(Feed):
         self._step(reader, update)
 
     def _catch_up(self) -> None:
-        self.learner.notice_changes()
+        self.learner.notice_changes(is_thorough=False)
         self.sync()
         self._normalize_imported()
 
@@ -243,9 +251,9 @@ class ReplayFeed(Feed):
             self._step(self._draw(batch_size), self._algorithm.update)
 
     def _step(self, reader: Reader, update: Callable[[Batch], None]) -> None:
-        if self._sampler and (raw_steps := self._sampler.raw_steps):
+        if self._raw_steps is not None:
             batch = reader.arrays
-            raw_steps.normalize([batch.observation, batch.next_observation, *reader.surroundings()], batch.reward)
+            self._raw_steps.normalize([batch.observation, batch.next_observation, *reader.surroundings()], batch.reward)
         update(reader.deliver())
         self.clock.n_updates += 1
         if self._is_prioritized:

@@ -17,7 +17,7 @@ class Attributes:
     def __init__(self, owner: object) -> None:
         self._owner = owner
         self._after_setup: dict[str, Any] | None = None
-        """The names that `setup` assigned, and the values of those that are numbers or text."""
+        """What `setup` assigned. Only modules, numbers and text are remembered, and the rest by name."""
         self._left_out: Collection[str] = ()
 
     @property
@@ -42,7 +42,9 @@ class Attributes:
             self._left_out = ()
 
     def finish_setup(self, device: torch.device) -> None:
-        self._after_setup = {name: x if isinstance(x, int | float | str) else None for name, x in self.items().items()}
+        self._after_setup = {
+            name: x if isinstance(x, nn.Module | int | float | str) else None for name, x in self.items().items()
+        }
         for value in self.items().values():
             if isinstance(value, nn.Module):
                 value.to(device)
@@ -56,16 +58,22 @@ class Attributes:
     def state_dict(self, saved_elsewhere: Iterable[Any]) -> dict[str, Any]:
         remade, taker = self._after_setup or {}, snapshots.Taker([self._owner, *saved_elsewhere])
         now = {name: value for name, value in self.items().items() if name not in self._left_out}
-        saved = {name: taker.take(value, name, name in remade) for name, value in now.items()}
+        saved = {name: taker.take(value, name, self._is_remade(name, value)) for name, value in now.items()}
         cure = "Plain values are saved, and the state of what setup makes. To hide this, pass exclude= to save."
         recipes.warn_of_unsaved(taker.unsaved, cure)
-        unchanged = [name for name, x in remade.items() if x is not None and now.get(name) is x]
+        unchanged = [name for name, x in remade.items() if isinstance(x, int | float | str) and now.get(name) is x]
         return {"attributes": {name: each for name, each in saved.items() if each}, "as_set_up": unchanged}
+
+    def _is_remade(self, name: str, value: Any) -> bool:
+        """A module in place of the one from `setup` may have another form, so it is saved whole if it can be."""
+        made = self._after_setup or {}
+        is_other = isinstance(value, nn.Module) and value is not made.get(name)
+        return name in made and not (is_other and not recipes.unsaved_in(value, name))
 
     def load_state_dict(self, state: dict[str, Any], device: torch.device) -> None:
         own, lost = vars(self._owner), []
         for name, saved in state.get("attributes", {}).items():
-            if self._is_pacelines(name) or not snapshots.can_assign(self._owner, name):
+            if self._is_pacelines(name) or not recipes.can_assign(self._owner, name):
                 continue
             if name in own or snapshots.is_value(saved):
                 own[name] = snapshots.restore(own.get(name), saved, device)

@@ -49,7 +49,7 @@ class Blueprint:
         given = {name: x for name, x in (settings.policy_kwargs or {}).items() if name not in _OF_THE_OPTIMIZER}
         options = {name: getattr(settings, name) for name in _ALSO_OF_THE_POLICY if name in settings.kinds()}
         if isinstance(self.choice, Policy):
-            own = settings_of(policy := self.around(self.choice).choice, settings)
+            own = fit_together(policy := self.around(self.choice).choice, settings)
             for name in [*given, *(name for name, value in options.items() if value and value != own[name])]:
                 raise SettingError(f"{name} can't change a policy that is ready made. Pass it to the policy's class.")
             return policy
@@ -89,13 +89,15 @@ def make_optimizer(choice: OptimizerChoice | None, parameters: Any, rate: float)
         raise SettingError(f"optimizer_kwargs {kwargs} don't suit {cls.__name__}: {error}") from None
 
 
-def settings_of(policy: NetworkPolicy, settings: Any) -> dict[str, Any]:
-    """The values that those of `settings` which describe a policy have for this one."""
+def fit_together(policy: NetworkPolicy, settings: Any) -> dict[str, Any]:
+    """Has a ready-made policy use masks if the agent does. Gives the values that it has for the agent's settings."""
+    masking = getattr(settings, "use_masking", None)
+    policy.use_masking = bool(policy.use_masking or masking)
     arguments = recipes.arguments_of(policy)[1]
     own = {
         "dueling": getattr(getattr(policy, "q_net", None), "value_net", None) is not None,
         "normalize": policy.normalizer.is_active and (arguments.get("normalize") or True),
-        "use_masking": policy.use_masking or (getattr(settings, "use_masking", None) and False),
+        "use_masking": policy.use_masking or masking,
         "use_sde": getattr(policy, "sde", None) is not None,
         "policy_kwargs": Blueprint.of_optimizer(settings) or None,
     }

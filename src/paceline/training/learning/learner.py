@@ -13,11 +13,12 @@ from paceline import engine, spaces
 from paceline.engine.primitives import GLOBALS_LOCK
 from paceline.envs import generators
 from paceline.policies import NetworkPolicy, recipes
+from paceline.policies.alterations import note_structure
 from paceline.policies.networks.base import has_memory
 from paceline.policies.policy import describe_policy, in_mode, load_weights, predict_generator, seed_predict
 from paceline.training.learning import hardware
 from paceline.training.learning.attributes import Attributes
-from paceline.training.learning.building import Blueprint, settings_of
+from paceline.training.learning.building import Blueprint, fit_together
 from paceline.training.learning.losses import AddedLosses
 from paceline.training.learning.optimizers import Optimizers
 from paceline.training.learning.team import Alone
@@ -30,22 +31,22 @@ class Learner:
     """`owner` is the agent, whose attributes are the home of whatever an algorithm or a user adds."""
 
     def __init__(self, owner: object, blueprint: Blueprint, settings: Any, entropy: int, n_envs: int) -> None:
-        self._settings, self._entropy, self.blueprint = settings, entropy, blueprint
+        self.settings, self._entropy, self.blueprint = settings, entropy, blueprint
         self.observation_space, self.action_space = blueprint.observation_space, blueprint.action_space
-        self.is_stale = True
-        """Whether something has been assigned that `advance` has yet to put into effect."""
+        self.adopted = None
+        """The settings that are in effect. None has them applied again, after some other change."""
         self.is_eager = settings.engine == "eager"
         self.engine_options = {"eager": self.is_eager, "cuda_graphs": settings.engine == "cuda_graphs"}
         self.team = Alone()
         self.generator = engine.Generator(self.seed_for("updates"))
         self.weights_generator = engine.Generator(self.seed_for("weights"))
-        with self.weights_generator._lent_to_torch():  # noqa: SLF001
+        with self.weights_generator.lent_to_torch():
             policy = blueprint.make_policy(settings)  # on the CPU, so that a seed gives the same weights anywhere
             batch_size = getattr(settings, "batch_size", None) or getattr(settings, "n_steps", 1) * n_envs
             self.device = hardware.choose(settings.device, policy, batch_size)
         self.keeps_store_on_device = settings.store_on_device and self.device.type != "cpu"
         self._take(policy)
-        self._current = CurrentValues(self._settings, self.device)
+        self._current = CurrentValues(self.settings, self.device)
         self.now, self.numbers, self.schedules = self._current.now, self._current.numbers, self._current.schedules
         self.metrics = engine.Averages(self.device)
         self.variables: dict[str, nn.Parameter] = {}
@@ -54,21 +55,20 @@ class Learner:
         self.losses = AddedLosses(self.metrics, self.device)
         self.tapes: dict[Hashable, engine.Captured] = {}
 
-    @property
-    def settings(self) -> Any:
-        return self._settings
-
-    @settings.setter
-    def settings(self, settings: Any) -> None:
-        self._settings, self.is_stale = settings, True
+    def finish_setup(self) -> None:
+        """From here on, what changes is a user's doing, which loading won't repeat."""
+        self.attributes.finish_setup(self.device)
+        self.optimizers.finish_setup()
+        if self.policy is not self.blueprint.choice:
+            note_structure(self.policy)
 
     def advance(self, progress_remaining: float) -> bool:
         """Brings `now` and `numbers` up to date. Gives whether something had been assigned."""
-        if was_stale := self.is_stale:
-            self._current.adopt(self._settings)
+        if is_new := self.adopted is not self.settings:
+            self._current.adopt(self.settings)
         self._current.advance(progress_remaining)
-        self.is_stale = False
-        return was_stale
+        self.adopted = self.settings
+        return is_new
 
     def replace_policy(self, policy: NetworkPolicy) -> None:
         """The optimisers move to it, and the settings that describe a policy take its values."""
@@ -80,16 +80,16 @@ class Learner:
 
     def _take(self, policy: Any) -> None:
         if policy is self.blueprint.choice:
-            self.settings = dataclasses.replace(self._settings, **settings_of(policy, self._settings))
+            self.settings = dataclasses.replace(self.settings, **fit_together(policy, self.settings))
         seed_predict(policy, self.seed_for("predict"), self.is_eager)
         self.policy: Any = policy.to(self.device)
         self.has_memory = has_memory(policy)
 
-    def notice_changes(self) -> None:
-        """Before an update: takes up an optimiser, or a part of the policy, that has been put in another's place."""
-        if self.optimizers.notice_changes(self.numbers["learning_rate"], self._settings):
+    def notice_changes(self, is_thorough: bool = True) -> None:
+        """Takes up an optimiser or a module that has been put in another's place."""
+        if self.optimizers.notice_changes(self.numbers["learning_rate"], self.settings, is_thorough):
             self.policy.to(self.device)
-            self.is_stale = True
+            self.adopted = None
 
     def tape(self, method: Callable[..., Any], training: bool, key: Hashable = None) -> engine.Captured:
         """`method`, captured with this learner's random numbers and with the policy in train or eval mode."""
@@ -113,11 +113,10 @@ class Learner:
 
     def state_dict(self) -> dict[str, Any]:
         self.notice_changes()
-        if names := self.losses.added_after_setup():
-            recipes.warn_of_unsaved(names, "Call add_loss in setup, or again after loading.")
+        self.losses.warn_of_unsaved()
         recipes.warn_of_unsaved(recipes.unsaved_in(self.blueprint.choice, "policy"), "Pass policy_class= to load.")
         return {
-            **self._settings.state_dict(self.numbers),
+            **self.settings.state_dict(self.numbers),
             "policy_choice": recipes.encode(self.blueprint.choice),
             "policy": describe_policy(self.policy),
             "observation_space": spaces.describe(self.observation_space),
@@ -139,8 +138,9 @@ class Learner:
                 self.variables[name].detach().copy_(saved)
             elif "origin" not in state:
                 self.variables[name] = nn.Parameter(saved)
-        self._settings.load_state_dict(state)
+        self.settings.load_state_dict(state)
         self.attributes.load_state_dict(state, self.device)
+        self.notice_changes()
         self.optimizers.load_state_dict(state, self.variables)
         if state["generator"] is not None:
             self.generator.load_state_dict(spaces.map_tree(torch.from_numpy, state["generator"]))

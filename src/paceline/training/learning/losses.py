@@ -42,8 +42,9 @@ class AddedLosses:
                 loss = loss + value
         return loss
 
-    def added_after_setup(self) -> list[str]:
-        return [f"the loss {term.name}" for term in self._terms if not term.is_from_setup]
+    def warn_of_unsaved(self) -> None:
+        for term in (term for term in self._terms if not term.is_from_setup):
+            warnings.warn(f"A file can't hold the loss {term.name}. Add it in setup, or after loading.", stacklevel=1)
 
     def warn_of_unused(self) -> None:
         for term in (term for term in self._terms if not term.uses):

@@ -46,7 +46,7 @@ class _Slot:
 
     @property
     def optimizer(self) -> Optimizer:
-        return self.known if self.holder is None else getattr(self.holder, self.attribute, self.known)
+        return getattr(self.holder, self.attribute, self.known)
 
     def put(self, optimizer: Optimizer) -> None:
         if self.holder is None:
@@ -90,6 +90,11 @@ class Optimizers(MutableMapping[str, Optimizer]):
         self._slots[name], self._is_placed = _Slot(optimizer, selector), False
         return optimizer
 
+    def finish_setup(self) -> None:
+        """Loading runs `setup` too, so what that has assigned needn't be made again from a file."""
+        for slot in self._slots.values():
+            slot.is_assigned = False
+
     def use_rate(self, name: str, setting: str) -> None:
         """Has the optimiser `name`, and any that takes its place, follow `setting` whenever that isn't None."""
         self._slots[name].setting = setting
@@ -111,7 +116,13 @@ class Optimizers(MutableMapping[str, Optimizer]):
 
     def _survey(self) -> None:
         self._edits = _edits
-        self._names = {weights: name for name, weights in self._policy.named_parameters()}
+        self._names: dict[Any, str] = {}
+        for name, value in vars(self._owner).items():
+            if isinstance(value, nn.Module):
+                self._names |= {weights: path for path, weights in value.named_parameters(f"agent.{name}")}
+            elif isinstance(value, nn.Parameter):
+                self._names[value] = f"agent.{name}"
+        self._names |= {weights: name for name, weights in self._policy.named_parameters()}
         self._paths = {id(module): path for path, module in self._policy.named_modules()}
 
     def _find_homes(self) -> None:
@@ -120,15 +131,15 @@ class Optimizers(MutableMapping[str, Optimizer]):
             homes = ((each, name) for each in holders for name, x in vars(each).items() if x is slot.known)
             slot.holder, slot.attribute = next(homes, (None, ""))
 
-    def notice_changes(self, rate: float, settings: Any) -> bool:
-        """Gives whether an optimiser, or a part of the policy, has been added or replaced."""
+    def notice_changes(self, rate: float, settings: Any, is_thorough: bool) -> bool:
+        """Gives whether an optimiser, or a module that one trains, has been added or replaced."""
         if changed := not self._is_placed:
             self._find_homes()
             self._is_placed = True
-        if self._edits != _edits:
+        if is_thorough or self._edits != _edits:
             changed |= self.follow(self._policy)
         for name, slot in self._slots.items():
-            if (optimizer := slot.optimizer) is not slot.known:
+            if (optimizer := getattr(slot.holder, slot.attribute, slot.known)) is not slot.known:
                 _check_assigned(name, optimizer, None if callable(settings.learning_rate) else rate)
                 slot.known, slot.rates, slot.is_assigned, changed = optimizer, {}, True, True
         return changed
@@ -146,7 +157,7 @@ class Optimizers(MutableMapping[str, Optimizer]):
             optimizer = slot.optimizer
             if optimizer is not slot.known and self._names.keys() & {*parameters_of(optimizer)} - names.keys():
                 continue  # the user has made it for the new parameters
-            groups = self._regrouped(name, optimizer, names)
+            groups = self._regrouped(name, optimizer, names, None if is_other else {*paths.values()} - {""})
             if (
                 moves := id(slot.holder) in paths
                 and modules.get(paths[id(slot.holder)], slot.holder) is not slot.holder
@@ -164,8 +175,13 @@ class Optimizers(MutableMapping[str, Optimizer]):
             slot.put(optimizer)
         return True
 
-    def _regrouped(self, name: str, optimizer: Optimizer, old_names: dict[Any, str]) -> list[dict[str, Any]]:
-        """A parameter that is gone makes way for the one of its name. Other new ones join the first group."""
+    def _regrouped(
+        self, name: str, optimizer: Optimizer, old_names: dict[Any, str], old_paths: set[str] | None
+    ) -> list[dict[str, Any]]:
+        """A parameter that is gone makes way for the one of its name. Other new ones join the first group.
+
+        With `old_paths`, that is only those within one of these modules: a module that is added isn't a replacement.
+        """
         selector, by_name = self._slots[name].selector, {path: x for x, path in self._names.items()}
         gone = old_names.keys() - self._names.keys()
         groups = []
@@ -176,12 +192,14 @@ class Optimizers(MutableMapping[str, Optimizer]):
         kept = {x for group in groups for x in group["params"]}
         if selector is not None:
             order = {x: i for i, x in enumerate(selector())}
-            groups[0]["params"] += [x for x in order if x not in kept and x not in old_names]
+            taken = kept | old_names.keys() | {x for each in self.values() for x in parameters_of(each)}
+            new = (x for x in order if x not in taken and x in self._names)
+            groups[0]["params"] += [x for x in new if old_paths is None or self._names[x].split(".")[0] in old_paths]
             for group in groups:  # as a loaded agent would have them, so that a resumed run stays exact
                 group["params"].sort(key=lambda x: order.get(x, len(order)))
         elif len(kept) < len(parameters_of(optimizer)):
             warnings.warn(
-                f"The optimiser {name!r} trained parameters that the policy no longer has, and doesn't train those "
+                f"The optimiser {name!r} trained parameters that the agent no longer has, and doesn't train those "
                 "that took their place. Call add_optimizer again.",
                 stacklevel=1,
             )
@@ -189,9 +207,12 @@ class Optimizers(MutableMapping[str, Optimizer]):
 
     # Saving
 
+    def _known_labels(self, variables: Mapping[str, Tensor]) -> dict[Any, str]:
+        return self._names | {weights: label for label, weights in variables.items()}
+
     def _labels(self, name: str, optimizer: Optimizer, variables: Mapping[str, Tensor]) -> dict[Tensor, str]:
         """The name of each parameter in a file. One that has no name of its own goes by its position."""
-        known = self._names | {weights: label for label, weights in variables.items()}
+        known = self._known_labels(variables)
         others = [x for x in parameters_of(optimizer) if x not in known]
         return known | {weights: f"{name}#{i}" for i, weights in enumerate(others)}
 
@@ -204,6 +225,8 @@ class Optimizers(MutableMapping[str, Optimizer]):
             others |= {label: weights for weights, label in labels.items() if "#" in label}
             groups = [group | {"params": [labels[x] for x in group["params"]]} for group in optimizer.param_groups]
             layouts[name] = {"class": recipes.class_name(type(optimizer)), "is_assigned": self._slots[name].is_assigned}
+            if self._slots[name].is_assigned:
+                recipes.warn_of_unsaved(recipes.unsaved_in(optimizer.defaults, name), "Make that optimiser in setup.")
             layouts[name] |= recipes.encode({"defaults": optimizer.defaults, "groups": groups})
         rates = {name: [float(group["lr"]) for group in each.param_groups] for name, each in self.items()}
         return {"optimizers": states, "optimizer_layouts": layouts, "other_weights": others, "learning_rates": rates}
@@ -226,7 +249,7 @@ class Optimizers(MutableMapping[str, Optimizer]):
     def _load_layout(self, name: str, layout: dict[str, Any], variables: Mapping[str, Tensor]) -> None:
         """Makes again an optimiser that was assigned or added, and gives any other the options that it had."""
         groups, slot = recipes.decode(layout["groups"]), self._slots.get(name)
-        labels = self._labels(name, slot.optimizer, variables) if slot else self._names
+        labels = self._labels(name, slot.optimizer, variables) if slot else self._known_labels(variables)
         by_label = {label: weights for weights, label in labels.items()} | dict(variables)
         if any(label not in by_label for group in groups for label in group["params"]):
             warnings.warn(
@@ -283,5 +306,8 @@ def _rebuilt(cls: Any, defaults: dict[str, Any], groups: list[dict[str, Any]], s
 
 def _regroup(optimizer: Optimizer, groups: list[dict[str, Any]]) -> None:
     """Gives `optimizer` other groups in place, and the new parameters the state that it starts one with."""
-    fresh = _rebuilt(type(optimizer), optimizer.defaults, groups, optimizer.state)
-    optimizer.__setstate__({"state": fresh.state, "param_groups": fresh.param_groups})
+    if {x for group in groups for x in group["params"]} == {*parameters_of(optimizer)}:
+        optimizer.__setstate__({"param_groups": groups})
+    else:
+        fresh = _rebuilt(type(optimizer), optimizer.defaults, groups, optimizer.state)
+        optimizer.__setstate__({"state": fresh.state, "param_groups": fresh.param_groups})
