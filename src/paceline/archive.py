@@ -1,13 +1,16 @@
 """Internal. Versioned, atomic files: a zip of one JSON document and its arrays. Reading one never runs code."""
 
 import contextlib
+import errno
 import io
 import json
 import math
 import os
 import secrets
 import struct
+import sys
 import tokenize
+import traceback
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -42,18 +45,15 @@ _DAMAGE = (
     tokenize.TokenError,
 )
 _MISFITS = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RuntimeError, AssertionError)
+_NOT_THE_USERS = {"paceline", "torch", "numpy", "gymnasium", "numba", "safetensors", *sys.stdlib_module_names}
+_DISK_FAULTS = {"ENOSPC", "EDQUOT", "EFBIG", "EIO", "EROFS", "ESTALE", "EMFILE", "ENFILE", "ENOLCK"}
 
 
 def write(file: File, kind: str, content: dict[str, Any]) -> None:
     """`content` is JSON data with arrays or tensors anywhere in it. A path without a suffix gets `.zip`."""
     arrays: dict[str, np.ndarray] = {}
     document = {"kind": kind, "version": FORMAT_VERSIONS[kind], "paceline": __version__}
-    text = json.dumps(document | {"content": _extract_arrays(content, "", arrays)}, indent=1, allow_nan=False)
-    if len(text) > MAX_DOCUMENT_BYTES:  # it could never be opened
-        raise TooLargeError(
-            f"A {kind} file holds at most {MAX_DOCUMENT_BYTES:,} bytes besides its arrays, and this would have "
-            f"{len(text):,}. Keep long lists, such as in a callback's state_dict, as NumPy arrays."
-        )
+    text = _as_text(document | {"content": _extract_arrays(content, "", arrays)}, f"A {kind} file", MAX_DOCUMENT_BYTES)
     with contextlib.ExitStack() as stack:
         if isinstance(file, str | os.PathLike):
             file = stack.enter_context(atomic_writer(destination(file)))
@@ -61,6 +61,28 @@ def write(file: File, kind: str, content: dict[str, Any]) -> None:
             archive.writestr(zipfile.ZipInfo(_DOCUMENT), text)
             for number, shard in enumerate(_shards(arrays)):
                 archive.writestr(zipfile.ZipInfo(f"arrays-{number}.safetensors"), safetensors.numpy.save(shard))
+
+
+def require_savable(value: Any, name: str) -> None:
+    """For a part of a file, which must leave room for the others."""
+    _as_text(_extract_arrays(value, name, {}), name, MAX_DOCUMENT_BYTES // 2)
+
+
+def _as_text(data: Any, name: str, limit: int) -> str:
+    text = json.dumps(data, separators=(",", ":"), allow_nan=False)
+    if len(text) > limit:  # it could never be opened
+        raise TooLargeError(
+            f"{name} holds at most {limit:,} bytes besides its arrays, and this would have {len(text):,}. "
+            "Keep long lists, such as in a callback's state_dict, as NumPy arrays."
+        )
+    return text
+
+
+def is_disk_fault(error: BaseException | None) -> bool:
+    """Whether it comes from a full or failing disk, and so says nothing of a file's content or a run's settings."""
+    if isinstance(error, OSError) and errno.errorcode.get(error.errno or 0) in _DISK_FAULTS:
+        return True
+    return error is not None and is_disk_fault(error.__context__)
 
 
 @contextlib.contextmanager
@@ -75,8 +97,10 @@ def reading(file: File, *kinds: str) -> Iterator[dict[str, Any]]:
         with file.open("rb") if isinstance(file, Path) else contextlib.nullcontext(file) as stream:
             try:
                 kind, content = _read(stream, name_of(file))
-            except OSError as error:  # a wrong offset in the zip's index
-                raise ValueError(error) from error
+            except OSError as error:
+                if is_disk_fault(error):
+                    raise
+                raise ValueError(error) from error  # a wrong offset in the zip's index
         if kind not in kinds:
             if kind == "policy" and "origin" in content and "model" in kinds:
                 raise FileError(f"Paceline lacks {content['origin']}. Open {file} with Policy.load, for inference.")
@@ -86,15 +110,26 @@ def reading(file: File, *kinds: str) -> Iterator[dict[str, Any]]:
 
 @contextlib.contextmanager
 def blaming(file: File) -> Iterator[None]:
-    """For code that uses a file's content: if a part is missing or of the wrong form, the file is at fault."""
+    """For code that uses a file's content: if a part is missing or of the wrong form, the file is at fault.
+
+    What a user's code raises, such as the constructor of a network, stays as it is.
+    """
     try:
         yield
     except PacelineError:
         raise
     except (*_DAMAGE, *_MISFITS) as error:
+        if _came_from_users_code(error):
+            raise
         raise DamagedFileError(
             f"{name_of(file)} is damaged, or is not a Paceline file or an old one ({error!r:.200})."
         ) from error
+
+
+def _came_from_users_code(error: Exception) -> bool:
+    # The first two frames are the context manager's and its block's.
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][2:]
+    return any(str(frame.f_globals.get("__name__")).partition(".")[0] not in _NOT_THE_USERS for frame in frames)
 
 
 def name_of(file: File) -> str:
@@ -118,6 +153,13 @@ def _read(stream: IO[bytes], name: str) -> tuple[str, dict[str, Any]]:
                     pieces.setdefault(key, []).append(piece)
     arrays = {key: _joined(parts) for key, parts in pieces.items()}
     return document["kind"], dict(_insert_arrays(document["content"], arrays))
+
+
+def is_archive(path: Path) -> bool:
+    """Whether `write` wrote it, even if it has been cut short since."""
+    with path.open("rb") as stream:
+        start = stream.read(100)
+    return start.startswith(ZIP_START) and _DOCUMENT.encode() in start
 
 
 def _is_ours(stream: IO[bytes]) -> bool:

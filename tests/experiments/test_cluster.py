@@ -69,9 +69,8 @@ def test_studies_outlive_a_worker_and_notice_a_lost_scheduler(cluster):
         ended.set()
     assert essence(results) == essence(unbroken)
     assert [is_gone(pid) for pid in orphans] == [True]
-    # A log counts iterations from the start of its sitting, so one run took up its checkpoint at 48 of 128 steps.
     last_rows = [read_numbers(each.folder / "progress.csv")["time/iterations"][-1] for each in results]
-    assert sorted(last_rows) == [5, 8, 8]
+    assert last_rows == [8, 8, 8]
 
     options |= {"seeds": 1, "trials": 2, "finalists": 1, "confirm": 1, "space": {"env_kwargs.x": "uniform(0, 0.5)"}}
     tuned = tune("a2c", "Dial-v0", out="tuned", scheduler=address, **options)

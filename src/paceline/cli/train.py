@@ -71,7 +71,8 @@ def train(
             "record_format": record_format,
         },
     )
-    folder = RunFolder(out or run.unused_folder(), checkpoint_every, log_formats=log or (), overwrite=overwrite)
+    out = out or run.unused_folder()
+    folder = RunFolder(out, checkpoint_every, log_formats=log or (), overwrite=overwrite)
     callbacks: list[Callback] = []
     if eval_every is not None:
         callbacks = [run.make_evaluator(eval_every, eval_episodes, stop_at_return=stop_at_return, patience=patience)]
@@ -81,7 +82,7 @@ def train(
         raise SettingError("Several ranks can only train PPO or A2C together. For separate runs, use paceline sweep.")
     if not (quiet or rank):
         start = f"Training {type(agent).__name__} on {run.env} from {base.source_of(run)}"
-        print(f"{start}, seed {run.seed}, in {folder.path}", file=sys.stderr)
-    with messages.resumable(messages.command("resume", folder.path, allow=modules)):
+        print(f"{start}, seed {run.seed}, in {out}", file=sys.stderr)
+    with messages.resumable(messages.command("resume", out, allow=modules)):
         run.train(agent, folder, callbacks, show_progress=not quiet)
-    messages.report_ending(agent, folder.path, modules)
+    messages.report_ending(agent, out, modules)

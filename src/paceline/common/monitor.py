@@ -41,7 +41,7 @@ def load_results(path: str | os.PathLike[str]) -> Any:
 
 def _columns(file: Path) -> dict[str, list[Any]]:
     rows = read_rows(file, needs=_CORE)
-    names = {name.lower(): name for name in read_header(file, _CORE) if name} | {key: key for key in _CORE}
+    names = {key: name for key, name in read_header(file, _CORE).items() if name} | {key: key for key in _CORE}
     columns = {name: _typed([row[key] for row in rows]) for key, name in names.items()}
     for key in _CORE:
         if text := [cell for cell in columns[key] if isinstance(cell, str) and number(cell) is None]:

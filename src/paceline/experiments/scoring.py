@@ -40,7 +40,7 @@ def score(
     """Adds the episodes to the results in `out`. Without a `seed`, it takes the first that those haven't used."""
     players = {name: policy if name in ("default", "stochastic") else policy.variant(name) for name in variants}
     plan = opening.plan_for(file, env, env_kwargs | ({"render_mode": "human"} if render else {}))
-    with contextlib.closing(plan.make()) as envs, Results(out) if out else contextlib.nullcontext() as results:
+    with Results(out) if out else contextlib.nullcontext() as results, contextlib.closing(plan.make()) as envs:
         for name, player in players.items():
             deterministic = not stochastic and name != "stochastic"
             condition = Condition(_label(file, policy), envs.name, env_kwargs, name, deterministic)

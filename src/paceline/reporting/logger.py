@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from paceline.errors import SettingError
 from paceline.extensions import is_a
 from paceline.reporting.media import Media
 
@@ -53,24 +54,31 @@ class Logger:
 
     def record(self, key: str, value: Any, exclude: str | Iterable[str] | None = None) -> None:
         """`exclude` names formats that are not to get it: stdout, log, csv, json or tensorboard."""
-        self.name_to_value[key] = value
+        self.name_to_value[key := str(key)] = value
         self.name_to_excluded[key] = (exclude,) if isinstance(exclude, str) else tuple(exclude or ())
 
     def record_mean(self, key: str, value: Any, exclude: str | Iterable[str] | None = None) -> None:
         """The row gets the mean of all values since the last dump."""
         if value is not None:
-            count = self.name_to_count[key] = self.name_to_count[key] + 1
-            mean = self.name_to_value[key] if count > 1 else 0.0
-            self.record(key, mean + (float(value) - mean) / count, exclude)
+            count = self.name_to_count[key := str(key)] + 1
+            try:
+                mean = self.name_to_value[key] if count > 1 else 0.0
+                mean += (float(value) - mean) / count
+            except (TypeError, ValueError, OverflowError, RuntimeError) as error:
+                raise SettingError(f"The mean of {key!r} needs one number at a time: {error!s:.200}") from None
+            self.record(key, mean, exclude)
+            self.name_to_count[key] = count
 
     def dump(self, step: int = 0, keep: str | None = None) -> None:
         """Keys that start with `keep` can still be read afterwards, but aren't written again."""
-        if (self.outputs or self._last_outputs) and self.level < DISABLED:
-            self._write({key: value for key, value in self.name_to_value.items() if not self._is_written(key)}, step)
-        kept = {key: value for key, value in self.name_to_value.items() if key.startswith(keep)} if keep else {}
-        for each in (self.name_to_value, self.name_to_count, self.name_to_excluded):
-            each.clear()
-        mark_as_written(self, kept)
+        try:
+            if (self.outputs or self._last_outputs) and self.level < DISABLED:
+                self._write({key: x for key, x in self.name_to_value.items() if not self._is_written(key)}, step)
+        finally:  # a value that was refused must not spoil the next row too
+            kept = {key: value for key, value in self.name_to_value.items() if key.startswith(keep)} if keep else {}
+            for each in (self.name_to_value, self.name_to_count, self.name_to_excluded):
+                each.clear()
+            mark_as_written(self, kept)
 
     def _is_written(self, key: str) -> bool:
         return self.name_to_excluded.get(key) is _WRITTEN
@@ -88,11 +96,12 @@ class Logger:
 
     def _write(self, values: dict[str, Any], step: int) -> None:
         excluded = {key: self.name_to_excluded.get(key, ()) for key in values}
-        for output in (*self.outputs, *self._last_outputs) if values else ():
-            if is_a(output, "KVWriter"):
-                output.write(dict(values), excluded, step)
-            elif row := select(values, excluded, *getattr(output, "formats", ())):
-                output.write(row, step)
+        with contextlib.ExitStack() as stack:  # each is written to even if an earlier one raises
+            for output in reversed([*self.outputs, *self._last_outputs]) if values else ():
+                if is_a(output, "KVWriter"):
+                    stack.callback(output.write, dict(values), excluded, step)
+                elif row := select(values, excluded, *getattr(output, "formats", ())):
+                    stack.callback(output.write, row, step)
 
     def log(self, *words: Any, level: int = INFO) -> None:
         """A line of text, for the outputs that take one."""

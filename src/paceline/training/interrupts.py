@@ -1,10 +1,26 @@
 """Makes Ctrl-C and SIGTERM wait for the end of a step or an update, so that training stops in a sound state."""
 
 import contextlib
+import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
 from types import FrameType
+from typing import Any
+
+_replaced: list[dict[signal.Signals, Any]] = []
+"""The handlers from before each block that is open, the innermost last."""
+
+
+def _restore_in_child() -> None:
+    """A forked process, such as a worker of a callback's pool, isn't training, and must obey signals at once."""
+    while _replaced:
+        for number, handler in _replaced.pop().items():
+            signal.signal(number, handler)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_restore_in_child)
 
 
 @contextlib.contextmanager
@@ -28,6 +44,9 @@ def deferred_signals(request_stop: Callable[[], None]) -> Iterator[None]:
             pending.append(signal.Signals(number))
             request_stop()
 
+    depth = len(_replaced)
+    if is_main:
+        _replaced.append(previous)
     for number in previous:
         signal.signal(number, handle)
     try:
@@ -35,5 +54,7 @@ def deferred_signals(request_stop: Callable[[], None]) -> Iterator[None]:
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
+        if is_main:
+            del _replaced[depth:]
     if pending:
         deliver(pending[0], None)

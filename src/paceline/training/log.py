@@ -1,7 +1,7 @@
 """What an agent reports: its logger, its evaluations, and where they were last written."""
 
 from contextlib import AbstractContextManager
-from pathlib import Path
+from dataclasses import dataclass, field
 from typing import Any
 
 from paceline import archive
@@ -14,6 +14,20 @@ TRAIN = "train/"
 """Values under this prefix stay readable after they are written, as in SB3, which logs before its update."""
 
 
+@dataclass
+class RunState:
+    """What ties an agent to the run folder that it last wrote to, or was resumed from."""
+
+    checkpoint: tuple[int, int] | None = None
+    """The identity of that folder's newest one."""
+    rows: dict[str, int] = field(default_factory=dict)
+    """How many each log is to keep."""
+    unclaimed: list[list[Any]] | None = None
+    """In a resumed run, the names and states of callbacks that haven't been passed again. Checkpoints keep them."""
+    departures: dict[str, str] = field(default_factory=dict)
+    """How the run is no longer the one that began, by what would mend it. Every `resume` warns of them."""
+
+
 class Log:
     def __init__(self) -> None:
         self.logger = Logger()
@@ -21,13 +35,12 @@ class Log:
         self.evaluations: list[dict[str, Any]] = []
         """A row for each variant in each evaluation during training."""
         self.best_model: archive.File | None = None
-        self.last_run: tuple[Path, dict[str, int]] | None = None
-        """The folder that this agent last wrote a checkpoint to, and the rows in its logs then."""
+        self.run = RunState()
         self.notes: dict[str, Any] = {}
         """Plain data for the checkpoints of the next or current `learn`."""
 
     def reset(self) -> None:
-        self.evaluations, self.best_model, self.last_run = [], None, None
+        self.evaluations, self.best_model, self.run = [], None, RunState()
 
     def outputs_for(self, settings: Settings, name: str, is_new_run: bool) -> AbstractContextManager[None]:
         """Adds those of `verbose` and `tensorboard_log` for one `learn`. A user's own logger gets no console."""

@@ -2,18 +2,18 @@
 
 import contextlib
 import math
-import statistics
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol
 
-from paceline import engine
-from paceline.reporting.episodes import Episode
+from paceline import archive, engine
+from paceline.reporting.episodes import Episode, mean
 from paceline.reporting.logger import mark_as_written
 from paceline.training.callbacks.base import Callback, LiveCallback, listeners
 from paceline.training.feeds.base import Feed
 from paceline.training.interrupts import deferred_signals
+from paceline.training.learning import footprint
 from paceline.training.log import TRAIN, Log
 
 
@@ -37,8 +37,14 @@ class Session:
         self.is_sound = True
         """False while an update is under way, and if an exception cut one short."""
         self.in_step = self.has_finished = False
+        self.failure: BaseException | None = None
+        self.has_env_failed = self._has_hook_failed = False
+        self.conclusion: str | None = None
+        """The rule that has ended the run for good, unlike a stop that only pauses it."""
         self.folder: Path | None = None
         """The run's, if it has one."""
+        self.require_folder: Callable[[], None] = lambda: None
+        """Raises if that folder has been moved."""
         self.evaluator: dict[str, Any] | None = None
         """What a resumed run would make its `Evaluator` from."""
         self.before_envs_move: list[Callable[[], None]] = []
@@ -57,26 +63,60 @@ class Session:
         agent, methods = self._agent, [getattr(each, name) for each in listeners(name, self.callbacks)]
 
         def call(*args: Any) -> None:
-            for method in methods:
-                method(agent, *args)
+            try:
+                for method in methods:
+                    method(agent, *args)
+            except BaseException:
+                self._has_hook_failed = True
+                raise
 
         return call if methods else None
 
     def run(self) -> None:
+        footprint.require_feasible_update(self._feed.learner, self._feed.n_envs)
         for key, callback in enumerate(self.callbacks):
             if callback.interval:
                 self._clock.set_alarm(key, callback.interval)
         with deferred_signals(lambda: self._agent.stop("a signal")), self.ending:
             started: list[Callback] = []
             self.ending.callback(self._end, started)
-            for callback in self.callbacks:
-                callback.on_training_start(self._agent)
-                started.append(callback)
-            self._feed.sampler.on_episode_start = self._hook("on_episode_start")
-            self._iterate()
-            engine.verify_tapes(self._feed.captured_functions())
-            engine.raise_failed_checks()
+            try:
+                for callback in self.callbacks:
+                    callback.on_training_start(self._agent)
+                    started.append(callback)
+                self._feed.sampler.on_episode_start = self._hook("on_episode_start")
+                with footprint.explaining_lack_of_memory():
+                    self._iterate()
+                engine.verify_tapes(self._feed.captured_functions())
+                engine.raise_failed_checks()
+            except BaseException as error:
+                self.failure = error
+                raise
             self.has_finished = True
+
+    def conclude(self, reason: str) -> None:
+        self.conclusion = reason
+        self._agent.stop(reason)
+
+    def wake(self, callback: Callback) -> None:
+        """Calls its `on_interval` once all that is due at this step has been done."""
+        self._clock.alarms[self.callbacks.index(callback)] = self._clock.steps
+        self._clock.pause()
+
+    def state_dict(self, saver: Callback) -> dict[str, Any]:
+        """An exception may have kept callbacks other than the `saver` from an `on_interval` that is due."""
+        due = [self.callbacks[key] for key, step in self._clock.alarms.items() if step <= self._clock.steps]
+        names = [type(each).__qualname__ for each in due if each is not saver]
+        counts = {"iterations": self.iterations, "logged_step": self._logged_step}
+        return counts | {"conclusion": self.conclusion, "due": names}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.iterations, self._logged_step = state["iterations"], state["logged_step"]
+        for callback in self.callbacks:
+            if type(callback).__qualname__ in state["due"]:
+                self.wake(callback)
+        if state["conclusion"]:
+            self.conclude(state["conclusion"])
 
     def stop_at_once(self) -> None:
         """Like `Agent.stop`, but an update that this step makes due waits for the next `learn`."""
@@ -95,6 +135,11 @@ class Session:
                 values = self._log.logger.name_to_value
                 mark_as_written(self._log.logger, {key: values[key] for key in values if key.startswith(TRAIN)})
 
+    def goes_on(self) -> bool:
+        clock, budget = self._clock, self._clock.budget
+        has_steps_left = clock.steps < budget.steps or clock.rollout is not None
+        return not clock.stop_reason and clock.episodes < budget.episodes and has_steps_left
+
     def _iterate(self) -> None:
         feed, clock = self._feed, self._clock
         rollout_start, rollout_end, update_end = map(
@@ -102,18 +147,21 @@ class Session:
         )
         on_step = self._after_step if self._on_step else None
         on_episodes = self._after_episodes if self._on_episode_end or clock.budget.episodes < math.inf else None
-        logged = feed.log_count(0) // (self.log_interval or 1)
+        logged = feed.log_count(self.iterations) // (self.log_interval or 1)
+        if clock.rollout is None:  # a resumed run may owe an evaluation, even at its last step
+            self._fire_alarms()
         clock.run_to_next_alarm()
-        while (
-            not clock.stop_reason
-            and clock.episodes < clock.budget.episodes
-            and (clock.steps < clock.budget.steps or clock.rollout)
-        ):
+        while self.goes_on():
             if clock.rollout is None:
                 if rollout_start:
                     rollout_start()
                 feed.start_rollout()
-            if feed.collect(on_step, on_episodes) and not self._skips_update:
+            try:
+                is_complete = feed.collect(on_step, on_episodes)
+            except Exception as error:
+                self.has_env_failed = not (self._has_hook_failed or archive.is_disk_fault(error))
+                raise
+            if is_complete and not self._skips_update:
                 if rollout_end:
                     rollout_end()
                 self.is_sound = False
@@ -145,10 +193,12 @@ class Session:
 
     def _fire_alarms(self) -> None:
         clock = self._clock
-        for key, due in clock.alarms.items():
-            if clock.steps >= due:
-                clock.set_alarm(key, self.callbacks[key].interval or 1)
-                self.callbacks[key].on_interval(self._agent)
+        for key in sorted(key for key, due in clock.alarms.items() if clock.steps >= due):
+            (callback := self.callbacks[key]).on_interval(self._agent)
+            if callback.interval:
+                clock.set_alarm(key, callback.interval)
+            else:
+                del clock.alarms[key]
         clock.run_to_next_alarm()
 
     def report_evaluation(self, results: dict[str, Any]) -> None:
@@ -182,6 +232,6 @@ class Session:
         }
         log.record("time/", times)
         log.record("rollout/", clock.means() | self._agent.rollout_statistics())
-        log.record("info/", {key: statistics.fmean(values) for key, values in infos.items()})
+        log.record("info/", {key: mean(values) for key, values in infos.items()})
         self.record_training()
         log.dump(clock.steps)

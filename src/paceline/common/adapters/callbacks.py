@@ -10,12 +10,14 @@ import numpy as np
 import torch
 from gymnasium.spaces import Box
 
+from paceline.common.adapters.callback_states import ChangedAttributes, family
 from paceline.common.adapters.rollout_buffer import unclipped
 from paceline.common.adapters.store_names import to_unit
 from paceline.common.vec_env.view import copied, infos_of
 from paceline.errors import SettingError
 from paceline.spaces import map_tree
 from paceline.training import Agent
+from paceline.training.callbacks import saved_states
 from paceline.training.callbacks.base import LiveCallback
 from paceline.training.feeds.rollout import RolloutFeed
 from paceline.training.parts import parts_of, session_of
@@ -151,7 +153,7 @@ class Locals(dict[str, Any]):
         return repr(self.copy())
 
 
-class Sb3Callbacks(LiveCallback[Agent]):
+class Sb3Callbacks(LiveCallback[Agent], saved_states.CallbackGroup):
     """Each of `callbacks` has SB3's interface, or is a function of the locals and the globals."""
 
     def __init__(self, callbacks: list[Any], arguments: dict[str, Any]) -> None:
@@ -178,8 +180,32 @@ class Sb3Callbacks(LiveCallback[Agent]):
             each.init_callback(agent)
         for each in self._objects:
             each.on_training_start(self._locals, self._globals)
+        self._members: list[tuple[str, Any]] = []
+        if session_of(agent).folder or parts_of(agent).log.run.unclaimed is not None:
+            of_agent = [*agent.policy.modules(), *agent.policy.parameters(), *agent.optimizers.values()]
+            self._members = [(_name_of(each), ChangedAttributes(each, of_agent)) for each in self._worth_keeping()]
         if parts_of(agent).clock.rollout:
             self.on_rollout_start(agent)
+        if (unclaimed := parts_of(agent).log.run.unclaimed) is not None:
+            self._restore(unclaimed)
+
+    def _worth_keeping(self) -> list[Any]:
+        """Each once, and without those that only call others or draw."""
+        everyone = {id(each): each for given in (*self._objects, *self._functions) for each in family(given)}
+        return [each for each in everyone.values() if _name_of(each) not in ("CallbackList", "ProgressBarCallback")]
+
+    def members(self) -> list[tuple[str, Any]]:
+        return self._members
+
+    def _restore(self, unclaimed: saved_states.Entries) -> None:
+        new: list[Any] = saved_states.restore(self._members, unclaimed)
+        for each in (each.callback for each in new):
+            if getattr(each, "best_mean_reward", None) == -math.inf and each.num_timesteps:
+                warnings.warn(
+                    f"The checkpoint has no state for {_name_of(each)}, so its next evaluation counts as the best. "
+                    "To keep an earlier best model, set its best_mean_reward.",
+                    stacklevel=1,
+                )
 
     def on_rollout_start(self, agent: Agent) -> None:
         for each in self._objects:
@@ -218,6 +244,10 @@ class Sb3Callbacks(LiveCallback[Agent]):
     def on_training_end(self, agent: Agent) -> None:
         for each in self._objects if session_of(agent).has_finished else ():
             each.on_training_end()
+
+
+def _name_of(callback: Any) -> str:
+    return getattr(callback, "__qualname__", type(callback).__qualname__)
 
 
 def _overrides_update_locals(callback: Any) -> bool:

@@ -13,6 +13,7 @@ from paceline.errors import EnvError, SettingError
 from paceline.reporting import monitor
 from paceline.reporting.monitor import EpisodeColumns, start_time
 from paceline.reporting.tables import Table
+from paceline.reporting.tables.dialect import cell_of, line_of
 
 EXTENSION = "monitor.csv"
 
@@ -30,11 +31,11 @@ class ResultsWriter:
         path = Path(filename)
         if not path.name.endswith(EXTENSION):
             path = path / EXTENSION if path.is_dir() else Path(f"{path}.{EXTENSION}")
-        self._keys = ["r", "l", "t", *extra_keys]
+        self._keys = list(dict.fromkeys(["r", "l", "t", *extra_keys]))
         if override_existing or not path.exists():
             with atomic_writer(path) as stream:  # Monitors that share a file can follow one that is replaced
-                stream.write(f"#{json.dumps(header or {})}\n{','.join(self._keys)}\n".encode())
-        self._table = Table(path.resolve())
+                stream.write(f"#{json.dumps(header or {})}\n".encode() + line_of(map(cell_of, self._keys)))
+        self._table = Table(path)
         start = (header or {}).get("t_start", 0)
         self._delay = start - start_time(path, start)
 

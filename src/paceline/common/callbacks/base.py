@@ -1,11 +1,13 @@
 """The callbacks that others derive from or are combined by."""
 
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from paceline.common.adapters.callbacks import goes_on, is_sb3_callback
 from paceline.errors import SettingError
 from paceline.reporting.logger import Logger
+from paceline.training.parts import AgentLike, parts_of
 
 
 class BaseCallback:
@@ -45,7 +47,7 @@ class BaseCallback:
     def init_callback(self, model: Any) -> None:
         if not hasattr(self, "n_calls"):
             raise SettingError(f"{type(self).__name__}.__init__ must call super().__init__().")
-        self.model = model
+        self.model, self._working_directory = model, os.getcwd()
         self._init_callback()
 
     def on_training_start(self, locals_: dict[str, Any], globals_: dict[str, Any]) -> None:
@@ -71,6 +73,17 @@ class BaseCallback:
         self.update_child_locals(locals_)
 
     def update_child_locals(self, locals_: dict[str, Any]) -> None: ...
+
+    def _anchored(self, path: str | os.PathLike[str]) -> str:
+        """As it was meant when training started, since an env may change the working directory."""
+        return os.path.join(getattr(self, "_working_directory", ""), path)
+
+    def _conclude(self, reason: str) -> bool:
+        """For `_on_step` to return, when the run is over for good and resuming it shouldn't train on."""
+        self._say(f"Stopping: {reason}.")
+        if isinstance(self.model, AgentLike) and (session := parts_of(self.model).session):
+            session.conclusion = reason
+        return False
 
     def _say(self, text: str, verbosity: int = 1) -> None:
         if self.verbose >= verbosity:

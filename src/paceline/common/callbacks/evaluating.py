@@ -16,6 +16,7 @@ from paceline.common.vec_env.normalization import sync_envs_normalization
 from paceline.common.vec_env.view import EnvsView
 from paceline.envs import make_envs
 from paceline.errors import SettingError
+from paceline.training.evaluation import require_room_for
 from paceline.training.kinds import Whole
 from paceline.training.settings import convert
 
@@ -53,6 +54,7 @@ class EvalCallback(EventCallback):
             eval_env = DummyVecEnv([lambda: eval_env]) if is_one else EnvsView(make_envs(eval_env))
         self.eval_env, self.eval_freq = eval_env, eval_freq
         self.n_eval_episodes = convert("n_eval_episodes", n_eval_episodes, Whole(1))
+        require_room_for(self.n_eval_episodes)
         self.deterministic, self.render, self.warn = deterministic, render, warn
         self.best_model_save_path = best_model_save_path
         self.log_path = None if log_path is None else os.path.join(log_path, "evaluations")
@@ -85,9 +87,9 @@ class EvalCallback(EventCallback):
         go_on = True
         if self.last_mean_reward > self.best_mean_reward:
             self._say("New best mean reward!")
-            self.best_mean_reward = self.last_mean_reward
             if self.best_model_save_path is not None:
-                self.model.save(os.path.join(self.best_model_save_path, "best_model"))
+                self.model.save(os.path.join(self._anchored(self.best_model_save_path), "best_model"))
+            self.best_mean_reward = self.last_mean_reward  # only now, or a failed save would never be made up
             if (child := self.callback_on_new_best) is not None:
                 go_on = goes_on(child.on_step(), child)
         return go_on and self._on_event()
@@ -111,7 +113,7 @@ class EvalCallback(EventCallback):
         if self._is_success_buffer:
             self.evaluations_successes.append(self._is_success_buffer)
         if self.log_path is not None:
-            self._save_results(Path(f"{self.log_path}.npz"))
+            self._save_results(Path(self._anchored(f"{self.log_path}.npz")))
         self._say(f"Eval at {self.num_timesteps:,} steps: {result}")
         self.logger.record("eval/mean_reward", result.mean_return)
         self.logger.record("eval/mean_ep_length", result.mean_length)
@@ -150,8 +152,7 @@ class StopTrainingOnRewardThreshold(_AfterEvaluation):
     def _on_step(self) -> bool:
         if self._best < self.reward_threshold:
             return True
-        self._say(f"Stopping: the mean reward {self._best:.2f} has reached {self.reward_threshold}.")
-        return False
+        return self._conclude(f"the mean reward {self._best:.2f} has reached {self.reward_threshold}")
 
 
 class StopTrainingOnNoModelImprovement(_AfterEvaluation):
@@ -168,5 +169,4 @@ class StopTrainingOnNoModelImprovement(_AfterEvaluation):
         self.last_best_mean_reward = self._best
         if self.no_improvement_evals <= self.max_no_improvement_evals:
             return True
-        self._say(f"Stopping: the last {self.no_improvement_evals} evaluations brought no new best model.")
-        return False
+        return self._conclude(f"the last {self.no_improvement_evals} evaluations brought no new best model")

@@ -60,7 +60,7 @@ class CheckpointCallback(BaseCallback):
 
     def _checkpoint_path(self, checkpoint_type: str = "", extension: str = "") -> str:
         name = f"{self.name_prefix}_{checkpoint_type}{self.num_timesteps}_steps.{extension}"
-        return os.path.join(self.save_path, name)
+        return os.path.join(self._anchored(self.save_path), name)
 
     def _on_step(self) -> bool:
         if self.n_calls % self.save_freq:
@@ -86,8 +86,7 @@ class StopTrainingOnMaxEpisodes(BaseCallback):
         self.n_episodes += int(np.count_nonzero(dones))
         if self.n_episodes < self.max_episodes * len(dones):
             return True
-        self._say(f"Stopping after {self.n_episodes} episodes, at {self.num_timesteps:,} steps.")
-        return False
+        return self._conclude(f"{self.n_episodes} episodes have ended, at {self.num_timesteps:,} steps")
 
 
 class ProgressBarCallback(BaseCallback):

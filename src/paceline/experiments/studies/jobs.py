@@ -1,7 +1,6 @@
 """One run of a study. Its folder is its only state, so any process on any machine can take it up."""
 
 import contextlib
-import errno
 import importlib
 import json
 import traceback
@@ -15,6 +14,7 @@ import gymnasium as gym
 import torch
 from gymnasium.envs.registration import EnvSpec
 
+from paceline import archive
 from paceline.envs import ids
 from paceline.errors import FileError, PacelineError
 from paceline.experiments.resuming import resume
@@ -28,7 +28,6 @@ from paceline.training.parts import parts_of
 
 _FINISHED, _TRACEBACK = ".finished", "error.txt"
 _CURE = "Choose another folder, or delete that run."
-_MACHINE_FAULTS = {"ENOSPC", "EDQUOT", "EFBIG", "EIO", "EROFS", "ESTALE", "EMFILE", "ENFILE", "ENOLCK"}
 
 
 class Outcome(NamedTuple):
@@ -78,7 +77,8 @@ class Job:
                 with Lease(self.folder, pulse) as lease, _threads(options.threads):
                     outcome = Outcome(self._train(options, lease))
             except Exception as error:
-                outcome = Outcome(error=self._explain(error), is_machines_fault=_is_machines_fault(error))
+                is_machines_fault = isinstance(error, LeaseError) or archive.is_disk_fault(error)
+                outcome = Outcome(error=self._explain(error), is_machines_fault=is_machines_fault)
         return outcome._replace(warnings=tuple(str(each.message) for each in caught))
 
     def _train(self, options: WorkerOptions, lease: Lease) -> float | None:
@@ -114,12 +114,6 @@ class Job:
         with contextlib.suppress(OSError):
             (self.folder / _TRACEBACK).write_text(traceback.format_exc(), encoding="utf-8")
         return f"{type(error).__name__}: {error} (the traceback is in {self.folder / _TRACEBACK})"
-
-
-def _is_machines_fault(error: BaseException | None) -> bool:
-    if isinstance(error, OSError) and errno.errorcode.get(error.errno or 0) in _MACHINE_FAULTS:
-        return True
-    return error is not None and (isinstance(error, LeaseError) or _is_machines_fault(error.__context__))
 
 
 def has_params(folder: Path, setup: Setup, seed: int | None = None) -> bool:

@@ -171,7 +171,7 @@ class Search:
         self._live.pop(self._folder(handle), None)
         for folder in self._folder(handle).glob("seed-*/checkpoints"):  # with replays, they would fill a disk
             with contextlib.suppress(OSError):
-                for checkpoint in Checkpoints(folder).by_step().values():
+                for checkpoint in Checkpoints(folder).written():
                     checkpoint.unlink()
                 folder.rmdir()
         self.dispatcher.display.count(f"trial {handle.number}: {words}")

@@ -71,9 +71,10 @@ def read_columns(path: Path, needs: Sequence[str] = ()) -> dict[str, np.ndarray]
     return {key: np.array(column) for key, column in columns.items() if key and column and key not in texts}
 
 
-def read_header(path: Path, needs: Sequence[str] = ()) -> list[str]:
-    """The names of the columns, in their own letter case."""
-    return _find_header(path, needs).names
+def read_header(path: Path, needs: Sequence[str] = ()) -> dict[str, str]:
+    """The names of the columns in their own letter case, by the keys that `read_rows` gives them."""
+    sheet = _find_header(path, needs)
+    return dict(zip(sheet.keys, sheet.names, strict=True))
 
 
 def read_monitor_header(path: Path) -> dict[str, Any]:

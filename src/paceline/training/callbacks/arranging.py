@@ -37,5 +37,5 @@ def arrange(arguments: dict[str, Any], built_in: list[Callback], is_leader: bool
     if not is_leader:
         return [each for each in callbacks if not isinstance(each, Evaluator | RunFolder | Progress)]
     if arguments["reset_num_timesteps"] and callbacks and isinstance(folder := callbacks[-1], RunFolder):
-        folder._require_usable()  # noqa: SLF001 (it must refuse before the agent's counts are lost)
+        folder._files_in_the_way()  # noqa: SLF001 (it must refuse before the agent's counts are lost)
     return callbacks

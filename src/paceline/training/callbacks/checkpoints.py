@@ -1,5 +1,6 @@
 """A run's last few checkpoints. Each is one file with all that it takes to go on."""
 
+import functools
 import importlib.metadata
 import platform
 import re
@@ -26,15 +27,33 @@ class Checkpoints:
         found = (re.fullmatch(r"step-(\d+)\.zip", path.name) for path in self.folder.glob("*.zip"))
         return dict(sorted((int(match[1]), self.folder / match[0]) for match in found if match))
 
+    def written(self, also_damaged: bool = False) -> list[Path]:
+        """Those that have the names we give, the oldest first. A user's own copy is never among them."""
+        name = re.compile(r"step-\d{12}\.(zip|damaged)" if also_damaged else r"step-\d{12}\.zip")
+        return sorted(path for path in self.folder.glob("step-*") if name.fullmatch(path.name))
+
+    def newest_identity(self) -> tuple[int, int] | None:
+        """It stays through a renaming of the run's folder, and changes with any new checkpoint."""
+        newest = [path.stat() for path in list(self.by_step().values())[-1:]]
+        return (newest[0].st_ino, newest[0].st_mtime_ns) if newest else None
+
+    def path_at(self, step: int) -> Path:
+        return self.folder / f"step-{step:012d}.zip"
+
     def save(self, agent: AgentLike, run: dict[str, Any]) -> None:
         parts = parts_of(agent)
-        if not all(tensor.isfinite().all() for tensor in parts.learner.policy.parameters()):
-            raise DivergedError(f"The weights are no longer finite after {parts.clock.steps:,} steps")
+        if not has_finite_weights(agent):
+            raise DivergedError(
+                f"The weights are no longer finite after {parts.clock.steps:,} steps. "
+                f"The last good checkpoint is in {self.folder}."
+            )
         content = model_file.describe(agent) | {"run": run, "numerics": numerics(agent)}
         if isinstance(parts.feed, ReplayFeed):
             content["replay"] = parts.feed.replay.state_dict()
-        archive.write(self.folder / f"step-{parts.clock.steps:012d}.zip", "checkpoint", content)
-        for old in list(self.by_step().values())[: -self.keep]:
+        archive.write(self.path_at(parts.clock.steps), "checkpoint", content)
+
+    def prune(self) -> None:
+        for old in self.written()[: -self.keep]:
             old.unlink()
 
     def read_newest(self) -> tuple[Path, dict[str, Any]]:
@@ -52,6 +71,11 @@ class Checkpoints:
         raise FileError(f"{self.folder.parent} has no {'whole ' if damaged else ''}checkpoint to resume from.")
 
 
+def has_finite_weights(agent: AgentLike) -> bool:
+    return all(tensor.isfinite().all() for tensor in parts_of(agent).learner.policy.parameters())
+
+
+@functools.cache
 def versions() -> dict[str, str]:
     libraries = {name: importlib.metadata.version(name) for name in ("torch", "gymnasium", "numpy", "numba")}
     return {"paceline": __version__, "python": platform.python_version(), **libraries}

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +19,7 @@ from paceline.training.evaluation import (
     evaluate,
     global_generators_set_aside,
     is_made_from,
+    require_room_for,
     trains_on,
 )
 from paceline.training.kinds import NONE, Either, Number, Whole
@@ -68,6 +70,7 @@ class Evaluator(Callback[Any]):
     ) -> None:
         self.interval = convert("eval_freq", interval, Whole(1))
         self._episodes = convert("n_eval_episodes", episodes, Whole(1))
+        require_room_for(self._episodes)
         self._max_steps = convert("max_episode_steps", max_episode_steps, Whole(1))
         self._patience = convert("patience", patience, Either(NONE, Whole(1)))
         if DEFAULT in (variants or {}):
@@ -77,7 +80,7 @@ class Evaluator(Callback[Any]):
         self._threshold = convert("stop_at_return", stop_at_return, Either(NONE, Number(varies=False)))
         self._min_gain = convert("min_gain", min_gain, Number(varies=False))
         self.best_model_path = best_model_path
-        self._best_file = best_model_path
+        self._best_file: Path | None = None
         """For the `learn` that is under way."""
         self._closing = contextlib.ExitStack()
         self._envs: dict[str, Envs] = {}
@@ -88,6 +91,8 @@ class Evaluator(Callback[Any]):
             raise SettingError(
                 "learn takes one Evaluator, and eval_env counts as one. To score on several envs, give it variants."
             )
+        # Before an env is made, since that may change the working directory.
+        self._best_file = None if self.best_model_path is None else Path(self.best_model_path).absolute()
         with contextlib.ExitStack() as stack:
             for name, variant in self._variants.items():
                 if isinstance(variant.policy, str):
@@ -96,11 +101,11 @@ class Evaluator(Callback[Any]):
                     self._envs[name] = _open_envs(parts, variant, stack)
             self._closing = stack.pop_all()
         session.evaluator = self._describe() if type(self) is Evaluator else None
-        self._best_file = self.best_model_path
         if self._best_file is None and session.folder is not None:
-            self._best_file = file = session.folder / "best_model.zip"
-            if parts.log.best_model is None and parts.log.evaluations and file.exists():  # the run has been resumed
-                parts.log.best_model = file
+            self._best_file = session.folder / "best_model.zip"
+        is_resumed = parts.log.best_model is None and parts.log.evaluations
+        if is_resumed and self._best_file and archive.destination(self._best_file).exists():
+            parts.log.best_model = self._best_file
 
     def _series(self, agent: AgentLike) -> Iterator[tuple[str, Any, Envs, bool]]:
         """Each one's name, what acts, where, and whether deterministically."""
@@ -126,7 +131,7 @@ class Evaluator(Callback[Any]):
         seed = int(parts.learner.seed_for("evaluation", step).generate_state(1)[0])
         for name, actor, envs, deterministic in self._series(agent):
             _share_normalization(parts, envs)
-            results[name] = result = evaluate(
+            results[name] = evaluate(
                 actor,
                 envs,
                 self._episodes,
@@ -135,7 +140,16 @@ class Evaluator(Callback[Any]):
                 max_episode_steps=self._max_steps,
                 render=self._render,
             )
-            log.evaluations.append({"step": step, "seconds": seconds, "variant": name, **result.summary()})
+        earlier = len(log.evaluations)
+        try:
+            log.evaluations += [
+                {"step": step, "seconds": seconds, "variant": k, **x.summary()} for k, x in results.items()
+            ]
+            self._judge(agent, [row["mean_return"] for row in log.evaluations if row["variant"] == DEFAULT])
+        except BaseException:  # an evaluation counts only with its best model, or a later one could never beat it
+            del log.evaluations[earlier:]
+            raise
+        for name, result in results.items():
             group = "eval/" if name == DEFAULT else f"eval/{name}/"
             scores = {
                 "mean_reward": result.mean_return,
@@ -143,20 +157,21 @@ class Evaluator(Callback[Any]):
                 "success_rate": result.success_rate,
             }
             log.record(group, {key: value for key, value in scores.items() if value is not None})
-        self._judge(agent, [row["mean_return"] for row in log.evaluations if row["variant"] == DEFAULT])
         session_of(agent).report_evaluation(results)
 
     def _judge(self, agent: AgentLike, series: list[float]) -> None:
         """Saves the agent if the last of these mean returns is the best, and stops it if a rule says so."""
+        session = session_of(agent)
         if len(series) == 1 or series[-1] > max(series[:-1]):
+            session.require_folder()
             file: archive.File = io.BytesIO() if self._best_file is None else self._best_file
             agent.save(file)
             parts_of(agent).log.best_model = file
         if self._threshold is not None and series[-1] >= self._threshold:
-            agent.stop(f"the mean return reached {self._threshold:g}")
+            session.conclude(f"the mean return reached {self._threshold:g}")
         waited = self._patience or len(series)
         if len(series) > waited and max(series[-waited:]) <= max(series[:-waited]) + self._min_gain:
-            agent.stop(f"the last {waited} evaluations brought no gain")
+            session.conclude(f"the last {waited} evaluations brought no gain")
 
     def on_training_end(self, agent: AgentLike) -> None:
         self._closing.close()
@@ -174,7 +189,8 @@ class Evaluator(Callback[Any]):
             "min_gain": self._min_gain,
         }
         variants = [[name, self._describe_variant(name)] for name in self._variants if name != DEFAULT]
-        return {"options": options, **recipes.encode({"env": self._env_recipe(DEFAULT), "variants": variants})}
+        place = {"best_model_path": os.fspath(self.best_model_path)} if self.best_model_path else {}
+        return {"options": options, **place, **recipes.encode({"env": self._env_recipe(DEFAULT), "variants": variants})}
 
     def _describe_variant(self, name: str) -> dict[str, Any] | None:
         variant, recipe = self._variants[name], self._env_recipe(name)
