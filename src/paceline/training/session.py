@@ -108,10 +108,15 @@ class Session:
         due = [self.callbacks[key] for key, step in self._clock.alarms.items() if step <= self._clock.steps]
         names = [type(each).__qualname__ for each in due if each is not saver]
         counts = {"iterations": self.iterations, "logged_step": self._logged_step}
-        return counts | {"conclusion": self.conclusion, "due": names}
+        return counts | {
+            "conclusion": self.conclusion,
+            "due": names,
+            "metrics": self._feed.learner.metrics.state_dict(),
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.iterations, self._logged_step = state["iterations"], state["logged_step"]
+        self._feed.learner.metrics.load_state_dict(state["metrics"])
         for callback in self.callbacks:
             if type(callback).__qualname__ in state["due"]:
                 self.wake(callback)

@@ -20,6 +20,7 @@ from paceline.training.learning import hardware
 from paceline.training.learning.attributes import Attributes
 from paceline.training.learning.building import Blueprint, fit_together
 from paceline.training.learning.losses import AddedLosses
+from paceline.training.learning.metrics import Metrics
 from paceline.training.learning.optimizers import Optimizers
 from paceline.training.learning.team import Alone
 from paceline.training.settings import CurrentValues
@@ -48,7 +49,7 @@ class Learner:
         self._take(policy)
         self._current = CurrentValues(self.settings, self.device)
         self.now, self.numbers, self.schedules = self._current.now, self._current.numbers, self._current.schedules
-        self.metrics = engine.Averages(self.device)
+        self.metrics = Metrics(self.device)
         self.variables: dict[str, nn.Parameter] = {}
         self.optimizers = Optimizers(owner, policy)
         self.attributes = Attributes(owner)
