@@ -4,11 +4,13 @@ import re
 import shlex
 import tomllib
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import typer
 
 from paceline.cli import app
+from tests.doc_results import CHECKS
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page: page.read_text(encoding="utf-8") for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
@@ -56,12 +58,15 @@ def anchors(text):
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
-def test_an_example_runs(name, tmp_path, monkeypatch):
+def test_an_example_gives_what_it_should(name, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
-    variables = {"__name__": "example"}
-    exec(compile(EXAMPLES[name], name, "exec"), variables)
-    assert len(variables) > 2
+    code, variables = EXAMPLES[name], {"__name__": "example"}
+    checks = [check for piece, check in CHECKS.items() if piece in code]
+    assert checks or "\nassert " in code, "Say in tests/doc_results.py what this example must come to."
+    exec(compile(code, name, "exec"), variables)
+    outcome = SimpleNamespace(**variables, printed=capsys.readouterr().out)
+    assert all(check(outcome) for check in checks)
 
 
 @each_page

@@ -17,6 +17,7 @@ NEEDS = {
 PRINTS = {
     "compare_mujoco": r"beats A2C: [01]\.\d\d.*\nWrote report\.html",
     "from_sb3": r"return -\d+ .*Eval at .*pendulum\.onnx",
+    "new_algorithm": r"Munchausen\.update: 1 captures, 0 eager calls.*return \d+\.\d ± .* of 10 episodes",
     # The exported policy earns what the agent did in the same episode.
     "inventory": r"Agent: return (-?[\d.]+) .*ONNX: return \1 ",
 }
@@ -24,10 +25,10 @@ PRINTS = {
 
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("file", EXAMPLES, ids=lambda file: file.stem)
-def test_an_example_runs(file, tmp_path, monkeypatch, capsys):
+def test_an_example_prints_its_results(file, tmp_path, monkeypatch, capsys):
     for module in NEEDS.get(file.stem, []):
         pytest.importorskip(module)
     monkeypatch.chdir(tmp_path)
     main = runpy.run_path(str(file))["main"]
     main(**{name: TINY[name] for name in inspect.signature(main).parameters.keys() & TINY})
-    assert re.search(PRINTS.get(file.stem, r"\S"), capsys.readouterr().out, re.S)
+    assert re.search(PRINTS[file.stem], capsys.readouterr().out, re.S)

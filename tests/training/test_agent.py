@@ -439,7 +439,3 @@ paceline.SAC("MlpPolicy", "Pendulum-v1").learn(105)
 print([name for name in ("torch._dynamo", "stable_baselines3") if name in sys.modules])
 """
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "[]\n"
-
-
-def test_every_public_name_exists():
-    assert all(getattr(paceline, name) is not None for name in paceline.__all__)

@@ -119,6 +119,22 @@ def test_an_assigned_critic_is_trained_and_what_a_file_cannot_hold_of_it_is_name
         agent.save(io.BytesIO())
 
 
+def test_a_network_that_cannot_work_is_refused_by_name():
+    agent = small(DQN, "CartPole-v1")
+    agent.q_net = nn.Linear(4, 2)
+    with pytest.raises(SettingError, match="q_net and q_net_target differ"):
+        agent.learn(1)
+    agent.q_net_target = nn.Linear(4, 2)
+    with pytest.raises(SettingError, match=r"q_net must be a paceline\.policies\.Network"):
+        agent.learn(1)
+
+
+def test_an_entropy_weight_that_is_assigned_as_in_sb3_is_trained_and_saved():
+    agent = small(SAC, "Pendulum-v1", engine="eager")
+    agent.log_ent_coef = weight = torch.full((1,), -2.0, requires_grad=True)
+    assert reloaded(agent.learn(21)).log_ent_coef.item() == weight.item() == pytest.approx(-2 - 3e-4, abs=1e-6)
+
+
 class Squashed(nn.Module):
     def __init__(self, scale):
         super().__init__()

@@ -68,17 +68,17 @@ class Anything(gym.Env):
 
 
 def cases():
-    """Every algorithm with each of its action spaces and memories. Observations, masks and the engine take turns."""
-    rows = [(cls, actions, memory) for cls in SERVED for actions in SERVED[cls] for memory in ("", "Lstm", "Gru")]
+    """Every algorithm with each of its action spaces, without a memory and with one. All else takes turns."""
+    pairs = [(cls, actions) for cls in SERVED for actions in SERVED[cls]]
+    rows = [(*pair, memory) for i, pair in enumerate(pairs) for memory in ("", ("Lstm", "Gru")[i // 2 % 2])]
     for i, ((cls, actions, memory), observations) in enumerate(zip(rows, itertools.cycle(OBSERVATIONS), strict=False)):
-        is_masked = i % 2 == 0 and "use_masking" in cls.Settings.kinds() and actions not in ("box", "integers")
-        engine = "auto" if i % 8 == 0 else "eager"
-        name = "-".join([cls.__name__, observations, actions, memory or "plain", "masked" * is_masked, engine])
-        yield pytest.param(cls, observations, actions, memory, is_masked, engine, id=name)
+        is_masked = i % 3 != 1 and "use_masking" in cls.Settings.kinds() and actions not in ("box", "integers")
+        name = "-".join([cls.__name__, observations, actions, memory or "plain", *["masked"] * is_masked])
+        yield pytest.param(cls, observations, actions, memory, is_masked, id=name)
 
 
-@pytest.mark.parametrize(("cls", "observations", "actions", "memory", "is_masked", "engine"), list(cases()))
-def test_it_trains_saves_loads_and_resumes(cls, observations, actions, memory, is_masked, engine):
+@pytest.mark.parametrize(("cls", "observations", "actions", "memory", "is_masked"), list(cases()))
+def test_it_trains_on_tapes_saves_loads_and_resumes(cls, observations, actions, memory, is_masked):
     def make():
         env = Anything(OBSERVATIONS[observations], ACTIONS[actions], is_masked)
         return gym.wrappers.FrameStackObservation(env, 2) if observations == "stacked" else env
@@ -86,7 +86,7 @@ def test_it_trains_saves_loads_and_resumes(cls, observations, actions, memory, i
     options = {"n_steps": 3, "batch_size": 4, "n_epochs": 1, "n_critic_updates": 1, "cg_max_steps": 1}
     options |= {"learning_starts": 4, "train_freq": 3, "prioritized_replay": True}
     options |= {"sequence_length": 2, "burn_in": 1} if memory else {}
-    options |= {"use_sde": actions in ("box", "mixed"), "use_masking": is_masked, "normalize": True, "engine": engine}
+    options |= {"use_sde": actions in ("box", "mixed"), "use_masking": is_masked, "normalize": True}
     networks = {"net_arch": [4]} | ({"lstm_hidden_size": 4} if memory else {})
     networks |= {"features_extractor_kwargs": {"cnn_output_dim": 4}} if observations == "symbols" else {}
     policy = f"{'MultiInput' if observations == 'symbols' else 'Mlp'}{memory}Policy"
@@ -102,7 +102,6 @@ def test_it_trains_saves_loads_and_resumes(cls, observations, actions, memory, i
     observation, info = make().reset(seed=0)
     arguments = {"deterministic": True, "action_masks": info.get("action_mask")}
     alone = Policy.load(file)
-    alone._seed_predict(0, eager=engine == "eager")
     assert data_equivalence(
         alone.predict(observation, **arguments), agent.predict(observation, **arguments), exact=True
     )

@@ -94,8 +94,8 @@ class SAC(OffPolicyAgent):
 
     @takes_samples
     def update(self, batch: Batch) -> None:
-        with_actor = (self.n_updates + 1) % self.now.policy_delay == 0
-        with_target = self.n_updates % self.now.target_update_interval == 0
+        now, done = self.now, self.n_updates
+        with_actor, with_target = (done + 1) % now.policy_delay == 0, done % now.target_update_interval == 0
         self.gradient_step(batch, with_actor, with_target)
 
     @captured

@@ -15,7 +15,7 @@ _TWISTER_BYTES = 625 * 4  # its words and its position
 
 
 def generators_of(env: gym.Env) -> dict[str, Any]:
-    """Those that the env or its spaces keep as attributes."""
+    """The random generators that the env or its spaces keep as attributes."""
     inner, found = env.unwrapped, {}
     owners = {"": inner, "observation_space.": inner.observation_space, "action_space.": inner.action_space}
     for prefix, owner in owners.items():

@@ -30,7 +30,7 @@ _STEPS_PER_LOG_ROW = 1000  # at least, for on-policy algorithms, whose rollouts 
 
 
 def algorithm_named(text: str) -> str:
-    """Its key in `ALGORITHMS`."""
+    """The algorithm's key in `ALGORITHMS`."""
     name = re.sub(r"[-_\s]", "", text.lower())
     name = _OTHER_NAMES.get(name, name)
     if name not in ALGORITHMS:

@@ -52,7 +52,7 @@ class Recipe(metaclass=_RecordsArguments):
 
 
 def arguments_of(made: Recipe) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Those that it was made with. Whoever changes it so that others would make it, changes the dict in place."""
+    """The arguments that would make it again. Code that changes its form updates the dict in place."""
     return made._arguments  # noqa: SLF001
 
 

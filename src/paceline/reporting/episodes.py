@@ -62,7 +62,7 @@ class Tally:
         return counted
 
     def means(self) -> dict[str, float]:
-        """Of the recent episodes, under SB3's names."""
+        """The means over the recent episodes, under SB3's names."""
         recent = list(self.recent)
         columns: dict[str, list[float]] = {
             "ep_len_mean": [episode.length for episode in recent],

@@ -71,7 +71,7 @@ class Settings:
         return cls(**values)
 
     def changed(self) -> dict[str, Any]:
-        """Those that differ from their defaults."""
+        """The settings that differ from their defaults."""
         return {f.name: value for f in dataclasses.fields(self) if (value := getattr(self, f.name)) != f.default}
 
     def functions(self) -> list[str]:

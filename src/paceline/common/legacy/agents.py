@@ -36,7 +36,7 @@ class OldAgent:
     policy_kwargs: dict[str, Any] = field(default_factory=dict)
     weights: Weights = field(default_factory=dict)
     settings: dict[str, Any] = field(default_factory=dict)
-    """Those that the algorithm lacks are passed over."""
+    """A setting that the algorithm lacks is passed over."""
     training: dict[str, Any] = field(default_factory=dict)
     """Parts of a model file that say how far training had got."""
     losses: dict[str, str] = field(default_factory=dict)

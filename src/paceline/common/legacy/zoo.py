@@ -9,7 +9,7 @@ from paceline.errors import SettingError, suggest
 from paceline.policies import NormalActionNoise, OrnsteinUhlenbeckActionNoise
 
 KEYS = ("n_timesteps", "noise_type", "noise_std", "vec_env_wrapper")
-"""Those that `translate` replaces."""
+"""The keys that `translate` replaces."""
 _FALL_BACKS = ("atari", "default")
 _VERSION = re.compile(r"-v\d+$", re.IGNORECASE)
 _NOISES = {"normal": NormalActionNoise, "ornstein-uhlenbeck": OrnsteinUhlenbeckActionNoise}

@@ -94,7 +94,7 @@ def _copy(value: Any, noise: ActionNoise) -> Any:
 
 
 def describe_noise(noise: ActionNoise, name: str) -> list[Any]:
-    """Its state, and that of its copies."""
+    """The state of the noise, and of its copy for each further env."""
     taker, copies = snapshots.Taker(), _COPIES.get(noise, _Copies())
     with copies.of(noise, 1) as noises:
         states = [taker.take(each, name, is_remade=True) for each in noises]

@@ -168,7 +168,7 @@ class ActorCriticPolicy(NetworkPolicy):
             torch.set_num_threads(threads)
 
     def critic_parameters(self) -> list[nn.Parameter]:
-        """Those that the actor doesn't use."""
+        """The parameters that the actor doesn't use."""
         hidden = getattr(self.mlp_extractor, "value_net", None)
         parts = [self.vf_features_extractor, self.lstm_critic, self.critic, hidden, self.value_net]
         return [weights for part in parts if part is not None for weights in part.parameters()]

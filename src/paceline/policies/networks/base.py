@@ -183,3 +183,18 @@ def as_target(target: _Module, online: nn.Module, policy: nn.Module) -> _Module:
     target.load_state_dict(online.state_dict())
     vars(target)["_is_target"] = True
     return target.requires_grad_(False)
+
+
+def check_networks(policy: NetworkPolicy) -> None:
+    """Refuses an actor, critic or Q-network of a user's that couldn't act, or that its target couldn't follow."""
+    for name in ("actor", "critic", "q_net"):
+        online, target = getattr(policy, name, None), getattr(policy, f"{name}_target", None)
+        if not isinstance(online, nn.Module) or not isinstance(target, nn.Module):
+            continue
+        if [x.shape for x in online.parameters()] != [x.shape for x in target.parameters()]:
+            raise SettingError(
+                f"{name} and {name}_target differ in form. Replace both, or override make_{name} in a policy's class."
+            )
+        is_bare = not any(isinstance(module, Network) for module in online.modules())
+        if is_bare and (name != "critic" or len(policy.normalizer.observations)) and hasattr(policy, f"make_{name}"):
+            raise SettingError(f"{name} must be a paceline.policies.Network, which prepares the observations for it.")

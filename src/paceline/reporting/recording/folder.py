@@ -15,7 +15,7 @@ _INDEX_ROW = re.compile(rb"(\d+),.+,[\d.]+\n")
 
 
 def highest_number(folder: Path) -> int:
-    """Of the episodes recorded in the folder, or -1."""
+    """The highest number among the episodes recorded in the folder, or -1."""
     named = (int(match[1]) for path in folder.iterdir() if (match := _NAME.match(path.name)))
     return max(itertools.chain(named, Index(folder).new_numbers()), default=-1)
 

@@ -22,7 +22,7 @@ _DEFAULT_FPS, _ATARI_FPS = 30, 60
 
 
 def sources_for(format: str | None) -> tuple[str, ...]:
-    """Those that `format` can hold, best first."""
+    """The sources that `format` can hold, best first."""
     if format is None:
         return TTY, PIXELS, TEXT
     if format not in FORMATS:

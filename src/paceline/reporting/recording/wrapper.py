@@ -87,7 +87,7 @@ class RecordEpisodes(gym.Wrapper):
 
     @property
     def episode_number(self) -> int:
-        """Of the open episode, or else of the next."""
+        """The number of the open episode, or else of the next."""
         return self._episodes * self._n_envs + self._env_index
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:

@@ -57,7 +57,7 @@ class Feed:
         self._interrupt()
 
     def check_policy(self, policy: Any) -> None:
-        """Refuses one that can't take the place of the learner's."""
+        """Refuses a policy that can't take the place of the learner's."""
 
     def follow_policy(self) -> None:
         """After the learner's policy has been replaced or has grown."""

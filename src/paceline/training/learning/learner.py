@@ -14,7 +14,7 @@ from paceline.engine.primitives import GLOBALS_LOCK
 from paceline.envs import generators
 from paceline.policies import NetworkPolicy, recipes
 from paceline.policies.alterations import note_structure
-from paceline.policies.networks.base import has_memory
+from paceline.policies.networks.base import check_networks, has_memory
 from paceline.policies.policy import describe_policy, in_mode, load_weights, predict_generator, seed_predict
 from paceline.training.learning import hardware
 from paceline.training.learning.attributes import Attributes
@@ -90,7 +90,9 @@ class Learner:
         """Takes up an optimiser or a module that has been put in another's place."""
         if self.optimizers.notice_changes(self.numbers["learning_rate"], self.settings, is_thorough):
             self.policy.to(self.device)
-            self.adopted = None
+            self.adopted, is_thorough = None, True
+        if is_thorough and self.attributes.is_set_up:
+            check_networks(self.policy)
 
     def tape(self, method: Callable[..., Any], training: bool, key: Hashable = None) -> engine.Captured:
         """`method`, captured with this learner's random numbers and with the policy in train or eval mode."""
@@ -136,7 +138,7 @@ class Learner:
         for name, values in state["variables"].items():
             saved = torch.from_numpy(values.copy()).to(self.device)
             if name in self.variables:
-                self.variables[name].detach().copy_(saved)
+                self.variables[name].data = saved  # whose shape may be another, if a user assigned the variable
             elif "origin" not in state:
                 self.variables[name] = nn.Parameter(saved)
         self.settings.load_state_dict(state)

@@ -38,7 +38,7 @@ class Alone:
         """Sets each tensor to its mean over the ranks. Captured code may call it."""
 
     def mean_and_std(self, values: Tensor) -> tuple[Tensor, Tensor]:
-        """Of the values of all ranks together."""
+        """The mean and standard deviation of the values of all ranks together."""
         return values.mean(), values.std()
 
 
