@@ -27,11 +27,11 @@ def time_checks(cls: Any, env: str) -> None:
     Variant.applies = lambda self: counts.update({self: counts.get(self, 0) + 1}) or applies(self)
     cls("MlpPolicy", env, seed=0).learn(2048 if cls is PPO else 400)
     Variant.applies = applies
-    for variant in sorted(counts, key=lambda each: each.tape.arena_bytes):
-        if counts[variant] > 50 and variant.applies():
-            seconds = statistics.median(timeit.repeat(variant.applies, number=200, repeat=200)) / 200
-            job = "update" if variant.given.args else "act"
-            print(f"| {cls.__name__}, {job} | {len(variant.guards.all):,} | {seconds * 1e6:.1f} |")
+    for job, takes_a_batch in (("act", False), ("update", True)):
+        variant = max((each for each in counts if bool(each.given.args) == takes_a_batch), key=counts.get)
+        assert variant.applies()
+        seconds = statistics.median(timeit.repeat(variant.applies, number=200, repeat=200)) / 200
+        print(f"| {cls.__name__}, {job} | {len(variant.guards.all):,} | {seconds * 1e6:.1f} |")
 
 
 def time_override(turns: int) -> None:

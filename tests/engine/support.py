@@ -11,7 +11,6 @@ from paceline import engine
 
 SPECIALS = [float("nan"), float("inf"), -float("inf"), 0.0, -0.0, 1.0, -1.0]
 CALLS = 12
-"""Enough for a capture, two verifications, and plain runs before and after the second."""
 
 
 def random_tensor(shape, dtype=torch.float32, seed=0, specials=False):

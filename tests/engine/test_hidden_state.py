@@ -443,7 +443,7 @@ def one_item_of_a_huge_array():
 def test_a_change_from_outside_takes_effect_at_once(make):
     def build():
         function, change = make()
-        values = {0: 1.0, 4: 2.0, 7: 3.0}  # on calls that are not verified, so that only a guard can notice
+        values = {0: 1.0, 4: 2.0, 7: 3.0}
 
         def meddle(turn):
             if turn in values:

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import itertools
 import logging
 import multiprocessing
 import operator
@@ -216,40 +217,42 @@ def hidden():
 
 
 @pytest.fixture
-def clock(monkeypatch):
-    """It advances a second at each reading, so that a recording takes one."""
-    now = [0]
-    monkeypatch.setattr(time, "monotonic", lambda: now.__setitem__(0, now[0] + 1) or now[0])
-    return now
+def even_times(monkeypatch):
+    """A recording takes as long as a run."""
+    monkeypatch.setattr(time, "perf_counter", itertools.count().__next__)
 
 
-def test_a_tape_is_verified_in_a_steady_share_of_the_time(hidden, clock):
+@pytest.mark.usefixtures("even_times")
+def test_a_tape_is_verified_for_a_steady_share_of_its_time(hidden):
     function, flip = hidden
-    for _ in range(2000):
-        function()
-    flip()
-    with pytest.warns(engine.EagerWarning, match=r"no guard sees, and up to (\d\d?|[1-3]\d\d|400) earlier calls"):
-        [function() for _ in range(round(1 / variant.VERIFYING_SHARE))]
-
-
-def test_a_tape_can_be_verified_without_a_call(hidden, clock):
-    function, flip = hidden
-    for _ in range(100):
+    for _ in range(950):
         function()
     flip()
     with pytest.warns(engine.EagerWarning, match="no guard sees, and up to 99 earlier calls"):
+        [function() for _ in range(100)]
+
+
+@pytest.mark.usefixtures("even_times")
+def test_a_tape_that_has_run_long_enough_can_be_verified_without_a_call(hidden):
+    function, flip = hidden
+    function()
+    flip()
+    engine.verify_tapes([function])
+    for _ in range(49):
+        function()
+    with pytest.warns(engine.EagerWarning, match="no guard sees, and up to 49 earlier calls"):
         engine.verify_tapes([function])
 
 
-def test_verifying_has_no_effect(clock):
+def test_verifying_has_no_effect(monkeypatch):
     def train(verifies):
+        monkeypatch.setattr(variant.Variant, "is_nearly_due", lambda _: verifies)
         generator = engine.Generator(0)
         with generator.active():
             model = mlp(nn.Dropout(), nn.RReLU(), nn.utils.spectral_norm(nn.Linear(8, 8)))
         step = engine.capture(training_step(model), generator=generator)
-        for _ in range(6):
+        for _ in range(4):
             step(torch.ones(3, 4))
-            clock[0] += 100 * verifies
             engine.verify_tapes([step])
         return [*model.state_dict().values(), model[3].weight, model[0].weight.grad, *generator.state_dict().values()]
 

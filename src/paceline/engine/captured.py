@@ -4,7 +4,6 @@ import contextlib
 import functools
 import gc
 import threading
-import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -98,7 +97,7 @@ class Captured:
             self._calls += 1
             for variant in self._variants:
                 if variant.signature == signature and variant.applies():
-                    if variant.needs_generator or time.monotonic() > variant.due_at:
+                    if variant.needs_generator or variant.runs >= variant.due_at:
                         break
                     if inputs and variant.overwrites(inputs):
                         break
@@ -112,7 +111,7 @@ class Captured:
         variant = next((each for each in self._variants if each.signature == signature and each.applies()), None)
         if variant is None and not self._should_record(signature, inputs):
             return _EAGERLY
-        if variant is None or time.monotonic() > variant.due_at:
+        if variant is None or variant.runs >= variant.due_at:
             # The recorded call is taken back and the tape runs, so no result depends on which calls were recorded.
             given = arguments.Substitution(args, kwargs, arguments.private_copy)
             variant = self._record(variant, signature, recording := Recording(given, self._device))

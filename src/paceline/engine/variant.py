@@ -1,5 +1,6 @@
 """A tape or a graph, with the conditions under which it stands for a captured function."""
 
+import math
 import operator
 import time
 from collections.abc import Sequence
@@ -14,8 +15,9 @@ from paceline.engine.primitives import state
 from paceline.engine.recording import Recording
 from paceline.engine.tape import Tape
 
-VERIFYING_SHARE = 1 / 400
-"""Of the time, for recording a tape's call again and comparing the two."""
+VERIFYING_SHARE = 0.01
+"""Of a tape's running time, for recording its call again and comparing the two."""
+_TIMED_RUNS = 8
 
 _grad_of = operator.attrgetter("grad")
 
@@ -28,7 +30,9 @@ class Variant:
         self.runs = 0
         self.needs_generator = self.tape.uses_torch_generator or state.stream is not None
         """PyTorch's global generator must be lent for each run."""
-        self._note_verified(recording)
+        self.due_at = math.inf
+        """The count of runs at which to verify it."""
+        self._verified_at, self._recording_seconds, self._run_seconds = 0, recording.seconds, math.inf
         self._fingerprint = trace.fingerprint()
         self._written = [*recording.written.values()]
         self._written_memory = {address_of(tensor.untyped_storage()) for tensor in self._written}
@@ -47,7 +51,14 @@ class Variant:
         self.runs += 1
         # An autograd graph that saved one of these must refuse to use it, as after eager code.
         increment_versions(self._written)
-        return self.tape.run(inputs)
+        if self.runs > _TIMED_RUNS:
+            return self.tape.run(inputs)
+        start = time.perf_counter()
+        result = self.tape.run(inputs)
+        self._run_seconds = min(self._run_seconds, max(time.perf_counter() - start, 1e-6))
+        if self.runs == _TIMED_RUNS:
+            self._schedule()
+        return result
 
     def overwrites(self, inputs: list[Tensor | np.ndarray]) -> bool:
         """Whether an input is also reached some other way and changed, which the tape's copy of it would miss."""
@@ -58,20 +69,20 @@ class Variant:
 
     def is_nearly_due(self) -> bool:
         """Whether it has run for so long unverified that verifying it early would cost little."""
-        return self.runs > self._verified_runs and time.monotonic() > self.due_at - 0.9 * self._interval
+        return self.runs - self._verified_at > (self.due_at - self._verified_at) / 5
 
     def verify(self, recording: Recording) -> str | None:
         """Compares a new recording of the same call with the tape. Gives what is wrong, if they differ."""
         fingerprint = recording.trace.fingerprint()
         if fingerprint == self._fingerprint:
-            self._note_verified(recording)
+            self._verified_at = self.runs
+            self._schedule()
             return None
         pairs = zip(recording.trace.nodes, self._fingerprint, fingerprint, strict=False)
         where = next((f" at {node.place}" for node, old, new in pairs if old != new), "")
-        unverified = self.runs - self._verified_runs
-        doubt = f", and up to {unverified} earlier calls may have used an outdated value" if unverified else ""
+        unverified = self.runs - self._verified_at - 1
+        doubt = f", and up to {unverified} earlier calls may have used an outdated value" if unverified > 0 else ""
         return f"what it does{where} depends on state that no guard sees{doubt}"
 
-    def _note_verified(self, recording: Recording) -> None:
-        self._verified_runs, self._interval = self.runs + 1, recording.seconds / VERIFYING_SHARE
-        self.due_at = time.monotonic() + self._interval
+    def _schedule(self) -> None:
+        self.due_at = self.runs + self._recording_seconds / self._run_seconds / VERIFYING_SHARE

@@ -83,14 +83,14 @@ class Recording:
             self.refuse("it runs under a dispatch mode, which would not see a tape's operations")
 
     def run(self, function: Callable[..., Any], within: contextlib.AbstractContextManager[Any]) -> None:
-        start = time.monotonic()
+        start = time.perf_counter()
         try:
             with modes.observing(self), within:
                 self.result = self._tracer.run(function, self.given.args, self.given.kwargs)
         except Exception:
             self.refuse("it raised an error")  # what it did up to there must stand
             raise
-        self.seconds = time.monotonic() - start
+        self.seconds = time.perf_counter() - start
 
     def conclude(self) -> None:
         """Looks for the obstacles that show only after the call, and completes the trace if there are none."""
