@@ -4,10 +4,12 @@ python benchmarks/guards.py [--turns 15]
 """
 
 import argparse
+import collections
 import statistics
 import time
 import timeit
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -22,11 +24,9 @@ class CallsSuper(PPO):
 
 def time_checks(cls: Any, env: str) -> None:
     """Times what decides whether a tape applies, for the tapes that a short run has used most."""
-    counts: dict[Variant, int] = {}
-    applies = Variant.applies
-    Variant.applies = lambda self: counts.update({self: counts.get(self, 0) + 1}) or applies(self)
-    cls("MlpPolicy", env, seed=0).learn(2048 if cls is PPO else 400)
-    Variant.applies = applies
+    with mock.patch.object(Variant, "run", autospec=True, side_effect=Variant.run) as run:
+        cls("MlpPolicy", env, seed=0).learn(2048 if cls is PPO else 400)
+    counts = collections.Counter(call.args[0] for call in run.call_args_list)
     for job, takes_a_batch in (("act", False), ("update", True)):
         variant = max((each for each in counts if bool(each.given.args) == takes_a_batch), key=counts.get)
         assert variant.applies()

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paceline.engine.internals import is_any_autocast_enabled, version_of
+from paceline.engine.internals import version_of
 
 PLAIN = (type(None), bool, int, float, complex, str, bytes, range, enum.Enum, np.generic, torch.dtype, torch.device)
 _NESTED = (tuple, list, dict)
@@ -24,20 +24,13 @@ def _is_input(value: Any) -> bool:
 
 def signature(args: tuple[Any, ...], kwargs: dict[str, Any], inputs: list[Any]) -> Any:
     """Equal for calls that one tape can serve. Appends the call's inputs to `inputs`."""
-    mode = torch.is_grad_enabled(), is_any_autocast_enabled() and _autocast_dtype()
-    if not args and not kwargs:
-        return mode
     described = [id(value) if _is_opaque(value.__class__) else _describe(value, inputs) for value in args]
-    return mode, described, kwargs and _describe(kwargs, inputs)
+    return described, kwargs and _describe(kwargs, inputs)
 
 
 @functools.lru_cache(maxsize=256)
 def _is_opaque(cls: type) -> bool:
     return not issubclass(cls, (*_NESTED, *PLAIN, np.ndarray, Tensor))
-
-
-def _autocast_dtype() -> torch.dtype | bool:
-    return torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
 
 
 def _describe(value: Any, inputs: list[Any]) -> Any:

@@ -42,6 +42,7 @@ class _Setback:
     """Calls of one signature that couldn't be captured. They are tried again after waits that double."""
 
     signature: Any
+    is_grad_enabled: bool
     reason: str
     failures: int = 0
     wait: int = 0
@@ -92,7 +93,7 @@ class Captured:
         if self._always_eager is not None or state.recording is not None:
             return self._run_eagerly(args, kwargs)
         inputs: Inputs = []
-        signature = arguments.signature(args, kwargs, inputs)
+        signature = arguments.signature(args, kwargs, inputs) if args or kwargs else None
         with self._lock:
             self._calls += 1
             for variant in self._variants:
@@ -157,12 +158,13 @@ class Captured:
         others = [each for each in self._variants if each is not known]
         self._variants = [variant, *others[: MAX_TAPES - 1]] if variant and not recording.change else others
         if variant and not (known or recording.change):
-            self._setbacks = [each for each in self._setbacks if each.signature != signature]
+            self._setbacks = [each for each in self._setbacks if each is not self._setback_of(signature)]
             self._captures, self._eager_because = self._captures + 1, None
         return variant
 
     def _setback_of(self, signature: Any) -> _Setback | None:
-        return next((each for each in self._setbacks if each.signature == signature), None)
+        wanted = signature, torch.is_grad_enabled()
+        return next((each for each in self._setbacks if (each.signature, each.is_grad_enabled) == wanted), None)
 
     def _rehearse(self) -> None:
         with GLOBALS_LOCK, self._lock:
@@ -205,7 +207,10 @@ class Captured:
     def _note_setback(self, signature: Any, reason: str, may_settle: bool) -> None:
         setback = self._setback_of(signature)
         if setback is None:
-            self._setbacks = [setback := _Setback(signature, reason), *self._setbacks[: MAX_TAPES - 1]]
+            self._setbacks = [
+                setback := _Setback(signature, torch.is_grad_enabled(), reason),
+                *self._setbacks[: MAX_TAPES - 1],
+            ]
         setback.reason, setback.failures = reason, setback.failures + 1
         if setback.failures > 1 or not may_settle:
             setback.wait = min(2 ** min(setback.failures - 1, 16), _LONGEST_WAIT)

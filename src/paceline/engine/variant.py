@@ -10,7 +10,8 @@ import numpy as np
 from torch import Tensor
 
 from paceline.engine.graph import Graph
-from paceline.engine.internals import address_of, increment_versions
+from paceline.engine.guards.stamps import Versions
+from paceline.engine.internals import address_of
 from paceline.engine.primitives import state
 from paceline.engine.recording import Recording
 from paceline.engine.tape import Tape
@@ -34,23 +35,24 @@ class Variant:
         """The count of runs at which to verify it."""
         self._verified_at, self._recording_seconds, self._run_seconds = 0, recording.seconds, math.inf
         self._fingerprint = trace.fingerprint()
-        self._written = [*recording.written.values()]
-        self._written_memory = {address_of(tensor.untyped_storage()) for tensor in self._written}
+        self._versions = Versions(recording.written.values())
+        self._written_memory = {address_of(tensor.untyped_storage()) for tensor in recording.written.values()}
         self._leaves = [gradient.leaf for gradient in trace.gradients if gradient.needs_before]
         self._grads = [gradient.before for gradient in trace.gradients if gradient.needs_before]
         self._leaves_with_any_grad = [gradient.leaf for gradient in trace.gradients if gradient.needs_any]
+        self.applies = self._applies_to_gradients if self._leaves or self._leaves_with_any_grad else self.guards.hold
 
-    def applies(self) -> bool:
-        if self._leaves and not all(map(operator.is_, map(_grad_of, self._leaves), self._grads)):
+    def _applies_to_gradients(self) -> bool:
+        if not all(map(operator.is_, map(_grad_of, self._leaves), self._grads)):
             return False
-        if self._leaves_with_any_grad and any(leaf.grad is None for leaf in self._leaves_with_any_grad):
+        if any(leaf.grad is None for leaf in self._leaves_with_any_grad):
             return False
         return self.guards.hold()
 
     def run(self, inputs: Sequence[Tensor | np.ndarray]) -> Any:
         self.runs += 1
         # An autograd graph that saved one of these must refuse to use it, as after eager code.
-        increment_versions(self._written)
+        self._versions.increment()
         if self.runs > _TIMED_RUNS:
             return self.tape.run(inputs)
         start = time.perf_counter()

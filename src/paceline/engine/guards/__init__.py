@@ -39,7 +39,7 @@ class Guards:
     """A guard whose stamp is intact holds. Python looks only at the others, so most checks never leave the kernel."""
 
     def __init__(self, guards: list[Guard]) -> None:
-        from paceline.engine.kernels.stamps import first_broken
+        from paceline.engine.guards.kernels import first_broken
 
         self.all, self._unstamped = guards, []
         by_owner: dict[tuple[int, int, int], list[tuple[Guard, Stamp]]] = {}
@@ -62,18 +62,18 @@ class Guards:
         self._first_broken = functools.partial(
             first_broken, self._groups.ctypes.data, len(groups), self._rows.ctypes.data
         )
-        self._reads = [guard.read for guard in self._unstamped]
-        self._expected = [guard.expected for guard in self._unstamped]
+        self._reads = [(guard.read, guard.expected) for guard in self._unstamped]
 
     def hold(self) -> bool:
         if (row := self._first_broken()) >= 0 and not self._renew_stamps(row):
             return False
         try:
-            if all(map(operator.is_, map(operator.call, self._reads), self._expected)):
-                return True
+            for read, expected in self._reads:
+                if read() is not expected:
+                    return all(map(Guard.holds, self._unstamped))
         except Exception:
             return False
-        return all(map(Guard.holds, self._unstamped))
+        return True
 
     def first_change(self) -> Guard | None:
         return next(itertools.filterfalse(Guard.holds, self.all), None)

@@ -10,11 +10,12 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from paceline.engine.codes import Lookup
-from paceline.engine.internals import DisableTorchFunction, TensorBase, address_of
+from paceline.engine.internals import DisableTorchFunction, TensorBase, address_of, increment_versions
 
 ABSENT: Any = object()
 """Stands for the value of a name or key that isn't there."""
@@ -22,6 +23,7 @@ ABSENT: Any = object()
 _SIZE, _LIST_ITEMS, _DICT_VERSION, _CLASS_VERSION = 16, 24, 24, 384  # where CPython has them, in bytes
 _HAS_DICT_VERSIONS = sys.version_info < (3, 13)  # PEP 509. Later, assigning an attribute leaves the version as it is.
 _MANAGED_DICT = 1 << 4  # a flag of classes whose instances keep their `__dict__` three words before themselves
+_COUNTED = 16  # bytes with which PyTorch's objects start: a table of methods, and counts of references
 _LONGEST_LIST = 256
 _MOST_INLINE_DIMENSIONS = 5
 
@@ -69,50 +71,76 @@ def of_contents(container: Any, _: Any = None) -> Stamp:
 
 def of_tensor(tensor: Tensor, _: Any = None) -> Stamp:
     with DisableTorchFunction():
-        addresses = _tensor_layout()
-        return _words(addresses(tensor) if addresses and tensor.ndim <= _MOST_INLINE_DIMENSIONS else [])
+        layout = _tensor_layout()
+        return _words(layout.words_of(tensor) if layout and tensor.ndim <= _MOST_INLINE_DIMENSIONS else [])
 
 
 def _words(addresses: Iterable[int]) -> Stamp:
     return Stamp(Lookup.WORD, 0, 0, [(address, word_at(address)) for address in addresses])
 
 
-@functools.cache
-def _tensor_layout() -> Callable[[Tensor], list[int]] | None:
-    """Gives the words that describe a tensor, each after the pointer that leads to it.
+class Versions:
+    """`increment()` tells autograd that some tensors have changed. PyTorch's own call takes microseconds."""
 
-    PyTorch promises no layout, so this finds it by experiment, and gives it up if any kind of change slips through.
-    """
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
+        from paceline.engine.guards.kernels import increment
+
+        self._tensors = [each.detach() for each in tensors if not each.is_inference()]  # which share the counts
+        self.increment: Callable[[], None] = functools.partial(increment_versions, self._tensors)
+        if layout := _tensor_layout():
+            self._addresses = np.array([*map(layout.version_of, self._tensors)], np.int64)
+            self.increment = functools.partial(increment, self._addresses.ctypes.data, len(self._addresses))
+
+
+class _TensorLayout(NamedTuple):
+    """Offsets in bytes, in a tensor's C++ object and in the `autograd` record that it points to."""
+
+    end: int
+    autograd: int
+    requires_grad: int
+
+    def words_of(self, tensor: Tensor) -> list[int]:
+        """Those that describe it, each after the pointer that leads there."""
+        start, storage = address_of(tensor), address_of(tensor.untyped_storage())
+        flag = [record + self.requires_grad] if (record := word_at(start + self.autograd)) else []
+        python_object = range(id(tensor) + 8, id(tensor) + TensorBase.__basicsize__, 8)
+        return [*python_object, *range(start + _COUNTED, start + self.end, 8), storage + _COUNTED, *flag]
+
+    def version_of(self, tensor: Tensor) -> int:
+        """The address of its count of changes, whose pointer comes two words after autograd's."""
+        return word_at(address_of(tensor) + self.autograd + 16) + _COUNTED
+
+    def notices(self, change: Callable[[Tensor], Any]) -> bool:
+        tensor = torch.zeros(2, 3, device="cpu").requires_grad_().requires_grad_(False)
+        stamp = _words(self.words_of(tensor))
+        change(tensor)
+        return any(word_at(address) != expected for address, expected in stamp.rows)
+
+
+@functools.cache
+@torch.inference_mode(False)
+def _tensor_layout() -> _TensorLayout | None:
+    """PyTorch promises no layout, so this finds it by experiment, and gives up if any kind of change slips through."""
 
     def changed_words(start: int, count: int, change: Callable[[], Any]) -> list[int]:
         before = [word_at(start + 8 * i) for i in range(count)]
         change()
         return [8 * i for i in range(count) if word_at(start + 8 * i) != before[i]]
 
-    def addresses(tensor: Tensor) -> list[int]:
-        impl, storage = address_of(tensor), address_of(tensor.untyped_storage())
-        flag = [word_at(impl + autograd) + requires_grad] if word_at(impl + autograd) else []
-        python_object = range(id(tensor) + 8, id(tensor) + TensorBase.__basicsize__, 8)
-        return [*python_object, *range(impl + 16, impl + end, 8), storage + 16, *flag]
-
-    def notices(change: Callable[[Tensor], Any]) -> bool:
-        stamp = _words(addresses(tensor := torch.zeros(2, 3, device="cpu").requires_grad_().requires_grad_(False)))
-        change(tensor)
-        return any(word_at(address) != expected for address, expected in stamp.rows)
-
-    with torch.inference_mode(False):
-        start = address_of(probe := torch.zeros(7, 11, device="cpu"))
-        try:  # two words follow the count of elements, with the dtype, the device and flags
-            end = 24 + next(offset for offset in range(16, 256, 8) if word_at(start + offset) == probe.numel())
-            (autograd,) = changed_words(start, end // 8, probe.requires_grad_)
-            (requires_grad,) = changed_words(word_at(start + autograd), 20, lambda: probe.requires_grad_(False))
-        except (StopIteration, ValueError):
-            return None
-        changes: list[Callable[[Tensor], Any]] = [
-            Tensor.requires_grad_,
-            Tensor.t_,
-            lambda x: x.untyped_storage().resize_(4096),
-            lambda x: setattr(x, "data", x.view(torch.int32)),
-            lambda x: x.requires_grad_().register_hook(abs) and x.requires_grad_(False),
-        ]
-        return addresses if all(map(notices, changes)) else None
+    start = address_of(probe := torch.zeros(7, 11, device="cpu"))
+    try:  # two words follow the count of elements, with the dtype, the device and flags
+        end = 24 + next(offset for offset in range(_COUNTED, 256, 8) if word_at(start + offset) == probe.numel())
+        (autograd,) = changed_words(start, end // 8, probe.requires_grad_)
+        (requires_grad,) = changed_words(word_at(start + autograd), 20, lambda: probe.requires_grad_(False))
+    except (StopIteration, ValueError):
+        return None
+    layout = _TensorLayout(end, autograd, requires_grad)
+    changes: list[Callable[[Tensor], Any]] = [
+        Tensor.requires_grad_,
+        Tensor.t_,
+        lambda x: x.untyped_storage().resize_(4096),
+        lambda x: setattr(x, "data", x.view(torch.int32)),
+        lambda x: x.requires_grad_().register_hook(abs) and x.requires_grad_(False),
+    ]
+    counts = layout.version_of(probe) > _COUNTED and changed_words(layout.version_of(probe), 1, probe.zero_)
+    return layout if counts and all(map(layout.notices, changes)) else None

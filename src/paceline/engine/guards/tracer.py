@@ -58,7 +58,7 @@ class Tracer:
         """The instructions of users' code since the last operation."""
         self._refuse = refuse
         self._followed_code: set[int] = set()
-        self._is_sealed = self._has_stopped = False
+        self.is_importing = self._is_sealed = self._has_stopped = False
 
     def run(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         if not frames.IS_SUPPORTED:
@@ -94,6 +94,7 @@ class Tracer:
         frame.f_trace_lines, path = False, frame.f_code.co_filename
         role = Role.USERS if frame.f_code is enter.__code__ else role_of(path)
         if role is Role.SEALED:
+            self.is_importing = path.startswith("<frozen importlib")
             return self._seal()
         try:
             if frame.f_trace is None and (role is not Role.OPERATION or is_in_torch(path)):  # not a resumed generator
@@ -117,6 +118,8 @@ class Tracer:
 
     def _seal(self, _: Any = None, event: str = "call", __: Any = None) -> Any:
         """The trace function of a frame within which nothing is followed."""
+        if event == "return":
+            self.is_importing = False
         self._is_sealed = event != "return"
         return self._seal
 

@@ -79,6 +79,8 @@ class Recording:
         self._tracer = Tracer(self._reads, self.refuse, given.tensors)
         for label, read in _SURROUNDINGS.items():
             self._reads.guard(label, label, read)
+        for getter in (torch.is_autocast_enabled, torch.get_autocast_dtype) if is_any_autocast_enabled() else ():
+            self._reads.guard(getter, "autocast", functools.partial(getter, device.type))
         if count_dispatch_modes() and device.type == "cpu":
             self.refuse("it runs under a dispatch mode, which would not see a tape's operations")
 
@@ -121,8 +123,11 @@ class Recording:
 
     def _find_guards(self) -> None:
         try:
-            for key, query in self._tracer.calls.queries.items():
-                self._reads.guard(key, f"torch's {key[0].__name__}", query)
+            for (function, *args), query in self._tracer.calls.queries.items():
+                # Every layer asks if `jit.trace` is at work, which matters only where tensors go in or out.
+                is_idle = function.__name__ == "_get_tracing_state" and self.result is None and not self._inputs
+                if function not in _SURROUNDINGS.values() and not is_idle:
+                    self._reads.guard((function, *args), f"torch's {function.__name__}", query)
             self.guards = Guards([*self._reads.guards.values()])
         except PacelineError:
             raise
@@ -139,7 +144,7 @@ class Recording:
 
     def refuse(self, obstacle: str, may_settle: bool = False) -> None:
         if self.obstacle is None:
-            self.obstacle, self.may_settle = obstacle, may_settle
+            self.obstacle, self.may_settle = obstacle, may_settle or self._tracer.is_importing
             self._tracer.stop()
             if self._is_rehearsal:
                 raise Abandoned

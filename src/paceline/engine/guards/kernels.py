@@ -1,4 +1,4 @@
-"""Compares the stamps of a tape's guards. It reads Python's objects, so it holds the GIL."""
+"""Compiled code for stamps. It touches Python's objects, so it holds the GIL."""
 
 import numpy as np
 from numba import types
@@ -41,4 +41,10 @@ def _first_broken(groups: int, group_count: int, rows: int) -> int:
     return -1
 
 
+def _increment(addresses: int, count: int) -> None:
+    for index in range(count):
+        pointer(pointer(addresses, np.int64)[index], np.uint32)[0] += 1
+
+
+increment = compiled(_increment, "void(int64, int64)", nogil=False)
 first_broken = compiled(_first_broken, "int64(int64, int64, int64)", nogil=False)
