@@ -118,3 +118,16 @@ def test_without_numbas_compiler_the_error_names_the_variable(monkeypatch):
     monkeypatch.setattr("numba.config.DISABLE_JIT", 1)
     with pytest.raises(PacelineError, match="NUMBA_DISABLE_JIT"):
         jit.compiled(abs, "int64(int64)")
+
+
+def test_compiled_code_calls_other_compiled_code_by_address(cache):
+    from paceline.engine.kernels.memory import call
+
+    def product(a, b):
+        return a * b
+
+    def apply(address, a):
+        return call(address, a, a + 1)
+
+    address = jit.address_of(jit.compiled(product, "int64(int64, int64)"))
+    assert jit.compiled(apply, "int64(int64, int64)")(address, 6) == 42

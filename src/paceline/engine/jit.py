@@ -76,11 +76,18 @@ def _build(function: Callable[..., Any], signature: str, folder: Path | None, an
 
     with event.install_listener("numba:compile", Announcer()):
         entry_point = dispatcher.compile(signature)
-    _DISPATCHERS.append(dispatcher)
+    (_COMPILATIONS[entry_point],) = dispatcher.overloads.values()
     return entry_point
 
 
-_DISPATCHERS: list[Any] = []  # they own the machine code behind the entry points
+_COMPILATIONS: dict[Callable[..., Any], Any] = {}  # they own the machine code behind the entry points
+
+
+@functools.cache
+def address_of(entry_point: Callable[..., Any]) -> int:
+    """By which other compiled code can `call` a result of `compiled` that takes only int64 arguments."""
+    compilation = _COMPILATIONS[entry_point]
+    return compilation.library.get_pointer_to_function(compilation.fndesc.llvm_func_name)
 
 
 @contextlib.contextmanager

@@ -51,6 +51,21 @@ def arguments(_: Any, row: Any, count: Any) -> Any:
 
 
 @intrinsic
+def call(_: Any, address: Any, *numbers: Any) -> Any:
+    """Calls the function at `jit.address_of(...)`, and gives its int64 result, or 0 if it has none."""
+    words = types.StarArgUniTuple(types.int64, len(numbers))
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        kind = context.call_conv.get_function_type(types.int64, [*words])
+        function = builder.inttoptr(args[0], kind.as_pointer())
+        result, exception = (cgutils.alloca_once(builder, each.pointee, zfill=True) for each in kind.args[:2])
+        builder.call(function, [result, exception, *cgutils.unpack_tuple(builder, args[1])])
+        return builder.load(result)
+
+    return types.int64(types.int64, words), emit
+
+
+@intrinsic
 def copy_bytes(_: Any, target: Any, source: Any, count: Any) -> Any:
     def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
         to, origin = (builder.inttoptr(address, cgutils.voidptr_t) for address in args[:2])
