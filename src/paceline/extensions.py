@@ -3,6 +3,8 @@
 Each is imported on first use, so a program pays only for what it uses.
 """
 
+import functools
+import inspect
 import pkgutil
 from collections.abc import Callable
 from typing import IO, Any, Generic, ParamSpec, TypeVar
@@ -10,11 +12,35 @@ from typing import IO, Any, Generic, ParamSpec, TypeVar
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 _Class = TypeVar("_Class", bound=type)
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 FUNCTIONS: dict[str, str] = {}
 """For each function below, the "module:name" of the one that stands in its place."""
 MEMBERS: dict[str, tuple[str, list[str]]] = {}
 """For each extensible class, the "module:name" of a class that has more members for it, and their names."""
+WRAPPERS: dict[str, str] = {}
+"""For each `wrapped` function, by its qualified name, the "module:name" of the one that is called around it."""
+WATCHERS: dict[str, tuple[str, frozenset[str]]] = {}
+"""For each extensible class, the "module:name" of a function that does its assignments to some names, and those."""
+
+
+class Buffer:
+    """The base of the buffers that the core only names in its settings and files. A package above it uses them."""
+
+
+_resolve = functools.cache(pkgutil.resolve_name)
+
+
+def wrapped(function: _Function) -> _Function:
+    """Calls go to the function that `WRAPPERS` lists, which gets this one as its first argument."""
+    if (source := WRAPPERS.get(function.__qualname__)) is None:
+        return function
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return _resolve(source)(function, *args, **kwargs)
+
+    return call  # type: ignore[return-value]
 
 
 class _Replaceable(Generic[_Arguments, _Result]):
@@ -23,7 +49,7 @@ class _Replaceable(Generic[_Arguments, _Result]):
 
     def __call__(self, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
         source = FUNCTIONS.get(self._default.__name__)
-        return (pkgutil.resolve_name(source) if source else self._default)(*args, **kwargs)
+        return (_resolve(source) if source else self._default)(*args, **kwargs)
 
 
 @_Replaceable
@@ -60,6 +86,12 @@ def adapt_arguments(arguments: dict[str, Any], is_loading: bool) -> dict[str, An
 
 
 @_Replaceable
+def adapt_custom_objects(custom_objects: dict[str, Any], content: dict[str, Any]) -> dict[str, Any]:
+    """Those of `load`'s that apply to a file with this content."""
+    return custom_objects
+
+
+@_Replaceable
 def adapt_algorithm(cls: type) -> None:
     """Checks and completes a new subclass of `Agent`."""
 
@@ -70,11 +102,23 @@ def export_onnx(policy: Any, file: Any, deterministic: bool, stats: Any) -> dict
 
 
 def extensible(cls: _Class) -> _Class:
-    """Gives a class the members that `MEMBERS` lists for it."""
+    """Gives a class the members that `MEMBERS` lists for it, and the watcher that `WATCHERS` does."""
     source, names = MEMBERS.get(cls.__name__, ("", []))
     for name in names:
         setattr(cls, name, _Placeholder(cls, name, source))
+    if cls.__name__ in WATCHERS:
+        _watch(cls, *WATCHERS[cls.__name__])
     return cls
+
+
+def _watch(cls: Any, source: str, names: frozenset[str]) -> None:
+    def assign(self: Any, name: str, value: Any) -> None:
+        if name in names:
+            _resolve(source)(super(cls, self).__setattr__, self, name, value)
+        else:
+            super(cls, self).__setattr__(name, value)
+
+    cls.__setattr__ = assign
 
 
 class _Placeholder:
@@ -84,7 +128,7 @@ class _Placeholder:
         self._cls, self._name, self._source = cls, name, source
 
     def _replace(self) -> Any:
-        setattr(self._cls, self._name, member := getattr(pkgutil.resolve_name(self._source), self._name))
+        setattr(self._cls, self._name, member := inspect.getattr_static(_resolve(self._source), self._name))
         return member
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from paceline import engine
+from paceline import engine, extensions
 from paceline.experience import Batch
 from paceline.policies import DQNPolicy
 from paceline.policies.actions import is_discrete
@@ -37,6 +37,7 @@ class DQNSettings(OffPolicySettings):
     use_masking: kinds.OptionalFixedFlag = None
 
 
+@extensions.extensible
 class DQN(OffPolicyAgent):
     """Deep Q-Network, for Discrete actions."""
 

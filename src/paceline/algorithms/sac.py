@@ -17,6 +17,7 @@ from paceline.experience import Batch
 from paceline.policies import SACPolicy
 from paceline.policies.actions import is_bounded, is_discrete
 from paceline.policies.families.critics import Critic
+from paceline.policies.families.soft import squashed_sample
 from paceline.spaces import Tree
 from paceline.training import captured, kinds
 from paceline.training.agent import forwarded
@@ -146,9 +147,9 @@ class SAC(OffPolicyAgent):
 
     def _expected_q_and_entropy(self, critic: Critic, observation: Tree) -> tuple[Tensor, Tensor]:
         """E[min_i Q_i(s, a)] and E[-log π(a|s)] over a ~ π: from one sample, or exact for discrete actions."""
-        distribution = self.actor.distribution(observation)
         if self._is_discrete:
+            distribution = self.actor.distribution(observation)
             q = functools.reduce(torch.minimum, critic(observation)).detach()
             return (distribution.probs * q).sum(dim=1), distribution.entropy()
-        action, log_prob = distribution.squashed_sample()
+        action, log_prob = squashed_sample(self.policy, observation)
         return functools.reduce(torch.minimum, critic(observation, action)).squeeze(1), -log_prob

@@ -11,6 +11,7 @@ from paceline import engine
 from paceline.experience import Batch
 from paceline.policies import TD3Policy
 from paceline.policies.actions import is_bounded
+from paceline.policies.families.deterministic import first_value
 from paceline.training import captured, kinds
 from paceline.training.agent import forwarded
 from paceline.training.off_policy import ActorCriticSettings, OffPolicyAgent, takes_samples
@@ -74,4 +75,4 @@ class TD3(OffPolicyAgent):
 
     def actor_loss(self, batch: Batch) -> Tensor:
         """-Q_1(s, π(s)), whose gradient is the deterministic policy gradient."""
-        return -self.critic(batch.observation, self.actor(batch.observation))[0].mean()
+        return -first_value(self.policy, batch.observation, self.actor(batch.observation)).mean()

@@ -15,12 +15,18 @@ from paceline.errors import SettingError
 from paceline.experience import Batch
 from paceline.policies import TQCPolicy
 from paceline.policies.actions import is_bounded
+from paceline.policies.families.soft import squashed_sample
 from paceline.training import kinds
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class TQCSettings(SACSettings):
     top_quantiles_to_drop_per_net: kinds.CountFromZero = 2
+
+
+def _stacked(quantiles: list[Tensor] | Tensor) -> Tensor:
+    """[batch, critics, quantiles], from a critic that gives that or a list."""
+    return quantiles if isinstance(quantiles, Tensor) else torch.stack(quantiles, dim=1)
 
 
 class TQC(SAC):
@@ -41,16 +47,16 @@ class TQC(SAC):
         """Regresses each critic on y_i = r + γ (z_(i) - α log π(a'|s')), for the lowest z of all critics."""
         kept = (self.policy.n_quantiles - self.now.top_quantiles_to_drop_per_net) * self.policy.n_critics
         with torch.no_grad():
-            next_action, log_prob = self.actor.distribution(batch.next_observation).squashed_sample()
-            atoms = torch.cat(self.critic_target(batch.next_observation, next_action), dim=1)
+            next_action, log_prob = squashed_sample(self.policy, batch.next_observation)
+            atoms = _stacked(self.critic_target(batch.next_observation, next_action)).flatten(1)
             soft_atoms = atoms.sort().values[:, :kept] - alpha * log_prob[:, None]
             targets = self.rewards(batch)[:, None] + batch.discount[:, None] * soft_atoms
-        quantiles = torch.stack(self.critic(batch.observation, self.policy.actions.from_env(batch.action)), dim=1)
+        quantiles = _stacked(self.critic(batch.observation, self.policy.actions.from_env(batch.action)))
         batch.prioritize((quantiles.mean(dim=(1, 2)) - targets.mean(dim=1)).abs())
         return (batch.weight * quantile_huber_loss(quantiles, targets.unsqueeze(1)).mean(dim=(1, 2))).mean()
 
     def actor_loss(self, batch: Batch, alpha: Tensor) -> tuple[Tensor, Tensor]:
         """E[α log π(a|s) - the mean of all atoms], with nothing dropped."""
-        action, log_prob = self.actor.distribution(batch.observation).squashed_sample()
-        q = torch.cat(self.critic(batch.observation, action), dim=1).mean(dim=1)
+        action, log_prob = squashed_sample(self.policy, batch.observation)
+        q = _stacked(self.critic(batch.observation, action)).flatten(1).mean(dim=1)
         return (alpha * log_prob - q).mean(), -log_prob

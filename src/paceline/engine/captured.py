@@ -65,6 +65,7 @@ class Captured:
         self._capture_debt = 0.0
         self._debt_counted_at = 0
         self._warnings: set[str] = set()
+        self._allows_eager = False
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         """Lets `@capture` decorate a method."""
@@ -147,6 +148,7 @@ class Captured:
         with _without_garbage_collection(), _lent(self._stream):
             recording.run(self.__wrapped__, _rerouting(self._stream))
             recording.conclude()
+            self._allows_eager = recording.allows_eager
             if recording.change and (known or self._setback_of(signature)):
                 recording.refuse(recording.change, may_settle=True)  # only a first one gets a tape for its one call
             if known and recording.obstacle is None and (difference := known.verify(recording)):
@@ -218,7 +220,7 @@ class Captured:
 
     def _warn(self, message: str, reason: str) -> None:
         self._eager_because = reason
-        if message not in self._warnings:
+        if message not in self._warnings and not (self._allows_eager and self._always_eager is None):
             self._warnings.add(message)
             code = getattr(self.__wrapped__, "__code__", None)
             filename, line = (code.co_filename, code.co_firstlineno) if code else ("paceline", 0)

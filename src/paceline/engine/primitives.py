@@ -126,6 +126,12 @@ def before_each_run(read_settings: Callable[[], bool]) -> None:
         read_settings()
 
 
+def allow_eager() -> None:
+    """Called from code that wasn't written for a tape. If that can't be captured, only `explain` says so."""
+    if state.recording is not None:
+        state.recording.allows_eager = True
+
+
 def uncaptured(function: Callable[..., None], *tensors: Tensor) -> None:
     """Calls `function(*tensors)` in Python at this point of every run, from within the tape.
 

@@ -200,7 +200,7 @@ class Policy(nn.Module, recipes.Recipe):
 def in_mode(policy: nn.Module, training: bool) -> Iterator[None]:
     """Train or eval mode for the block, after which every part is as it was."""
     before = [(module, module.training) for module in policy.modules()]
-    policy.train(training)
+    getattr(policy, "set_training_mode", policy.train)(training)
     try:
         yield
     finally:

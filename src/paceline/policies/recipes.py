@@ -112,7 +112,8 @@ def find_class(name: str, *bases: type) -> Any:
     }
     exact = [cls for cls in namesakes if cls.__module__ == module]
     if module.startswith("paceline."):  # ours may have moved to another module since the file was written
-        exact = exact or [cls for cls in namesakes if cls.__module__.startswith("paceline.")]
+        for package in (module.split(".")[:2], ["paceline"]):
+            exact = exact or [cls for cls in namesakes if cls.__module__.split(".")[: len(package)] == package]
     if exact or len({cls.__module__ for cls in namesakes}) == 1:
         return (exact or list(namesakes))[-1]
     raise FileError(
@@ -321,4 +322,6 @@ def extractor_bases() -> list[type]:
 def _bases_for(name: str) -> list[type]:
     if name == "features_extractor_class":
         return extractor_bases()
-    return [{"optimizer_class": torch.optim.Optimizer, "replay_buffer_class": Replay}.get(name, nn.Module)]
+    if name.endswith("_buffer_class"):
+        return [Replay, extensions.Buffer]
+    return [torch.optim.Optimizer if name == "optimizer_class" else nn.Module]

@@ -9,7 +9,7 @@ import math
 import operator
 import os
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
@@ -30,6 +30,7 @@ from paceline.reporting.system import get_system_info
 from paceline.spaces import Tree, require_same
 from paceline.training import model_file
 from paceline.training.callbacks.arranging import arrange, folder_among, short_for
+from paceline.training.callbacks.base import Callback
 from paceline.training.clock import Budget, Clock
 from paceline.training.feeds.base import Feed
 from paceline.training.kinds import MAX_ENVS, NONE, Either, Whole
@@ -149,6 +150,7 @@ class Agent:
         cls.__signature__ = cls.Settings.signature() if has_our_init else None  # so that help() lists the settings
         extensions.adapt_algorithm(cls)
 
+    @extensions.wrapped
     def __init__(
         self,
         policy: Any,
@@ -195,8 +197,10 @@ class Agent:
         self._parts.feed.sync()
         learner.finish_setup()
 
+    @extensions.wrapped
     def _blueprint(self, policy: Any, *spaces: Space) -> Blueprint:
-        return Blueprint(type(self).__name__, self.policy_class, self.default_policy_kwargs, policy, *spaces)
+        cls = type(self)
+        return Blueprint(cls.__name__, cls.policy_class, self.default_policy_kwargs, policy, *spaces)
 
     def _check_action_space(self, space: Space) -> None:
         def serves(cls: type[Agent]) -> bool:
@@ -221,7 +225,7 @@ class Agent:
     # What can be assigned
 
     def _assign(self, name: str, value: Any) -> None:
-        if self.settings.is_fixed(name):
+        if self.settings.is_fixed(name) and isinstance(self._parts, Parts):
             owner = type(self).__name__
             raise SettingError(f"{name} can't change once an agent is built. Pass it to {owner}() or {owner}.load().")
         settings = dataclasses.replace(self.settings, **{name: value})
@@ -309,31 +313,48 @@ class Agent:
         schedules and open episodes go on from where they are, and the budget is additional; without
         a budget, the last one is finished. `eval_env` adds an `Evaluator`, and `out` a `RunFolder`.
         """
-        parts, clock, name = self._parts, self._parts.clock, tb_log_name or type(self).__name__
-        self.settings.require_schedules()
-        budget = self._budget_for(total_timesteps, total_episodes, reset_num_timesteps)
         log_interval = self.default_log_interval if log_interval == "default" else log_interval
-        interval = convert("log_interval", log_interval, Either(NONE, Whole(1)))
-        arguments = {"log_interval": interval, "tb_log_name": name, "reset_num_timesteps": reset_num_timesteps}
-        arguments |= {"progress_bar": progress_bar, "callback": callback}
+        arguments = {
+            "total_timesteps": total_timesteps,
+            "callback": callback,
+            "log_interval": convert("log_interval", log_interval, Either(NONE, Whole(1))),
+            "tb_log_name": tb_log_name or type(self).__name__,
+            "reset_num_timesteps": reset_num_timesteps,
+            "progress_bar": progress_bar,
+        }
         built_in = short_for(progress_bar, eval_env, eval_freq, n_eval_episodes, out, checkpoint_freq)
+        self._run(arguments, built_in, total_episodes)
+        return self
+
+    @extensions.wrapped
+    def _run(self, arguments: dict[str, Any], built_in: list[Callback], total_episodes: int | None) -> None:
+        with self._opened(Session, arguments, built_in, total_episodes) as session:
+            session.run()
+
+    @contextlib.contextmanager
+    def _opened(
+        self, kind: type[Session], arguments: dict[str, Any], built_in: list[Callback], total_episodes: int | None
+    ) -> Iterator[Any]:
+        """A session that is ready to run, with the clock started and the log's outputs open."""
+        parts, clock, from_zero = self._parts, self._parts.clock, arguments["reset_num_timesteps"]
+        self.settings.require_schedules()
+        budget = self._budget_for(arguments["total_timesteps"], total_episodes, from_zero)
         parts.feed.join_ranks()
         callbacks = arrange(arguments, built_in, is_leader=not self.team.rank)
         self._give_notices(self.sampler.envs)
-        if reset_num_timesteps:
+        if from_zero:
             clock.reset()
             parts.log.reset()
-        parts.feed.begin(from_zero=reset_num_timesteps)
-        updates, session = clock.n_updates, Session(self, parts.feed, parts.log, callbacks, interval)
+        parts.feed.begin(from_zero)
+        updates, session = clock.n_updates, kind(self, parts.feed, parts.log, callbacks, arguments["log_interval"])
         session.folder = folder_among(callbacks)
         with contextlib.ExitStack() as stack:
             if not self.team.rank:
-                stack.enter_context(parts.log.outputs_for(self.settings, name, reset_num_timesteps))
+                stack.enter_context(parts.log.outputs_for(self.settings, arguments["tb_log_name"], from_zero))
             stack.enter_context(parts.running(session, budget))
-            session.run()
+            yield session
         if clock.n_updates > updates + getattr(self.settings, "policy_delay", 0):
             parts.learner.losses.warn_of_unused()
-        return self
 
     def _give_notices(self, envs: Envs) -> None:
         if self.settings.device == "auto" and not self._has_explained_device:
@@ -370,6 +391,7 @@ class Agent:
         masks = {} if action_masks is None else {"action_masks": action_masks}
         return self.policy.predict(observation, state, episode_start, deterministic, **masks)
 
+    @extensions.wrapped
     def explain(self) -> str:
         """What runs natively, what goes through PyTorch, and why."""
         return "\n".join(str(function.explain()) for function in self._parts.feed.captured_functions())
@@ -431,9 +453,14 @@ class Agent:
         """
         if print_system_info:
             get_system_info()
-        overrides = {"device": device, **(custom_objects or {}), **overrides}
         with archive.reading(path, "model", "checkpoint") as content:
-            agent = model_file.build(Agent, cls, path, content | ({"position": None} if force_reset else {}), overrides)
+            overrides = {
+                "device": device,
+                **extensions.adapt_custom_objects(custom_objects or {}, content),
+                **overrides,
+            }
+            state = content | ({"position": None} if force_reset else {})
+            agent = model_file.build(Agent, cls, path, state, overrides, env)
             model_file.restore_replay(agent, content)
         if env is not None:
             agent.set_env(env)
@@ -450,6 +477,7 @@ class Agent:
     def default_optimizer(self) -> OptimizerChoice:
         return torch.optim.Adam, {}
 
+    @extensions.wrapped
     def add_optimizer(self, name: str, parameters: Any, plain: bool = False) -> Optimizer:
         """An optimiser that follows the learning rate and is saved. `plain` ignores `optimizer_class`.
 

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import numpy as np
 
+from paceline.policies.recipes import descendants
 from paceline.schedules import Schedule, ScheduleFunction
 
 __all__ = [
@@ -122,6 +123,23 @@ class Instance(Kind):
         if not isinstance(value, self.types):
             raise Unacceptable
         return _copy_containers(value)
+
+    def __str__(self) -> str:
+        return self.description
+
+
+@dataclass
+class Subclass(Kind):
+    """A class that descends from one of `bases`, or its name."""
+
+    bases: tuple[type, ...]
+    description: str
+
+    def convert(self, value: Any) -> Any:
+        for cls in (cls for base in self.bases for cls in descendants(base)):
+            if value is cls or value == cls.__name__:
+                return cls
+        raise Unacceptable
 
     def __str__(self) -> str:
         return self.description

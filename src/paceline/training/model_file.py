@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from contextlib import AbstractContextManager
 from typing import Any
 
 from paceline import archive, engine, extensions, spaces
@@ -15,14 +16,17 @@ from paceline.training.parts import AgentLike, parts_of
 from paceline.training.settings import convert
 
 
+@extensions.wrapped
 def describe(agent: AgentLike) -> dict[str, Any]:
     return {"algorithm": recipes.class_name(type(agent)), **parts_of(agent).state_dict()}
 
 
-def build(base: type, cls: Any, file: archive.File, content: dict[str, Any], overrides: dict[str, Any]) -> Any:
+def build(
+    base: type, cls: Any, file: archive.File, content: dict[str, Any], overrides: dict[str, Any], env: Any = None
+) -> Any:
     """The agent in `content`, without an env or a replay. `cls` is the subclass of `Agent`, `base`, that was asked for.
 
-    A new `seed` among the overrides starts new random streams.
+    A new `seed` among the overrides starts new random streams. `env` is the one that the agent is about to get.
     """
     cls, overrides = _class_for(base, cls, file, content), extensions.adapt_arguments(overrides, True)
     n_envs = convert("n_envs", overrides.pop("n_envs", content["n_envs"]), Whole(1, MAX_ENVS))
@@ -35,28 +39,33 @@ def build(base: type, cls: Any, file: archive.File, content: dict[str, Any], ove
     settings = _settings(cls, file, content, overrides)
     entropy = content["entropy"] if overrides.get("seed") is None else settings.seed
 
-    agent = cls.__new__(cls)
-    with recipes.no_larger_than(
-        (content["policy"]["weights"], content.get("other_weights"), content.get("attributes"))
-    ):
-        with engine.Generator(0).lent_to_torch():
-            choice = recipes.decode(content["policy_choice"]) if choice is None else choice
-        agent._assemble(choice, observation_space, action_space, settings, entropy, n_envs)  # noqa: SLF001
+    if choice is None:
+        with no_larger_than(content), engine.Generator(0).lent_to_torch():
+            choice = recipes.decode(content["policy_choice"])
+    agent, recipe = cls.__new__(cls), (choice, observation_space, action_space, settings, entropy, n_envs)
+    given = {name for name, x in overrides.items() if name != "device" and (name != "seed" or x is not None)}
+    restore(agent, recipe, _without_overridden(content, given, attributes.keys()), attributes, env)
     parts = parts_of(agent)
-    parts.load_state_dict(
-        _without_overridden(
-            content,
-            {name for name, x in overrides.items() if name != "device" and (name != "seed" or x is not None)},
-            attributes.keys(),
-        )
-    )
-    vars(agent).update(attributes)
     parts.learner.policy.was_normalized = tells_of_vec_normalize(content)
     parts.learner.notice_changes()
     parts.feed.reconfigure()
     if not any("learning_rate" in name for name in overrides):
         parts.learner.optimizers.load_rates(content["learning_rates"])
     return agent
+
+
+@extensions.wrapped
+def restore(agent: Any, recipe: tuple[Any, ...], state: dict[str, Any], attributes: dict[str, Any], env: Any) -> None:
+    """Builds the parts of a blank agent, and gives them their saved state. Only a wrapper needs the `env`."""
+    with no_larger_than(state):
+        agent._assemble(*recipe)  # noqa: SLF001
+    parts_of(agent).load_state_dict(state)
+    vars(agent).update(attributes)
+
+
+def no_larger_than(content: dict[str, Any]) -> AbstractContextManager[None]:
+    weights = content["policy"]["weights"], content.get("other_weights"), content.get("attributes")
+    return recipes.no_larger_than(weights)
 
 
 def open_like(base: type, twin: AgentLike, file: archive.File, is_copy: bool = False) -> Any:

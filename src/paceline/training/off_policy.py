@@ -9,22 +9,17 @@ from typing import Annotated, Any
 
 import numpy as np
 
-from paceline import archive
+from paceline import archive, extensions
 from paceline.experience import Batch, Replay
-from paceline.policies import ActionNoise, recipes
+from paceline.policies import ActionNoise
 from paceline.policies.families.critics import trained_parameters
 from paceline.training import kinds
 from paceline.training.agent import Agent
 from paceline.training.feeds.replay import ReplayFeed
-from paceline.training.kinds import FIXED, NONE, Custom, Either, Instance, Number, Whole
+from paceline.training.kinds import FIXED, NONE, Either, Instance, Number, Whole
 from paceline.training.settings import Settings, convert
 
-
-def _replay_class(value: Any) -> type[Replay]:
-    for cls in recipes.descendants(Replay):
-        if value is cls or value == cls.__name__:
-            return cls
-    raise kinds.Unacceptable
+_REPLAY_CLASS = Either(NONE, kinds.Subclass((Replay, extensions.Buffer), "a subclass of Replay"))
 
 
 def _with_pkl(file: archive.File) -> archive.File:
@@ -51,9 +46,7 @@ class OffPolicySettings(Settings):
     prioritized_replay_alpha: Annotated[float, Number(0, 10, above=True, varies=False), FIXED] = 0.6
     prioritized_replay_beta: Annotated[kinds.Scheduled | None, Either(NONE, Number(0, 1))] = None
     """None rises from 0.4 to 1, as in Schaul et al. (2016)."""
-    replay_buffer_class: Annotated[
-        type[Replay] | None, Either(NONE, Custom(_replay_class, "a subclass of Replay")), FIXED
-    ] = None
+    replay_buffer_class: Annotated[type[Replay] | None, _REPLAY_CLASS, FIXED] = None
     replay_buffer_kwargs: Annotated[dict[str, Any] | None, kinds.KWARGS, FIXED] = None
     optimize_memory_usage: kinds.Flag = False
     """SB3's switch. Here each observation is stored once either way."""
@@ -80,6 +73,7 @@ def takes_samples(update: Callable[[Any, Batch], None]) -> Callable[[Any, Batch]
     return dispatch
 
 
+@extensions.extensible
 class OffPolicyAgent(Agent):
     """A subclass writes `update`, which takes one gradient step."""
 
@@ -92,6 +86,7 @@ class OffPolicyAgent(Agent):
         return self._parts.feed
 
     @property
+    @extensions.wrapped
     def replay_buffer(self) -> Replay:
         return self._feed.replay
 
@@ -123,6 +118,7 @@ class OffPolicyAgent(Agent):
         """A path without a suffix gets `.pkl`, as in SB3, though the file is no pickle."""
         self.replay_buffer.save(_with_pkl(path))
 
+    @extensions.wrapped
     def load_replay_buffer(self, path: archive.File, truncate_last_traj: bool | None = None) -> None:
         """The file's open episodes are cut if the envs are in the middle of others, or as `truncate_last_traj` says."""
         named = _with_pkl(path)

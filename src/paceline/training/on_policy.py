@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from paceline import extensions
 from paceline.experience import Batch
 from paceline.experience.rollout import Rollout
 from paceline.policies import ActorCriticPolicy
@@ -17,7 +18,7 @@ from paceline.training.feeds.rollout import RolloutFeed, done_by_kernel
 from paceline.training.learning.optimizers import split_off
 from paceline.training.settings import Settings
 
-_NO_CUSTOM_BUFFER = kinds.Custom(kinds.NONE.convert, "None: to change what is stored, set agent.sampler.processor")
+_BUFFER_CLASS = kinds.Either(kinds.NONE, kinds.Subclass((extensions.Buffer,), "a subclass of RolloutBuffer"))
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -33,8 +34,8 @@ class OnPolicySettings(Settings):
     use_masking: kinds.OptionalFixedFlag = None
     sequence_length: kinds.SequenceLength = 128
     """With memory, gradients flow through so many steps, but never more than `n_steps` or `batch_size`."""
-    rollout_buffer_class: Annotated[None, _NO_CUSTOM_BUFFER] = None
-    rollout_buffer_kwargs: Annotated[None, _NO_CUSTOM_BUFFER] = None
+    rollout_buffer_class: Annotated[type | None, _BUFFER_CLASS, kinds.FIXED] = None
+    rollout_buffer_kwargs: Annotated[dict[str, Any] | None, kinds.KWARGS, kinds.FIXED] = None
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -45,6 +46,7 @@ class DataParallelSettings(OnPolicySettings):
     """Whether the ranks of torchrun train this agent together. None does so if there are several."""
 
 
+@extensions.extensible
 class OnPolicyAgent(Agent):
     """A subclass writes `update`, which reads `self.rollout`."""
 

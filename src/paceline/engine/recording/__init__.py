@@ -64,6 +64,7 @@ class Recording:
         self.trace = Trace(inputs=[x.detach() for x in given.tensors], identities=self._buffers.identities)
         self.result: Any = None
         self.obstacle: str | None = None
+        self.allows_eager = False
         self.may_settle = False
         """The obstacle may be a one-off, such as filling a cache."""
         self.change: str | None = None

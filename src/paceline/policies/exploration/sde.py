@@ -27,17 +27,21 @@ class StateDependentNoise:
         return {"sde_noise": (self._features, self._actions), "sde_age": ()}
 
     def distribution(self, mean: Tensor, features: Tensor, log_std: Tensor, noise: Tensor | None = None) -> Gaussian:
-        variance = (features * features) @ self._std(log_std).square()
+        variance = (features * features) @ self.std(log_std).square()
         return Gaussian(mean, 0.5 * (variance + 1e-6).log(), noise)
 
     def explore(self, features: Tensor, log_std: Tensor, carry: Carry) -> tuple[Tensor, Carry]:
         """The noise to add to the mean, and the next carry."""
+        carry = self.moved_on(carry)
+        return (features.unsqueeze(2) * (carry["sde_noise"] * self.std(log_std))).sum(dim=1), carry
+
+    def moved_on(self, carry: Carry) -> Carry:
+        """By one step. Its "sde_noise" is this step's θ / σ."""
         age, unit = carry["sde_age"], carry["sde_noise"]
         unit = torch.where((age == 0)[:, None, None], torch.randn_like(unit), unit)
-        noise = (features.unsqueeze(2) * (unit * self._std(log_std))).sum(dim=1)
-        return noise, carry | {"sde_noise": unit, "sde_age": torch.where(age + 1 < self.period, age + 1, 0.0)}
+        return carry | {"sde_noise": unit, "sde_age": torch.where(age + 1 < self.period, age + 1, 0.0)}
 
-    def _std(self, log_std: Tensor) -> Tensor:
+    def std(self, log_std: Tensor) -> Tensor:
         std = log_std.exp()
         if self._use_expln:  # above 1 it grows only logarithmically
             std = torch.where(log_std > 0, log_std.clamp(min=0).log1p() + 1, log_std.clamp(max=0).exp())

@@ -98,20 +98,10 @@ class ActorCriticPolicy(NetworkPolicy):
         self._build_memories(shared_lstm, enable_critic_lstm)
         has_own_layer = isinstance(self.features_extractor, NatureCNN | ImpalaCNN)
         self.net_arch = net_arch if net_arch is not None else [] if has_own_layer else [64, 64]
-        self._build_mlp_extractor()
-
-        log_std_init, continuous = number_in("log_std_init", log_std_init), self.actions.continuous
-        if use_sde and not continuous:
+        if use_sde and not self.actions.continuous:
             raise SettingError("use_sde needs continuous (Box) actions.")
-        latent = self.mlp_extractor.latent_dim_pi
-        self.sde = StateDependentNoise(latent, continuous, full_std, use_expln) if use_sde else None
-        if self.sde:
-            self.log_std = self.sde.new_log_std(log_std_init)
-        elif continuous:
-            self.log_std = nn.Parameter(torch.full((continuous,), log_std_init))
-        self._build_heads()
-        if ortho_init:
-            self._initialize_orthogonally()
+        self._options = ortho_init, number_in("log_std_init", log_std_init), use_sde, full_std, use_expln
+        self._build_networks()
         if lr_schedule is not None:
             self._initial_rate = Schedule([(0.0, lr_schedule(1.0))])
             self.optimizer = engine.Adam(self.parameters(), lr=self._initial_rate(1.0), eps=1e-5)
@@ -145,6 +135,20 @@ class ActorCriticPolicy(NetworkPolicy):
         if plan:
             self.lstm_output_dim = plan.size
 
+    def _build_networks(self) -> None:
+        """All that follows the feature extractors and the memories."""
+        ortho_init, log_std_init, use_sde, *sde_options = self._options
+        self._build_mlp_extractor()
+        latent, continuous = self.mlp_extractor.latent_dim_pi, self.actions.continuous
+        self.sde = StateDependentNoise(latent, continuous, *sde_options) if use_sde else None
+        if self.sde:
+            self.log_std = self.sde.new_log_std(log_std_init)
+        elif continuous:
+            self.log_std = nn.Parameter(torch.full((continuous,), log_std_init))
+        self._build_heads()
+        if ortho_init:
+            self._initialize_orthogonally()
+
     def _build_mlp_extractor(self) -> None:
         """Sets `mlp_extractor`, which has `forward_actor`, `forward_critic`, `latent_dim_pi` and `latent_dim_vf`."""
         actor, critic = [self._memory_plan.size] * 2 if self._memory_plan else (self.features_dim, self._critic_dim)
@@ -170,7 +174,8 @@ class ActorCriticPolicy(NetworkPolicy):
     def critic_parameters(self) -> list[nn.Parameter]:
         """The parameters that the actor doesn't use."""
         hidden = getattr(self.mlp_extractor, "value_net", None)
-        parts = [self.vf_features_extractor, self.lstm_critic, self.critic, hidden, self.value_net]
+        extractor = None if self.share_features_extractor else self.vf_features_extractor
+        parts = [extractor, self.lstm_critic, self.critic, hidden, self.value_net]
         return [weights for part in parts if part is not None for weights in part.parameters()]
 
     def _acting_memory(self) -> Memory | None:

@@ -35,6 +35,9 @@ class TD3Policy(CriticPolicy):
 
     def __init__(self, observation_space: Space, action_space: Space, **common: Any) -> None:
         super().__init__(observation_space, action_space, **common)
+        self._build_networks()
+
+    def _build_networks(self) -> None:
         self.actor = self.make_actor()
         self.actor_target = as_target(self.make_actor(), self.actor, self)
         self._add_critics()
@@ -45,3 +48,11 @@ class TD3Policy(CriticPolicy):
     def act(self, observation: Tree, carry: Carry, deterministic: bool) -> Decision:
         situation = Situation.of(observation, carry)
         return Decision(self.actions.to_env(self.actor(situation)), situation.carry or {})
+
+    def _first_value(self, observation: Tree, action: Tensor) -> Tensor:
+        return self.critic(observation, action)[0]
+
+
+def first_value(policy: TD3Policy, observation: Tree, action: Tensor) -> Tensor:
+    """Q_1(s, a)."""
+    return policy._first_value(observation, action)  # noqa: SLF001

@@ -22,6 +22,12 @@ def best_legal(values: Tensor, observation: Tree | Situation) -> Tensor:
     return legal_argmax(values, Situation.of(observation).action_mask)
 
 
+def epsilon_greedy(best: Tensor, epsilon: Tensor, actions: DiscreteActions, mask: Tensor | None) -> Tensor:
+    """Each env tosses its own coin."""
+    explores = torch.rand(best.shape[0], device=best.device) < epsilon
+    return torch.where(explores, actions.uniform(best.shape[0], best.device, mask), best)
+
+
 class QNetwork(Network):
     """Gives [batch, *leading, actions]. If `dueling`, that is V(s) + A(s, a) - mean A (Wang et al. 2016)."""
 
@@ -68,9 +74,12 @@ class DQNPolicy(NetworkPolicy):
             raise SettingError("critic_only_keys needs an actor and a critic, and a Q-network is both.")
         self.actions = DiscreteActions(action_space)
         self._q_net_options = net_arch, dueling
+        self.register_buffer("exploration_rate", torch.tensor(0.0))
+        self._build_networks()
+
+    def _build_networks(self) -> None:
         self.q_net = self.make_q_net()
         self.q_net_target = as_target(self.make_q_net(), self.q_net, self)
-        self.register_buffer("exploration_rate", torch.tensor(0.0))
 
     def make_q_net(self) -> Any:
         """Override it for a Q-network of your own."""
@@ -88,10 +97,8 @@ class DQNPolicy(NetworkPolicy):
     def act(self, observation: Tree | Situation, carry: Carry, deterministic: bool) -> Decision:
         situation = Situation.of(observation, carry)
         index = self(situation)
-        if not deterministic:  # each env tosses its own coin
-            count, device = index.shape[0], index.device
-            explores = torch.rand(count, device=device) < self.exploration_rate
-            index = torch.where(explores, self.actions.uniform(count, device, situation.action_mask), index)
+        if not deterministic:
+            index = epsilon_greedy(index, self.exploration_rate, self.actions, situation.action_mask)
         return Decision(self.actions.to_env(index), situation.carry or {})
 
     def forward(self, observation: Tree | Situation, deterministic: bool = True) -> Tensor:

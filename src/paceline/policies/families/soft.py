@@ -83,6 +83,9 @@ class SACPolicy(CriticPolicy):
         super().__init__(observation_space, action_space, **common)
         log_std_init, clip_mean = number_in("log_std_init", log_std_init), number_in("clip_mean", clip_mean, 0)
         self._actor_options = use_sde, log_std_init, use_expln, clip_mean
+        self._build_networks()
+
+    def _build_networks(self) -> None:
         self.actor = self.make_actor()
         self._add_critics()
 
@@ -99,6 +102,14 @@ class SACPolicy(CriticPolicy):
     def act(self, observation: Tree, carry: Carry, deterministic: bool) -> Decision:
         situation = Situation.of(observation, carry)
         return Decision(self.actions.to_env(self.actor(situation, deterministic)), situation.carry or {})
+
+    def _squashed_sample(self, observation: Tree) -> tuple[Tensor, Tensor]:
+        return self.actor.distribution(observation).squashed_sample()
+
+
+def squashed_sample(policy: SACPolicy, observation: Tree) -> tuple[Tensor, Tensor]:
+    """a ~ π(·|s) in [-1, 1], reparameterised, and log π(a|s)."""
+    return policy._squashed_sample(observation)  # noqa: SLF001
 
 
 class TQCPolicy(SACPolicy):

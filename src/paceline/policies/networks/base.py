@@ -9,6 +9,7 @@ import torch
 from gymnasium import Space, spaces
 from torch import Tensor, nn
 
+from paceline import extensions
 from paceline.errors import SettingError, suggest
 from paceline.experience.situation import Situation
 from paceline.policies import recipes
@@ -20,6 +21,7 @@ from paceline.policies.policy import Policy
 from paceline.spaces import Tree, map_tree
 
 
+@extensions.extensible
 class NetworkPolicy(Policy):
     """
     Args:
@@ -92,6 +94,11 @@ class NetworkPolicy(Policy):
         """What a `Network` puts before its feature extractor, and after it."""
         return self._prepare, self._memory_plan
 
+    def _feeds(self, network: nn.Module, is_critic: bool) -> bool:
+        """Whether an actor, critic or Q-network gets its observations as it needs them."""
+        is_bare = not any(isinstance(module, Network) for module in network.modules())
+        return not is_bare or (is_critic and not len(self.normalizer.observations))
+
     def _acting_memory(self) -> Memory | None:
         return None
 
@@ -138,6 +145,7 @@ def has_memory(policy: nn.Module) -> bool:
     return any(isinstance(module, Memory) for module in policy.modules())
 
 
+@extensions.extensible
 class Network(nn.Module):
     """The base of an off-policy actor or critic, which has a feature extractor and a memory of its own.
 
@@ -195,6 +203,5 @@ def check_networks(policy: NetworkPolicy) -> None:
             raise SettingError(
                 f"{name} and {name}_target differ in form. Replace both, or override make_{name} in a policy's class."
             )
-        is_bare = not any(isinstance(module, Network) for module in online.modules())
-        if is_bare and (name != "critic" or len(policy.normalizer.observations)) and hasattr(policy, f"make_{name}"):
+        if hasattr(policy, f"make_{name}") and not policy._feeds(online, name == "critic"):  # noqa: SLF001
             raise SettingError(f"{name} must be a paceline.policies.Network, which prepares the observations for it.")

@@ -49,7 +49,7 @@ class Feed:
     def connect(self, envs: Envs) -> None:
         """Samples from `envs` from now on. What a user has put on the last sampler moves to the new one."""
         old, new = self._sampler, AgentSampler(envs, self.learner, self.clock)
-        new.processor = old.processor if old else self._loaded_processor()
+        new.processor = self._loaded_processor() if old is None or old.processor is None else old.processor
         new.on_episode_start = old.on_episode_start if old else None
         if old and old.has_users_policy:
             new.policy = old.policy

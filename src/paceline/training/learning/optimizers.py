@@ -62,6 +62,8 @@ class Optimizers(MutableMapping[str, Optimizer]):
         self._owner, self._policy = owner, policy
         self._slots: dict[str, _Slot] = {}
         self._is_placed = True
+        self.follows_settings = True
+        """False leaves the rates to whoever turned it off."""
         self._survey()
 
     def __getitem__(self, name: str) -> Optimizer:
@@ -104,9 +106,9 @@ class Optimizers(MutableMapping[str, Optimizer]):
         own = set(policy.parameters())
         return [*dict.fromkeys(x for each in self.values() for x in parameters_of(each) if x not in own)]
 
-    def set_rates(self, numbers: dict[str, float]) -> None:
+    def set_rates(self, numbers: dict[str, float], force: bool = False) -> None:
         """A rate that was set by hand stays until the setting has another value."""
-        for slot in self._slots.values():
+        for slot in self._slots.values() if self.follows_settings or force else ():
             for i, group in enumerate(slot.optimizer.param_groups):
                 rate = numbers.get(group.get("setting", slot.setting), numbers["learning_rate"])
                 if slot.rates.get(i) != rate:
@@ -140,7 +142,8 @@ class Optimizers(MutableMapping[str, Optimizer]):
             changed |= self.follow(self._policy)
         for name, slot in self._slots.items():
             if (optimizer := getattr(slot.holder, slot.attribute, slot.known)) is not slot.known:
-                _check_assigned(name, optimizer, None if callable(settings.learning_rate) else rate)
+                is_constant = self.follows_settings and not callable(settings.learning_rate)
+                _check_assigned(name, optimizer, rate if is_constant else None)
                 slot.known, slot.rates, slot.is_assigned, changed = optimizer, {}, True, True
         return changed
 

@@ -55,6 +55,11 @@ class AgentSampler(Sampler):
         """Whether a user has assigned `policy`, to act in place of the agent's."""
         return self._policy is not self._chosen and self._policy is not self._learner.policy
 
+    def reset_if_due(self) -> None:
+        """Does now the reset that the next step would start with, so that `envs.observation` can be read."""
+        if self._needs_reset:
+            self._reset_now()
+
     def act_with(self, behaviour: Policy) -> None:
         """Makes the feed's choice of how to act, unless a user has made one."""
         if self._policy is not behaviour and not self.has_users_policy:
