@@ -40,7 +40,7 @@ SHAPES, DTYPES = [(3, 21, 19, 4), (16, 4, 4, 4), (32, 16, 3, 3)], [torch.uint8, 
 
 def test_channels_last_images_are_not_rearranged_and_relu_joins_in():
     report = compare(two_layers, *SHAPES, dtypes=DTYPES, tolerance=1e-4)
-    scaling, products, transposed_weights, padding = 3, 2, 2, 5
+    scaling, products, transposed_weights, padding = 2, 2, 2, 5
     assert report.tapes[0].kernel_calls == scaling + products + transposed_weights + padding
 
 

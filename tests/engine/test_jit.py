@@ -37,9 +37,9 @@ def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("PACELINE_CACHE_DIR", str(tmp_path / "chosen"))
     monkeypatch.setattr(platformdirs, "user_cache_dir", lambda _: str(tmp_path / "home"))
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "temporary"))
-    jit._cache_root.cache_clear()
+    jit.cache_root.cache_clear()
     yield tmp_path / "chosen"
-    jit._cache_root.cache_clear()
+    jit.cache_root.cache_clear()
 
 
 @pytest.fixture

@@ -144,17 +144,6 @@ def test_dead_buffers_are_used_again():
     assert compare(chain, (256,)).tapes[0].arena_bytes <= 3 * 256 * 4
 
 
-@pytest.mark.parametrize("reduction", ["none", "mean"])
-def test_large_element_wise_chains_run_in_blocks(reduction):
-    def pairwise_loss(x, y):
-        x, y = torch.broadcast_tensors(x[:, :, None], y[:, None])
-        return (F.huber_loss(x, y, reduction=reduction) * torch.where(x < y, 0.25, 0.75)).mean(-1)
-
-    shapes, pairs_bytes = [(35, 100), (35, 80)], 35 * 100 * 80 * 4
-    compare(with_gradients(pairwise_loss), *shapes, tolerance=1e-4)
-    assert (compare(pairwise_loss, *shapes).tapes[0].arena_bytes < pairs_bytes / 2) == (reduction == "none")
-
-
 def test_a_buffer_lives_as_long_as_any_view_of_it():
     def function(x):
         early = (x * 2)[3:5].T

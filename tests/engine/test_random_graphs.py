@@ -1,7 +1,6 @@
 """Tapes against eager PyTorch on random graphs, shapes, strides and dtypes."""
 
 import math
-from unittest import mock
 
 import pytest
 import torch
@@ -9,7 +8,6 @@ import torch.nn.functional as F
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from paceline.engine import blocks
 from tests.engine.support import compare, random_tensor, with_gradients
 
 EDGES = [1, 2, 3, 5, 6, 7, 15, 16, 17, 63, 64, 65, 255, 256, 257]
@@ -101,17 +99,6 @@ def test_forward(graph, first, second, seed, specials):
 def test_backward(graph, first, second, seed):
     function = with_gradients(lambda x, y: evaluate(graph, [x, y])[-1])
     compare(function, first, second, seed=seed, tolerance=1e-3, native=False)
-
-
-@settings(max_examples=60)
-@given(graphs, st.lists(st.sampled_from([2, 3, 5]), min_size=2, max_size=3), seeds)
-def test_in_blocks_of_rows(graph, shape, seed):
-    def function(x, y):
-        values = evaluate(graph, [x * y, (x - y).tanh()])
-        return values[-1] + sum(value.mean() for value in values[seed % 4 :: 3])
-
-    with mock.patch.multiple(blocks, _LARGE=4, _BLOCK=8):
-        compare(with_gradients(function), shape, shape, seed=seed, tolerance=1e-3, native=False)
 
 
 BINARY = [torch.add, torch.sub, torch.mul, torch.div, torch.lt, torch.eq, torch.ge, torch.logical_or, torch.clamp_min]

@@ -1,14 +1,18 @@
-"""The numbers that stand for kernels and operations in a tape's table."""
+"""What a tape and its compiled code agree on: kernels, operations, and the layout of shared memory."""
 
 from enum import IntEnum, auto
+from typing import Any, NamedTuple
 
 import torch
 
-ROW_WIDTH = 22
-"""A row holds the kernel's number, then the addresses of its outputs and inputs, then its sizes."""
-TASKS_CELL, AFTER_CELL = 20, 21
-"""Where a row holds its number of tasks, and how many rows of the other lane must be done before it."""
+ROW_WIDTH = 4
+CODE_CELL, ARGUMENTS_CELL, TASKS_CELL, AFTER_CELL = range(ROW_WIDTH)
+"""A row: the addresses of a kernel and of its arguments, its tasks, and how many rows of the other lane go first."""
 TILE_ROWS = 6
+PANEL_DEPTH = 256
+"""The rows of a product's second factor in one pass, so that a panel of it stays in the cache."""
+LONGEST_SORT = 512
+"""The kernel's time is quadratic."""
 ADAM_TASK = 2**14
 
 
@@ -48,12 +52,13 @@ class Board(IntEnum):
 
 
 class Kernel(IntEnum):
-    COPY = auto()
-    CONVERT = auto()
+    """The views of a `MAP` or a `REDUCE` have one shape, and a last stride of 0 or 1. Both end up in a `LOOP`."""
+
     MAP = auto()
-    MAP_EXACT = auto()
     REDUCE = auto()
-    REDUCE_EXACT = auto()
+    LOOP = auto()
+    TRANSPOSE = auto()
+    CUMSUM = auto()
     ARG_EXTREME = auto()
     SORT = auto()
     MATMUL = auto()
@@ -70,9 +75,11 @@ class Kernel(IntEnum):
 class Op(IntEnum):
     """An element-wise function of up to three operands.
 
-    Those up to `WHERE` exist for every dtype, and those up to `SQRT` for float64. Those after `EXP` are rare.
+    Those up to `WHERE` exist for every dtype, and those up to `SQRT` for float64. Those from `TANH` on are slow.
     """
 
+    COPY = auto()
+    """Into the dtype of the result."""
     ADD = auto()
     SUB = auto()
     MUL = auto()
@@ -93,10 +100,10 @@ class Op(IntEnum):
     GATE = auto()
     TANH_GRAD = auto()
     SIGMOID_GRAD = auto()
+    FLOOR = auto()
     TANH = auto()
     SIGMOID = auto()
     EXP = auto()
-    FLOOR = auto()
     POW = auto()
     EXPM1 = auto()
     LOG = auto()
@@ -107,27 +114,28 @@ class Op(IntEnum):
     COS = auto()
 
 
-class Epilogue(IntEnum):
-    """What a matrix product does to its result before storing it."""
+class Loop(NamedTuple):
+    """What the kernel of a `LOOP` is written for. Its values are numbered: the inputs, and then the terms."""
 
-    NONE = auto()
-    RELU = auto()
-    GATE = auto()
-    TANH_GRAD = auto()
+    terms: tuple[tuple[Op | None, torch.dtype, Any], ...]
+    """A function with the numbers of its operands, or None with a constant as text, which tells 0.0 from -0.0."""
+    results: tuple[tuple[int, Op | None], ...]
+    """For each output, its value, and the function that reduces it, if any."""
+    ndim: int
+    moves: tuple[int, ...]
+    """For each view, a bit for each dimension along which its stride isn't 0."""
+    reduced: tuple[int, ...]
+    long: tuple[int, ...]
+    """The reduced dimensions that are summed in blocks."""
+    shared: int | None
+    """The dimension that is cut into tasks."""
+    columns: int
+    """The last length, or 0 if the kernel serves any."""
+    vectors: int
+    """How many registers' worth of columns it takes at a time."""
 
 
-class Dtype(IntEnum):
-    BOOL = auto()
-    UINT8 = auto()
-    INT8 = auto()
-    INT16 = auto()
-    INT32 = auto()
-    INT64 = auto()
-    FLOAT32 = auto()
-    FLOAT64 = auto()
-
-
-DTYPE_CODES: dict[torch.dtype, Dtype] = {getattr(torch, code.name.lower()): code for code in Dtype}
+DTYPES = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.float32, torch.float64)
 
 SPLITMIX = (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
 """The increment and two multipliers of SplitMix64 (Steele, Lea and Flood 2014)."""

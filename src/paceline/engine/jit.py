@@ -33,10 +33,10 @@ def compiled(
             "Paceline's kernels need Numba's compiler. Unset the environment variable NUMBA_DISABLE_JIT."
         )
     build = functools.partial(_build, function, signature, announce=announce, nogil=nogil)
-    root = _cache_root()
+    root = cache_root()
     if root is None:
         return build(None)
-    folder = root / f"{function.__name__}-{_source_digest(function)}"
+    folder = root / f"{function.__name__}-{source_digest(function)}"
     with contextlib.ExitStack() as stack:
         # The lock only saves a second process the work: Numba's own writes are atomic.
         with contextlib.suppress(OSError, NotImplementedError):
@@ -102,7 +102,7 @@ def _numba_cache_in(folder: Path | None) -> Iterator[None]:
         config.CACHE_DIR = previous
 
 
-def _source_digest(function: Callable[..., Any]) -> str:
+def source_digest(function: Callable[..., Any]) -> str:
     """Numba notices edits to one file only, so the folder's name covers all that the function may call."""
     digest = hashlib.sha256()
     engine = Path(__file__).parent
@@ -113,7 +113,7 @@ def _source_digest(function: Callable[..., Any]) -> str:
 
 
 @functools.cache
-def _cache_root() -> Path | None:
+def cache_root() -> Path | None:
     """The first folder that we can write to and others can't. Never the installation itself."""
     import platformdirs
 

@@ -9,7 +9,8 @@ import math
 from collections import defaultdict
 from typing import NamedTuple
 
-from paceline.engine.codes import Kernel, Op
+from paceline.engine.codes import Kernel
+from paceline.engine.loops import cost_of
 from paceline.engine.passes import regions_of
 from paceline.engine.program import Buffer, Instruction, View
 
@@ -123,7 +124,7 @@ def _extent(step: Instruction, view: View) -> tuple[int, int]:
     """Bounds on the bytes that the call touches. Only the plainest kernels are trusted to keep within their views."""
     buffer = view.buffer
     origin = 0 if buffer.storage is None else buffer.storage.data_ptr()
-    if step.kernel not in (Kernel.MAP, Kernel.MAP_EXACT, Kernel.COPY, Kernel.REDUCE):
+    if step.kernel not in (Kernel.LOOP, Kernel.TRANSPOSE):
         return origin, origin + buffer.nbytes
     last = view.offset + sum((length - 1) * stride for length, stride in zip(view.shape, view.strides, strict=True))
     return origin + view.offset * view.dtype.itemsize, origin + (last + 1) * view.dtype.itemsize
@@ -137,18 +138,18 @@ def _cycles(step: Instruction) -> float:
     size = max(view.size for view in step.views)
     match step.kernel:
         case Kernel.MATMUL:
-            m, n, depth = step.numbers[:3]
-            work = m * max(n, 12) * (depth + 4) / 16
+            count, m, n, depth = step.numbers[:4]
+            work = count * m * max(n, 12) * (depth + 4) / 16
         case Kernel.DOTS:
             m, n, depth = step.numbers[:3]
             work = m * n * (depth / 8 + 6)
-        case Kernel.MAP:
-            op, planes, rows = step.numbers[:3]
-            work = size * (0.35 if op < Op.TANH else 1.0 if op <= Op.EXP else 2.0) + 15 * planes * rows
-        case Kernel.COPY | Kernel.CONVERT | Kernel.REDUCE:
+        case Kernel.LOOP:
+            instructions = len(step.views) + sum(cost_of(op) for op, _, _ in step.options["plan"].terms if op)
+            work = size * (instructions / 16 + 2 / step.inputs[0].shape[-1] if step.inputs else 0.1)
+        case Kernel.TRANSPOSE:
             work = size * 0.3
         case Kernel.SORT:
-            work = size * step.numbers[1]
+            work = size * (4 + step.numbers[1] / 8)
         case _:
             work = size * 1.5
-    return 80 + work
+    return 30 + work

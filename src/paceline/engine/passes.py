@@ -3,12 +3,11 @@
 from collections import Counter, defaultdict
 from typing import Any
 
-import torch
-
-from paceline.engine.codes import Epilogue, Kernel, Op
+from paceline.engine.codes import Kernel, Op
 from paceline.engine.program import Buffer, Instruction, View
 
 ALIGNMENT = 64
+_ACTIVATIONS = (Op.MAX, Op.GATE, Op.TANH_GRAD)
 
 
 def remove_dead_code(instructions: list[Instruction], kept: set[Buffer]) -> list[Instruction]:
@@ -33,9 +32,9 @@ def share_copies(instructions: list[Instruction], kept: set[Buffer]) -> list[Ins
     def is_settled(buffer: Buffer) -> bool:
         return writes[buffer] == 1 and buffer.storage is None and buffer not in kept
 
-    def name(kernel: Any, numbers: Any, out: View, x: View) -> tuple[Any, ...]:
+    def name(out: View, x: View) -> tuple[Any, ...]:
         version = versions[regions.get(x.buffer, x.buffer)], versions[None]
-        return kernel, numbers, out.buffer.nbytes, out.offset, x.buffer, x.offset * x.dtype.itemsize, version
+        return out.buffer.nbytes, out.geometry, x.buffer, x.geometry, version
 
     for step in instructions:
         step.inputs = [x.moved(twins[x.buffer]) if x.buffer in twins else x for x in step.inputs]
@@ -43,17 +42,18 @@ def share_copies(instructions: list[Instruction], kept: set[Buffer]) -> list[Ins
             versions[regions.get(out.buffer, out.buffer)] += 1
         if not isinstance(step.kernel, Kernel):
             versions[None] += step.essential
-        elif step.kernel == Kernel.MAP and Op.EQ <= step.numbers[0] <= Op.LE and is_settled(step.outputs[0].buffer):
+        elif (
+            step.kernel == Kernel.MAP and step.op in (Op.EQ, Op.NE, Op.LT, Op.LE) and is_settled(step.outputs[0].buffer)
+        ):
             truths.add(step.outputs[0].buffer)
-        elif step.kernel in (Kernel.COPY, Kernel.CONVERT) and is_settled(step.outputs[0].buffer):
+        elif (step.op == Op.COPY or step.kernel == Kernel.TRANSPOSE) and is_settled(step.outputs[0].buffer):
             out, x = step.views
-            twin = at_hand.setdefault(name(step.kernel, step.numbers, out, x), out.buffer)
+            twin = at_hand.setdefault(name(out, x), out.buffer)
             if twin is not out.buffer:
                 twins[out.buffer] = twin
                 continue
-            if step.kernel == Kernel.CONVERT and x.buffer in truths and x.dtype == torch.float32:
-                count, to, origin = step.numbers  # zeros and ones come back from any dtype as they were
-                at_hand[name(step.kernel, (count, origin, to), x, out)] = x.buffer
+            if x.buffer in truths and x.is_whole and out.is_whole:
+                at_hand[name(x, out)] = x.buffer  # zeros and ones come back from any dtype as they were
         needed.append(step)
     return needed
 
@@ -80,19 +80,18 @@ def fuse_activations(instructions: list[Instruction], kept: set[Buffer]) -> list
         views = step.views
         if step.kernel == Kernel.MATMUL:
             products.setdefault(views[0].buffer, []).append(step)
-        elif step.kernel == Kernel.MAP and (feeders := products.get(views[1].buffer)):
-            out, x, y, z = views
+        elif step.kernel == Kernel.MAP and step.op in _ACTIVATIONS and (feeders := products.get(views[1].buffer)):
+            out, x, y, *z = views
             is_private = uses[x.buffer] == len(feeders) + 1 and x.buffer not in kept
             movable = is_private and _lie_alike(x, out) and out.buffer not in first_use
-            op = step.numbers[0]
-            is_relu = op == Op.MAX and _is_zero(y)
-            is_gate = op in (Op.GATE, Op.TANH_GRAD) and _is_zero(z) and _lie_alike(x, y)
+            is_relu = step.op == Op.MAX and _is_zero(y)
+            is_gate = step.op != Op.MAX and all(map(_is_zero, z)) and _lie_alike(x, y)
             if movable and (is_relu or (is_gate and last_write.get(y.buffer, position) < first_use[x.buffer])):
                 for product in feeders:
                     (part,) = product.outputs
                     product.outputs = [part.moved(out.buffer)]
                     product.inputs[3] = y if is_relu else part.moved(y.buffer)
-                    product.numbers = (*product.numbers[:-1], Epilogue.RELU if is_relu else Epilogue[Op(op).name])
+                    product.options = product.options | {"activation": step.op}
                 fused.add(step)
         for view in views:
             first_use.setdefault(view.buffer, position)

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import torch
 
-from paceline.engine.codes import Kernel
+from paceline.engine.codes import Kernel, Op
 
 
 class Unsupported(Exception):
@@ -141,6 +141,10 @@ class Instruction:
     lane: int = 0
     after: int = 0
     """How many calls of the other lane must be done first."""
+    op: Op | None = None
+    """The function of a `MAP`, or of a `REDUCE`, where `MUL` stands for the sum of squares."""
+    options: dict[str, Any] = field(default_factory=dict)
+    """The kernel's keyword arguments. Each choice of them is compiled by itself."""
 
     @property
     def views(self) -> list[View]:

@@ -5,9 +5,6 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
-from paceline.engine.codes import AFTER_CELL, ROW_WIDTH, TASKS_CELL
 from paceline.engine.helpers import Trials, helpers
 from paceline.engine.program import Instruction, View
 
@@ -17,14 +14,11 @@ _WORTH_HELP = 24  # tasks that others could take: enough to outlast the waking o
 class Table:
     def __init__(self, steps: list[Instruction], address_of: Callable[[View], int], threads: int) -> None:
         """The calls of a second lane come after all of the first."""
+        from paceline.engine.kernels.building import rows_of
         from paceline.engine.kernels.walk import run_rows
 
         self._steps = steps
-        self._cells = np.zeros((len(steps), ROW_WIDTH), np.int64)
-        for row, step in zip(self._cells, steps, strict=True):
-            cells: list[Any] = [step.kernel, *map(address_of, step.views), *step.numbers]
-            row[: len(cells)] = cells
-            row[TASKS_CELL], row[AFTER_CELL] = step.tasks, step.after
+        self._cells = rows_of(steps, address_of)
         in_second_lane = sum(step.lane for step in steps)
         has_tasks = sum(step.tasks - 1 for step in steps) >= _WORTH_HELP
         self._helpers = threads - 1 if has_tasks else min(in_second_lane, 1)

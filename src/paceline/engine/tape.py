@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from paceline.engine import passes
-from paceline.engine.blocks import split_into_blocks
 from paceline.engine.codes import Kernel
 from paceline.engine.helpers import thread_count
 from paceline.engine.lanes import into_lanes
+from paceline.engine.loops import into_loops
 from paceline.engine.lowering import lower
 from paceline.engine.program import Buffer, Instruction, View
 from paceline.engine.runner import Runner, output_buffers, tensor_on
@@ -24,10 +24,10 @@ class Tape(Runner):
 
     def __init__(self, trace: Trace) -> None:
         kept = output_buffers(trace)
-        program = lower(split_into_blocks(regroup_sums(trace.nodes, kept), kept))
+        program = lower(regroup_sums(trace.nodes, kept))
         self.native, self.foreign = program.native, program.foreign
         steps, threads = program.instructions, thread_count()
-        for improve in (passes.share_copies, passes.remove_dead_code, passes.fuse_activations):
+        for improve in (passes.share_copies, passes.remove_dead_code, passes.fuse_activations, into_loops):
             steps = improve(steps, kept)
         runs = [(native, [*run]) for native, run in itertools.groupby(steps, lambda x: isinstance(x.kernel, Kernel))]
         runs = [(native, into_lanes(run) if native and threads > 1 else run) for native, run in runs]

@@ -11,8 +11,7 @@ import numpy as np
 
 from paceline.engine.codes import SPLITMIX
 from paceline.engine.jit import compiled
-from paceline.engine.kernels.copying import copy_item
-from paceline.engine.kernels.memory import inline, pointer, prefetch
+from paceline.engine.kernels.memory import copy_item, inline, pointer, prefetch
 from paceline.experience.links import EMPTY, IN_RING
 
 Array = np.ndarray

@@ -1,1 +1,1 @@
-"""The native kernels. Each takes one row of a tape's table, and none is specific to a model."""
+"""Compiled code. `language` writes a tape's kernels for LLVM, and Numba compiles the walk that calls them."""

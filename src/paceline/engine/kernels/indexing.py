@@ -1,58 +1,115 @@
-"""Gather and scatter along the middle axis of [outer, length, inner]. False means a bad index."""
+"""Kernels along the middle axis of a contiguous [outer, length, inner] array: indexing, ordering and running sums."""
 
-import numpy as np
+from collections.abc import Iterable, Iterator
+from typing import Any
 
-from paceline.engine.kernels.copying import copy_floats, copy_item
-from paceline.engine.kernels.memory import Row, arguments, floats, inline, kernel, pointer
-from paceline.engine.kernels.simd import LANES, load, splat, store
+import torch
 
+from paceline.engine.codes import LONGEST_SORT, Op
+from paceline.engine.kernels.language import (
+    Pointer,
+    Strip,
+    Value,
+    Variable,
+    fail_if,
+    full,
+    lane_numbers,
+    lesser,
+    scratch,
+    span,
+    strips,
+    where,
+)
+from paceline.engine.kernels.processor import LANES
 
-@inline
-def _add_floats(target: int, source: int, count: int) -> None:
-    zero, j = splat(0.0, LANES), 0
-    while j + LANES <= count:
-        store(floats(target), j, LANES, load(floats(target), j, LANES, zero) + load(floats(source), j, LANES, zero))
-        j += LANES
-    while j < count:
-        floats(target)[j] += floats(source)[j]
-        j += 1
-
-
-@kernel
-def gather(row: Row) -> bool:
-    """out[i, k, j] = x[i, index[i, k, j], j], for items of `size` bytes."""
-    out, x, index, size, outer, length, picks, inner = arguments(row, 8)
-    at = 0
-    for i in range(outer):
-        for _ in range(picks):
-            for j in range(inner):
-                source = pointer(index, np.int64)[at]
-                if not 0 <= source < length:
-                    return False
-                target, origin = out + at * size, x + ((i * length + source) * inner + j) * size
-                if size % 16 == 0:
-                    copy_floats(target, origin, size >> 2, 4)
-                else:
-                    copy_item(target, origin, size)
-                at += 1
-    return True
+_SORTED_AT_ONCE = 2 * LANES
 
 
-@kernel
-def scatter(row: Row) -> bool:
-    """out[i, index[i, k, j], j] = x[i, k, j], or += for items made of float32."""
-    out, x, index, size, outer, length, picks, inner, adds = arguments(row, 9)
-    at = 0
-    for i in range(outer):
-        for _ in range(picks):
-            for j in range(inner):
-                place = pointer(index, np.int64)[at]
-                if not 0 <= place < length:
-                    return False
-                target, source = out + ((i * length + place) * inner + j) * size, x + at * size
-                if adds:
-                    _add_floats(target, source, size >> 2)
-                else:
-                    copy_item(target, source, size)
-                at += 1
-    return True
+def _picks(index: Pointer, size: Value, outer: Value, length: Value, picks: Value, inner: Value) -> Iterator[Any]:
+    """Where each item lies among those picked, and among all. An item has `size` elements."""
+    for i in span(0, outer):
+        for k in span(0, picks):
+            for j in span(0, inner):
+                at = (i * picks + k) * inner + j
+                place = index[at]
+                fail_if((place < 0) | (place >= length))
+                yield at * size, ((i * length + place) * inner + j) * size
+
+
+def _item(size: Value, is_single: bool) -> Iterable[Any]:
+    return [0] if is_single else strips(size)
+
+
+def gather(out: Pointer, x: Pointer, index: Pointer, *sizes: Value, is_single: bool) -> None:
+    """out[i, k, j] = x[i, index[i, k, j], j]."""
+    for picked, source in _picks(index, *sizes):
+        for part in _item(sizes[0], is_single):
+            (out + picked)[part] = (x + source)[part]
+
+
+def scatter(out: Pointer, x: Pointer, index: Pointer, *sizes: Value, is_single: bool, adds: bool) -> None:
+    """out[i, index[i, k, j], j] = x[i, k, j], or +=."""
+    for picked, target in _picks(index, *sizes):
+        for part in _item(sizes[0], is_single):
+            value = (x + picked)[part]
+            (out + target)[part] = (out + target)[part] + value if adds else value
+
+
+def arg_extreme(out: Pointer, x: Pointer, outer: Value, length: Value, inner: Value, *, op: Op) -> None:
+    """The first position of the largest or smallest element. As in PyTorch, NaN wins either way."""
+    for i in span(0, outer):
+        for j in span(0, inner):
+            source = x + (i * length * inner + j)
+            best, position = Variable(source[0]), Variable(full(0, 0, torch.int64))
+            for k in span(1, length):
+                old, new = best.value, source[k * inner]
+                stays = (old != old) | (new <= old if op == Op.MAX else new >= old)
+                best.value, position.value = where(stays, old, new), where(stays, position.value, k)
+            out[i * inner + j] = position.value
+
+
+def cumsum(out: Pointer, x: Pointer, outer: Value, length: Value, inner: Value) -> None:
+    """As in PyTorch, the running sum of floats is a float64."""
+    dtype = torch.float64 if x.dtype.is_floating_point else x.dtype
+    for i in span(0, outer):
+        for j in span(0, inner):
+            total = Variable(full(0, 0, dtype))
+            for k in span(0, length):
+                at = (i * length + k) * inner + j
+                total.value += x[at].to(dtype)
+                out[at] = total.value.to(x.dtype)
+
+
+def _sort_key(x: Value) -> Value:
+    """An integer with the order of `x`, in which -0 equals 0 and NaN is last."""
+    bits = x.view(torch.int32)
+    return where(x != x, 2**31 - 2, where(bits < 0, -(bits & 2**31 - 1), bits))
+
+
+def sort(values: Pointer, indices: Pointer, x: Pointer, rows: Value, length: Value) -> None:
+    """A stable sort of short rows: each element goes to the count of those before it."""
+    keys, ranks = (scratch(LONGEST_SORT + _SORTED_AT_ONCE, torch.int32) for _ in range(2))
+    for j in span(0, length, _SORTED_AT_ONCE):
+        keys[Strip(j, _SORTED_AT_ONCE)] = 0
+    for start in span(0, rows * length, length):
+        for strip in strips(length):
+            keys[Strip(strip.start, strip.lanes)] = _sort_key((x + start)[strip])
+        for j in span(0, length, _SORTED_AT_ONCE):
+            strip, end = Strip(j, _SORTED_AT_ONCE), lesser(j + _SORTED_AT_ONCE, length)
+            mine, rank = keys[strip], Variable(full(0, strip.lanes, torch.int32))
+            for k in span(0, j):
+                rank.value += where(keys[k] < mine + 1, 1, 0, torch.int32)
+            for k in span(j, end):
+                is_later = lane_numbers(strip.lanes, torch.int32) > (k - j).to(torch.int32)
+                rank.value += where(keys[k] < mine + where(is_later, 1, 0, torch.int32), 1, 0, torch.int32)
+            for k in span(end, length):
+                rank.value += where(keys[k] < mine, 1, 0, torch.int32)
+            ranks[strip] = rank.value
+        for j in span(0, length):
+            place = start + ranks[j].to(torch.int64)
+            values[place], indices[place] = x[start + j], j
+
+
+def require(flags: Pointer, count: Value) -> None:
+    for i in span(0, count):
+        fail_if(flags[i] == 0)

@@ -8,8 +8,7 @@ from numba import njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-Row = Any
-Pointer = Any
+from paceline.engine.kernels.processor import IS_X86
 
 _WORD = ir.IntType(64)
 _OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
@@ -26,28 +25,6 @@ def pointer(_: Any, address: Any, element: Any) -> Any:
         return builder.inttoptr(args[0], context.get_value_type(result))
 
     return result(types.int64, element), emit
-
-
-@intrinsic
-def floats(_: Any, address: Any) -> Any:
-    """`address` as a pointer to float32."""
-
-    def emit(_: Any, builder: Any, __: Any, args: Any) -> Any:
-        return builder.inttoptr(args[0], ir.FloatType().as_pointer())
-
-    return types.CPointer(types.float32)(types.int64), emit
-
-
-@intrinsic(prefer_literal=True)
-def arguments(_: Any, row: Any, count: Any) -> Any:
-    """The `count` numbers that follow the first in `row`."""
-    result = types.UniTuple(types.int64, count.literal_value)
-
-    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        cells = [builder.load(cgutils.gep(builder, args[0], i + 1)) for i in range(result.count)]
-        return context.make_tuple(builder, result, cells)
-
-    return result(row, count), emit
 
 
 @intrinsic
@@ -72,6 +49,18 @@ def copy_bytes(_: Any, target: Any, source: Any, count: Any) -> Any:
         cgutils.raw_memcpy(builder, to, origin, args[2], 1)
 
     return types.void(types.int64, types.int64, types.int64), emit
+
+
+@inline
+def copy_item(target: int, source: int, size: int) -> None:
+    if size == 4:
+        copy_bytes(target, source, 4)
+    elif size == 8:
+        copy_bytes(target, source, 8)
+    elif size == 1:
+        copy_bytes(target, source, 1)
+    else:
+        copy_bytes(target, source, size)
 
 
 @intrinsic(prefer_literal=True)
@@ -125,6 +114,38 @@ def yield_core(_: Any) -> Any:
             builder.call(cgutils.get_or_insert_function(builder.module, kind, "sched_yield"), [])
 
     return types.void(), emit
+
+
+def _on_x86(builder: Any, name: str, *cells: Any) -> None:
+    if IS_X86:
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t] * len(cells))
+        function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.x86.{name}")
+        builder.call(function, [builder.bitcast(cell, cgutils.voidptr_t) for cell in cells])
+
+
+@intrinsic
+def pause(_: Any) -> Any:
+    """Tells the processor that this thread is only waiting, so that it favours another on the same core."""
+    return types.void(), lambda _, builder, *__: _on_x86(builder, "sse2.pause")
+
+
+@intrinsic
+def get_float_mode(_: Any) -> Any:
+    """x86's MXCSR. Other processors need no such thing."""
+
+    def emit(_: Any, builder: Any, __: Any, ___: Any) -> Any:
+        _on_x86(builder, "sse.stmxcsr", cell := cgutils.alloca_once_value(builder, ir.IntType(32)(0)))
+        return builder.load(cell)
+
+    return types.int32(), emit
+
+
+@intrinsic
+def set_float_mode(_: Any, mode: Any) -> Any:
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
+        _on_x86(builder, "sse.ldmxcsr", cgutils.alloca_once_value(builder, args[0]))
+
+    return types.void(types.int32), emit
 
 
 @intrinsic

@@ -2,33 +2,35 @@
 
 import math
 
-from paceline.engine.kernels.memory import Row, arguments, floats, kernel
-from paceline.engine.kernels.simd import LANES, load, splat, store, where
+import torch
+
+from paceline.engine.kernels.language import Pointer, Value, Variable, full, lesser, span, strips, where
 
 
-@kernel
-def max_pool(row: Row) -> None:
+def _window(start: Value, size: Value, length: Value) -> tuple[Value, Value]:
+    return where(start < 0, 0, start), lesser(start + size, length)
+
+
+def max_pool(out: Pointer, pixels: Pointer, x: Pointer, *numbers: Value) -> None:
     """The largest value in each window, and the number of its pixel as a float.
 
     As in PyTorch, a tie goes to the first pixel, and NaN wins from the last that holds one.
     """
-    out, pixels, x, images, height, width, channels, rows, columns = arguments(row, 9)
-    tall, wide, down, across, above, before = arguments(row, 15)[9:]
-    at = 0
-    for image in range(images):
-        source = floats(x + 4 * image * height * width * channels)
-        for i in range(rows):
-            top, bottom = max(i * down - above, 0), min(i * down - above + tall, height)
-            for j in range(columns):
-                left, right = max(j * across - before, 0), min(j * across - before + wide, width)
-                for channel in range(0, channels, LANES):
-                    best, found = splat(-math.inf, LANES), splat(top * width + left, LANES)
-                    for y in range(top, bottom):
-                        for pixel in range(y * width + left, y * width + right):
-                            value = load(source, pixel * channels + channel, channels - channel, best)
-                            here = splat(pixel, LANES)
-                            found = where(value != value, here, where(value > best, here, found))
-                            best = where(value != value, value, where(value > best, value, best))
-                    store(floats(out), at + channel, channels - channel, best)
-                    store(floats(pixels), at + channel, channels - channel, found)
-                at += channels
+    images, height, width, channels, rows, columns, tall, wide, down, across, above, before = numbers
+    for image in span(0, images):
+        source = x + image * height * width * channels
+        for i in span(0, rows):
+            top, bottom = _window(i * down - above, tall, height)
+            for j in span(0, columns):
+                left, right = _window(j * across - before, wide, width)
+                at = ((image * rows + i) * columns + j) * channels
+                for strip in strips(channels):
+                    best = Variable(full(-math.inf, strip.lanes))
+                    found = Variable(full((top * width + left).to(torch.float32), strip.lanes))
+                    for y in span(top, bottom):
+                        for pixel in span(y * width + left, y * width + right):
+                            value = (source + pixel * channels)[strip]
+                            wins = (value != value) | (value > best.value)
+                            found.value = where(wins, pixel.to(torch.float32), found.value)
+                            best.value = where(wins, value, best.value)
+                    (out + at)[strip], (pixels + at)[strip] = best.value, found.value

@@ -7,22 +7,10 @@ to other threads.
 
 import numpy as np
 
-from paceline.engine.codes import TASKS_CELL, Board, Kernel
-from paceline.engine.kernels import matmul, stateful
-from paceline.engine.kernels.memory import Row, acquire, fetch_add, inline, kernel, pointer, release, yield_core
-from paceline.engine.kernels.simd import pause
+from paceline.engine.codes import ARGUMENTS_CELL, CODE_CELL, TASKS_CELL, Board
+from paceline.engine.kernels.memory import acquire, call, fetch_add, inline, kernel, pause, pointer, release, yield_core
 
 SPINS = 32  # between two offers of the core
-
-
-@kernel
-def _run(row: Row, task: int) -> None:
-    if row[0] == Kernel.MATMUL:
-        matmul.matmul(row, task)
-    elif row[0] == Kernel.DOTS:
-        matmul.dots(row, task)
-    else:
-        stateful.adam(row, task)
 
 
 @inline
@@ -39,22 +27,23 @@ def claim(counter: int) -> bool:
     return acquire(counter) > 0 and fetch_add(counter, -1) > 0
 
 
-@kernel
-def run_tasks(address: int, board: int) -> None:
-    """Runs the row at `address`, and posts it on `board` for any helper."""
+@inline
+def run_row(address: int, board: int) -> bool:
+    """False if it failed. Any tasks that it falls into are posted on `board`, and none of those can fail."""
     row = pointer(address, np.int64)
-    tasks, mine, spins = row[TASKS_CELL], np.int64(0), 0  # a literal 0 would get kernels compiled for it
+    tasks, mine, spins = row[TASKS_CELL], 0, 0
     if tasks == 1:
-        return _run(row, mine)
+        return not call(row[CODE_CELL], row[ARGUMENTS_CELL], mine)
     release(board + Board.ROW, address)
     release(board + Board.HELPED, 0)
     release(board + Board.FINISHED, 0)
     release(board + Board.UNCLAIMED, tasks)
     while claim(board + Board.UNCLAIMED):
-        _run(row, mine)
+        call(row[CODE_CELL], row[ARGUMENTS_CELL], mine)
         mine += 1
     while acquire(board + Board.FINISHED) < tasks - mine:
         spins = wait(spins)
+    return True
 
 
 @kernel
@@ -63,6 +52,6 @@ def take_task(board: int) -> bool:
     if not claim(board + Board.UNCLAIMED):
         return False
     row = pointer(acquire(board + Board.ROW), np.int64)
-    _run(row, row[TASKS_CELL] - 1 - fetch_add(board + Board.HELPED, 1))
+    call(row[CODE_CELL], row[ARGUMENTS_CELL], row[TASKS_CELL] - 1 - fetch_add(board + Board.HELPED, 1))
     fetch_add(board + Board.FINISHED, 1)
     return True

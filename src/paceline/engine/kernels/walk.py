@@ -9,13 +9,12 @@ import numpy as np
 
 from paceline.engine.codes import AFTER_CELL, ROW_WIDTH, Board, Desk
 from paceline.engine.jit import compiled
-from paceline.engine.kernels.memory import acquire, kernel, pointer, release, scratch
-from paceline.engine.kernels.rows import run_row
-from paceline.engine.kernels.sharing import SPINS, claim, take_task, wait
-from paceline.engine.kernels.simd import FLUSH_DENORMALS, get_float_mode, set_float_mode
+from paceline.engine.kernels.memory import acquire, get_float_mode, kernel, pointer, release, scratch, set_float_mode
+from paceline.engine.kernels.sharing import SPINS, claim, run_row, take_task, wait
 
 _ROW_BYTES = 8 * ROW_WIDTH
 _DESK_BYTES = int(Desk.SIZE)
+_FLUSH_DENORMALS = 0x8040  # the flush-to-zero and denormals-are-zero bits of x86's MXCSR
 _FIRST_REFUSAL = 16  # spins for which the caller leaves the key to a helper that had it last
 _PATIENCE = 512 * SPINS  # about a millisecond, after which a helper with nothing to do leaves
 
@@ -95,7 +94,7 @@ def _assist(desk: int) -> None:
 def walk(table: int, rows: int, second_rows: int, desk: int) -> int:
     """Gives the number of the row that failed, or -1. It has no help without a `desk`, and helps without a `table`."""
     mode, result = get_float_mode(), -1
-    set_float_mode(mode | FLUSH_DENORMALS)
+    set_float_mode(mode | _FLUSH_DENORMALS)
     if not table:
         _assist(desk)
     else:

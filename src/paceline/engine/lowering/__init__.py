@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from paceline.engine.codes import DTYPE_CODES, Kernel
+from paceline.engine.codes import DTYPES, Kernel
 from paceline.engine.internals import DisableAutocast
 from paceline.engine.lowering import convolution, movement, pointwise, products, reductions, stateful  # noqa: F401
 from paceline.engine.lowering.algebra import Array, Operand, as_array, copy
@@ -68,7 +68,7 @@ def _lower_node(node: Node) -> list[Instruction]:
     if isinstance(rule, str):
         raise Unsupported(rule)
     for view in (*node.operands, *node.results):
-        if view and (view.dtype not in DTYPE_CODES or 0 in view.shape):
+        if view and (view.dtype not in DTYPES or 0 in view.shape):
             raise Unsupported("an empty tensor" if view.size == 0 else f"{view.dtype} operands")
 
     args, kwargs = map_call(View, _as_array, node.args, node.kwargs)
@@ -87,19 +87,19 @@ def _as_array(view: View) -> Array:
 
 def _store(results: Any, targets: Any) -> list[Instruction]:
     """Instructions that work out a rule's `results` and leave them in `targets`."""
-    if isinstance(results, Instruction):
-        return [*_schedule(results.inputs), results]
+    if isinstance(results, list):
+        return [each for step in results for each in (*_schedule(step.inputs), step)]
     pairs = zip(results if isinstance(results, tuple) else [results], targets, strict=True)
     fitted = [(_fit(result, target), target) for result, target in pairs if result is not None and target]
     instructions = _schedule([result for result, _ in fitted])
     for result, target in fitted:
         if len(fitted) > 1 and sum(other.buffer is result.buffer for other, _ in fitted) > 1:
-            instructions += copy(target, result)
+            instructions.append(copy(target, result))
         elif not _redirect(instructions, result, target):
             if result.buffer.overlaps(target.buffer):
                 result = result.clone()
                 instructions += _schedule([result])
-            instructions += copy(target, result)
+            instructions.append(copy(target, result))
     return instructions
 
 
@@ -137,8 +137,8 @@ def _redirect(instructions: list[Instruction], result: View, target: View) -> bo
     for step in later:
         for view in step.inputs:
             if view.buffer.overlaps(buffer):
-                same_elements = view.buffer is buffer and (view.offset, view.layout) == (target.offset, target.layout)
-                is_last_map = step is later[-1] and step.kernel in (Kernel.MAP, Kernel.MAP_EXACT)
+                (out, *_), is_last_map = step.outputs, step is later[-1] and step.kernel == Kernel.MAP
+                same_elements = view.buffer is buffer and view.geometry == out.moved(buffer, target.offset).geometry
                 if not (same_elements and is_last_map and len(writers) == 1):
                     return False
     for step in later:

@@ -4,7 +4,6 @@ An expression is lazy: its instructions wait in its buffer until a program takes
 """
 
 import functools
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from paceline.engine.codes import DTYPE_CODES, Kernel, Op
+from paceline.engine.codes import DTYPES, Kernel, Op
 from paceline.engine.program import (
     Buffer,
     Instruction,
@@ -79,7 +78,7 @@ class Array(View):
 
     def clone(self, strides: Sizes | None = None) -> "Array":
         result = Array.empty(self.shape, self.dtype, strides)
-        result.buffer.pending += copy(result, self)
+        result.buffer.pending.append(copy(result, self))
         return result
 
     def reshape(self, shape: Sequence[int]) -> "Array":
@@ -93,9 +92,9 @@ class Array(View):
         return total / (self.size // total.size)
 
 
-def produce(kernel: Kernel, shape: Sequence[int], dtype: torch.dtype, inputs: list[View], *numbers: int) -> Array:
+def produce(kernel: Kernel, shape: Sequence[int], dtype: torch.dtype, x: Array, *numbers: int, **options: Any) -> Array:
     result = Array.empty(shape, dtype)
-    result.buffer.pending.append(Instruction(kernel, [result], inputs, numbers))
+    result.buffer.pending.append(Instruction(kernel, [result], [x.contiguous()], numbers, options=options))
     return result
 
 
@@ -109,67 +108,51 @@ def _constant(value: float, _: str, dtype: torch.dtype) -> Array:
         tensor = torch.tensor(value, dtype=dtype, device="cpu")
     except (RuntimeError, OverflowError) as error:
         raise Unsupported(f"{value} does not fit {dtype}") from error
-    return Array.of(tensor, Buffer(dtype.itemsize, tensor.untyped_storage(), value))
+    return Array.of(tensor, Buffer(dtype.itemsize, tensor.untyped_storage(), tensor.item()))
 
 
 def as_array(x: Operand, dtype: torch.dtype) -> Array:
     return x.to(dtype) if isinstance(x, Array) else constant(x, dtype)
 
 
-def copy(target: View, source: View) -> list[Instruction]:
-    """Instructions that copy `source`, broadcast, into `target`, which has its dtype."""
+def copy(target: View, source: View) -> Instruction:
+    """Copies `source`, broadcast, into `target`, which has its dtype."""
     strides = expanded_strides(source.shape, source.strides, target.ndim)
-    numbers, starts = _plan_copy(target.dtype.itemsize, target.shape, target.strides, strides)
-    return [
-        Instruction(Kernel.COPY, [target.moved(target.buffer, to)], [source.moved(source.buffer, origin)], numbers)
-        for to, origin in starts
-    ]
+    shape, to, origin, side = _plan_copy(target.dtype.itemsize, target.shape, target.strides, strides)
+    views = [target.strided(shape, to)], [source.strided(shape, origin)]
+    if not side:
+        return Instruction(Kernel.MAP, *views, op=Op.COPY)
+    numbers = [number for dim in zip(shape, to, origin, strict=True) for number in dim]
+    return Instruction(Kernel.TRANSPOSE, *views, numbers, options={"side": side})
 
 
 @remembered
-def _plan_copy(size: int, shape: Sizes, target: Sizes, source: Sizes) -> tuple[Sizes, list[Sizes]]:
-    """The kernel's numbers, and where each call of it starts in the target and in the source."""
-    dims = merge_dimensions(shape, target, source)
-    if dims and dims[-1][1][1] > 1:  # a transposition: its rows are what is contiguous in the source
+def _plan_copy(itemsize: int, shape: Sizes, target: Sizes, source: Sizes) -> tuple[Sizes, Sizes, Sizes, int]:
+    """The shape to walk, both strides, and the side of the squares to transpose, if any."""
+    dims, side = merge_dimensions(shape, target, source), 0
+    if len(dims) > 1 and dims[-1][1][1] > 1:  # a transposition: its rows are what is contiguous in the source
         dims[:-1] = sorted(dims[:-1], key=lambda dim: dim[1][1] == 1)
-    if len(dims) > 1 and dims[-1][0] < (_SHORT if dims[-1][1][1] > 1 else 4) <= dims[-2][0]:
-        dims[-2:] = dims[-1], dims[-2]  # the longer loop goes inside
-    dims = [(1, [0, 0])] * (4 - len(dims)) + dims
-    outer, inner = dims[:-4], dims[-4:]
-    if math.prod(length for length, _ in outer) > 256:
-        raise Unsupported("too many strided dimensions")
-    starts = [
-        tuple(sum(at * s[i] for at, (_, s) in zip(index, outer, strict=True)) for i in (0, 1))
-        for index in itertools.product(*(range(length) for length, _ in outer))
-    ]
-    return (size, *(n for n, _ in inner), *(s[i] * size for i in (0, 1) for _, s in inner)), starts
+        if itemsize == 4 and dims[-1][1][0] == dims[-2][1][1] == 1:
+            side = max(each for each in (0, 4, 8, 16) if each <= min(dims[-1][0], dims[-2][0]))
+    if not side:
+        if len(dims) > 1 and dims[-1][0] < (_SHORT if dims[-1][1][1] > 1 else 4) <= dims[-2][0]:
+            dims[-2:] = dims[-1], dims[-2]  # the longer loop goes inside
+        if not dims or max(dims[-1][1]) > 1:
+            dims.append((1, [0, 0]))
+    to, origin = zip(*(strides for _, strides in dims), strict=True)
+    return tuple(length for length, _ in dims), to, origin, side
 
 
 def convert(x: Array, dtype: torch.dtype) -> Array:
-    """`x` as `dtype`, through a wider type where there is no direct kernel and no rounding on the way."""
-    single, double, long = torch.float32, torch.float64, torch.int64
     if x.dtype == dtype:
         return x
+    if dtype not in (torch.bool, torch.int64, torch.float32, torch.float64):
+        raise Unsupported(f"conversion to {dtype}")
     if 0 in x.strides and x.size > 1:
         distinct = x.strided([1 if s == 0 else n for n, s in zip(x.shape, x.strides, strict=True)], x.strides)
         if distinct.size < x.size:
             return convert(distinct, dtype).expand(x.shape)
-    sources = {
-        torch.bool: [single],
-        single: [torch.bool, torch.uint8, long, double],
-        double: [single, long],
-        long: list(DTYPE_CODES),
-    }
-    if x.dtype in sources.get(dtype, ()):
-        codes = DTYPE_CODES[dtype], DTYPE_CODES[x.dtype]
-        x = x if x.is_dense else x.clone()
-        return produce(Kernel.CONVERT, x.shape, dtype, [x], x.size, *codes).strided(x.shape, x.strides)
-    if dtype == torch.bool:
-        nonzero = apply(Op.NE, x, 0) if x.dtype == double else x  # float32 would round a tiny double to zero
-        return nonzero.to(single).to(dtype)
-    if dtype not in sources:
-        raise Unsupported(f"conversion to {dtype}")
-    return x.to(long).to(dtype)
+    return _map(Op.COPY, dtype, [x])
 
 
 def promote(*operands: Operand) -> torch.dtype:
@@ -202,38 +185,36 @@ def apply(op: Op, *operands: Operand) -> Array:
         if not all(_fits(x, dtype) for x in operands):
             raise Unsupported(f"an operand that may not fit {dtype}")  # PyTorch would wrap it round
         dtype = torch.int64
-    if dtype != torch.float32 and (op > Op.SQRT or dtype not in DTYPE_CODES):
+    if dtype != torch.float32 and (op > Op.SQRT or dtype not in DTYPES):
         raise Unsupported(f"{op.name.lower()} of {dtype}")
 
-    inputs: list[Any] = [as_array(x, dtype) for x in operands]
-    shape, strides, awkward, numbers = _plan_map(dtype, *[(x.shape, x.strides) for x in inputs])
+    return _map(op, dtype, [as_array(x, dtype) for x in operands])
+
+
+def _map(op: Op, dtype: torch.dtype, inputs: list[Array]) -> Array:
+    shape, strides, awkward, lengths, steps = _plan_map(*[(x.shape, x.strides) for x in inputs])
     for i in awkward:
         inputs[i] = inputs[i].expand(shape).clone(strides)
     result = Array.empty(shape, dtype, strides)
-    inputs += [constant(0, dtype)] * (3 - len(inputs))
-    kernel = Kernel.MAP if dtype == torch.float32 else Kernel.MAP_EXACT
-    result.buffer.pending.append(Instruction(kernel, [result], inputs, (op, *numbers)))
+    views: list[View] = [x.strided(lengths, each) for x, each in zip([result, *inputs], steps, strict=True)]
+    result.buffer.pending.append(Instruction(Kernel.MAP, views[:1], views[1:], op=op))
     return result
 
 
 @remembered
-def _plan_map(dtype: torch.dtype, *operands: tuple[Sizes, Sizes]) -> tuple[Sizes, Sizes, list[int], Sizes]:
-    """The result's shape and strides, which operands must be copied into that layout, and the kernel's numbers."""
+def _plan_map(*operands: tuple[Sizes, Sizes]) -> tuple[Sizes, Sizes, list[int], Sizes, list[Sizes]]:
+    """The result's shape and strides, which operands must be copied into that layout, and the loop's geometry."""
     shape = np.broadcast_shapes(*(shape for shape, _ in operands))
     layouts = [expanded_strides(*operand, len(shape)) for operand in operands]
     # As in PyTorch, the result is laid out like its first full operand, so channels-last stays channels-last.
     full = (each for each in layouts if all(stride or n == 1 for n, stride in zip(shape, each, strict=True)))
     strides, awkward = dense_like(shape, next(full, dense_strides(shape))), []
-    for i in range(len(layouts)):
-        dims = merge_dimensions(shape, strides, *layouts[: i + 1])
-        if len(dims) > 3 or (dims and dims[-1][1][-1] > 1):
+    for i, layout in enumerate(layouts):
+        if (dims := merge_dimensions(shape, strides, layout)) and dims[-1][1][-1] > 1:
             layouts[i] = strides
             awkward.append(i)
-    dims = merge_dimensions(shape, strides, *layouts, *[(0,) * len(shape)] * (3 - len(layouts)))
-    (planes, jumps), (rows, steps), (columns, inner) = [(1, [0] * 4)] * (3 - len(dims)) + dims
-    varying = sum(stride << i for i, stride in enumerate(inner[1:]))
-    numbers = planes, rows, columns, *(step * dtype.itemsize for step in jumps + steps), varying, DTYPE_CODES[dtype]
-    return shape, strides, awkward, numbers
+    lengths, steps = zip(*merge_dimensions(shape, strides, *layouts) or [(1, [0] * (len(layouts) + 1))], strict=True)
+    return shape, strides, awkward, lengths, [*zip(*steps, strict=True)]
 
 
 def _fits(x: Operand, dtype: torch.dtype) -> bool:
@@ -260,18 +241,17 @@ def reduce(op: Op, x: Array, dims: Sequence[int]) -> Array:
         return folded.permute([order.index(dim) for dim in range(x.ndim)])
     shape = [1 if dim in dims else length for dim, length in enumerate(x.shape)]
     dims = [dim for dim in dims if x.shape[dim] > 1]
-    if x.dtype != torch.float32:
-        x = x if x.dtype == torch.float64 else x.to(torch.int64)
-        if op == Op.MUL:
-            x, op = x * x, Op.ADD
+    x = x if x.dtype.is_floating_point else x.to(torch.int64)
     if not dims:
         return x * x if op == Op.MUL else x
-    if around(x, dims[0], dims[-1])[1] != math.prod(x.shape[dim] for dim in dims):
-        x = x.permute([dim for dim in range(x.ndim) if dim not in dims] + dims)
-        dims = list(range(x.ndim - len(dims), x.ndim))
-    kernel = Kernel.REDUCE if x.dtype == torch.float32 else Kernel.REDUCE_EXACT
-    sizes = around(x, dims[0], dims[-1])
-    return produce(kernel, shape, x.dtype, [x.contiguous()], op, *sizes, DTYPE_CODES[x.dtype])
+    x, result = x.contiguous(), Array.empty(shape, x.dtype)
+    merged = merge_dimensions(x.shape, x.strides, expanded_strides(result.shape, result.strides, x.ndim))
+    lengths, steps = zip(*merged, strict=True)
+    source, out = (
+        view.strided(lengths, each) for view, each in zip((x, result), zip(*steps, strict=True), strict=True)
+    )
+    result.buffer.pending.append(Instruction(Kernel.REDUCE, [out], [source], op=op))
+    return result
 
 
 def float32_only(*arrays: View) -> None:

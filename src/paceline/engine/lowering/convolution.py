@@ -43,9 +43,9 @@ def _padded(x: Array, before: Ints, after: Ints) -> Array:
     for dim, (low, high) in enumerate(zip(before, after, strict=True), start=2):
         for start, length in ((0, low), (low + x.shape[dim], high)):
             if length:
-                result.buffer.pending += copy(inside.narrow(dim, start, length), constant(0, x.dtype))
+                result.buffer.pending.append(copy(inside.narrow(dim, start, length), constant(0, x.dtype)))
         inside = inside.narrow(dim, low, x.shape[dim])
-    result.buffer.pending += copy(inside, x)
+    result.buffer.pending.append(copy(inside, x))
     return result
 
 

@@ -38,7 +38,7 @@ def concatenate(parts: Sequence[Array], dim: int = 0) -> Array:
     shape[dim] = sum(part.shape[dim] for part in parts)
     result, start = Array.empty(shape, promote(*parts), dense_like(tuple(shape), order) if order else None), 0
     for part in parts:
-        result.buffer.pending += copy(result.narrow(dim, start, part.shape[dim]), part.to(result.dtype))
+        result.buffer.pending.append(copy(result.narrow(dim, start, part.shape[dim]), part.to(result.dtype)))
         start += part.shape[dim]
     return result
 
@@ -56,39 +56,40 @@ def _zeros(shape: Sequence[int], dtype: torch.dtype) -> Array:
 def slice_backward(grad: Array, shape: Sequence[int], dim: int, start: int, end: int, step: int) -> Array:
     result = _zeros(shape, grad.dtype)
     first = slice(start, end, step).indices(shape[dim])[0]
-    result.buffer.pending += copy(result.narrow(dim, first, grad.shape[dim], step), grad)
+    result.buffer.pending.append(copy(result.narrow(dim, first, grad.shape[dim], step), grad))
     return result
 
 
 @lowers("select_backward")
 def select_backward(grad: Array, shape: Sequence[int], dim: int, index: int) -> Array:
     result = _zeros(shape, grad.dtype)
-    result.buffer.pending += copy(result.select(dim, index % shape[dim]), grad)
+    result.buffer.pending.append(copy(result.select(dim, index % shape[dim]), grad))
     return result
 
 
 def _sizes(x: Array, dim: int, index: Array) -> list[int]:
-    """Item size, outer, length, picks and inner. An index without `x`'s last dimensions moves whole rows."""
+    """An item's elements, outer, length, picks and inner. An index without `x`'s last dimensions moves whole rows."""
     if x.ndim == 0 or any(x.shape[i] != length for i, length in enumerate(index.shape) if i != dim):
         raise Unsupported("an index of another shape")
     outer, picks, inner = around(index, dim, dim)
-    return [x.dtype.itemsize * around(x, dim, index.ndim - 1)[2], outer, x.shape[dim], picks, inner]
+    return [around(x, dim, index.ndim - 1)[2], outer, x.shape[dim], picks, inner]
 
 
 def _pick(x: Array, dim: int, index: Array) -> Array:
     sizes = _sizes(x, dim, index)
     result = Array.empty(index.shape + x.shape[index.ndim :], x.dtype)
-    inputs = [x.contiguous(), index.to(torch.int64).contiguous()]
-    result.buffer.pending.append(Instruction(Kernel.GATHER, [result], [*inputs], sizes, error=_OUT_OF_RANGE))
-    return result
+    return _indexed(Kernel.GATHER, result, x, index, sizes)
 
 
 def _place(x: Array, dim: int, index: Array, source: Array, adds: bool) -> Array:
     if adds:
         float32_only(x)
-    numbers, result = [*_sizes(x, dim, index), adds], x.clone()
-    inputs = [source.contiguous(), index.to(torch.int64).contiguous()]
-    result.buffer.pending.append(Instruction(Kernel.SCATTER, [result], [*inputs], numbers, error=_OUT_OF_RANGE))
+    return _indexed(Kernel.SCATTER, x.clone(), source, index, _sizes(x, dim, index), adds=adds)
+
+
+def _indexed(kernel: Kernel, result: Array, x: Array, index: Array, sizes: list[int], **options: bool) -> Array:
+    inputs, options["is_single"] = (x.contiguous(), index.to(torch.int64).contiguous()), sizes[0] == 1
+    result.buffer.pending.append(Instruction(kernel, [result], [*inputs], sizes, error=_OUT_OF_RANGE, options=options))
     return result
 
 
@@ -149,5 +150,5 @@ def embedding_backward(grad: Array, index: Array, rows: int, padding: int, scale
         raise Unsupported("scale_grad_by_freq")
     result = index_add(_zeros([rows, grad.shape[-1]], grad.dtype), 0, index, grad)
     if padding >= 0:
-        result.buffer.pending += copy(result.select(0, padding), as_array(0, grad.dtype))
+        result.buffer.pending.append(copy(result.select(0, padding), as_array(0, grad.dtype)))
     return result

@@ -6,15 +6,14 @@ import weakref
 import numpy as np
 import torch
 
-from paceline.engine.codes import TILE_ROWS, Epilogue, Kernel
+from paceline.engine.codes import PANEL_DEPTH, TILE_ROWS, Kernel
 from paceline.engine.lowering.algebra import Array, constant, float32_only
-from paceline.engine.lowering.movement import stack
 from paceline.engine.lowering.rules import lowers
 from paceline.engine.program import Buffer, Instruction, Sizes, Unsupported, remembered
 
 _LARGEST_PRODUCT = 2**31  # multiplications; beyond this, PyTorch's library is the better one
-_LARGEST_BATCH = 16
 _SMALLEST_TASK = 2**19  # multiplications: about ten microseconds
+_WIDEST_UNPACKED = 64
 _TASK_ROWS, _TASK_COLUMNS = 22 * TILE_ROWS, 64
 
 _tables: weakref.WeakValueDictionary[tuple[Sizes, Sizes], Buffer] = weakref.WeakValueDictionary()
@@ -40,26 +39,43 @@ def _task_size(m: int, n: int, depth: int) -> tuple[int, int]:
     return rows, columns
 
 
+@remembered
+def _tiling(m: int, n: int) -> dict[str, int]:
+    """The tile whose sums fill the registers, and the columns that are left over."""
+    from paceline.engine.kernels.processor import LANES, REGISTERS
+
+    height = m if m <= TILE_ROWS else 4 if 1.06 * -(-m // 4) * 4 < -(-m // TILE_ROWS) * TILE_ROWS else TILE_ROWS
+    width = 4 * LANES if height <= 2 else LANES * REGISTERS // 8
+    return {"height": height, "width": width * (n >= width), "spare": n % width}
+
+
 def multiply_into(out: Array, a: Array, b: Array, bias: Array | None = None) -> None:
     """Has `out` filled with a @ b + bias. Its last dimension is contiguous, and all others count as rows.
 
-    The dimensions of `a` are those rows, then any number that count as its columns.
+    The dimensions of `a` are those rows, then any number that count as its columns. If `b` is a batch of matrices,
+    the first dimension of all three is that batch.
     """
-    split, (depth, n), b, unused = out.ndim - 1, b.shape, _by_rows(b), constant(0, torch.float32)
-    m = out.size // n
+    if b.ndim == 2:
+        out, a, b = (x.unsqueeze(0) for x in (out, a, b))
+    split, (count, depth, n), b, unused = out.ndim - 1, b.shape, _by_rows(b), constant(0, torch.float32)
+    m = out.size // n // count
     tables = [
         _offsets(x.shape[part], x.strides[part])
-        for x, part in ((out, slice(split)), (a, slice(split)), (a, slice(split, None)))
+        for x, part in ((out, slice(1, split)), (a, slice(1, split)), (a, slice(split, None)))
     ]
     rows, columns = _task_size(m, n, depth)
-    numbers = m, n, depth, b.strides[0], bias is not None, rows, columns, Epilogue.NONE
+    matrices, across, down = math.ceil(_SMALLEST_TASK / (m * n * depth)), math.ceil(n / columns), math.ceil(m / rows)
+    steps = b.strides[1], out.strides[0], a.strides[0], b.strides[0]
+    numbers, tasks = (count, m, n, depth, *steps, matrices, rows, columns, across, down), across * down
     inputs = [a, b, bias.contiguous() if bias else unused, unused, *tables]
-    tasks = math.ceil(m / rows) * math.ceil(n / columns)
-    out.buffer.pending.append(Instruction(Kernel.MATMUL, [out], [*inputs], numbers, tasks))
+    packs = b.strides[1] > _WIDEST_UNPACKED and m > 2 * TILE_ROWS
+    options = _tiling(m, n) | {"has_bias": bias is not None, "is_deep": depth > PANEL_DEPTH, "packs": packs}
+    tasks *= math.ceil(count / matrices)
+    out.buffer.pending.append(Instruction(Kernel.MATMUL, [out], [*inputs], numbers, tasks, options=options))
 
 
 def _has_contiguous_rows(x: Array) -> bool:
-    return x.shape[1] == 1 or x.strides[1] == 1
+    return x.shape[-1] == 1 or x.strides[-1] == 1
 
 
 def _by_rows(x: Array) -> Array:
@@ -67,7 +83,7 @@ def _by_rows(x: Array) -> Array:
 
 
 def _tiles(a: Array, b: Array, bias: Array | None) -> Array:
-    result = Array.empty((a.shape[0], b.shape[1]), a.dtype)
+    result = Array.empty((*a.shape[:-1], b.shape[-1]), a.dtype)
     multiply_into(result, a, b, bias)
     return result
 
@@ -92,12 +108,11 @@ def _dots(a: Array, b: Array, bias: Array | None) -> Array:
 @remembered
 def _costs(m: int, n: int, depth: int) -> tuple[float, float, float]:
     """Rough counts of cycles for tiles, flipped tiles and dots. Shapes decide, so the choice is reproducible."""
-    from paceline.engine.kernels.simd import LANES
+    from paceline.engine.kernels.processor import LANES
 
     def tiles(m: int, n: int) -> float:
-        whole, spare = divmod(m, TILE_ROWS)
-        strips = whole + (0 if spare == 0 else 0.4 if spare <= 2 and n >= 4 * LANES else 1)
-        return strips * max(math.ceil(n / LANES) * TILE_ROWS / 2, 5) * (depth + 6)
+        height = _tiling(m, n)["height"]
+        return math.ceil(m / height) * max(math.ceil(n / LANES) * max(height, 2) / 2, 5) * (depth + 6)
 
     dots = min(m, n) * math.ceil(max(m, n) / 4) * (5 * math.ceil(depth / LANES) + 16)
     return tiles(m, n), tiles(n, m) + _transpose_cost(m, n), dots
@@ -148,6 +163,7 @@ def batched_product(a: Array, b: Array) -> Array:
         return (a.unsqueeze(3) * b.unsqueeze(1)).sum([2])
     if a.shape[2] == 1:
         return a * b
-    if a.shape[0] > _LARGEST_BATCH:
-        raise Unsupported(f"more than {_LARGEST_BATCH} matrices")
-    return stack([product(a.select(0, i), b.select(0, i)) for i in range(a.shape[0])])
+    float32_only(a, b)
+    if a.size * b.shape[2] > _LARGEST_PRODUCT:
+        raise Unsupported("large enough for PyTorch's threads")
+    return _tiles(a, b, None)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from paceline.engine.codes import Kernel, Op
+from paceline.engine.codes import LONGEST_SORT, Kernel, Op
 from paceline.engine.lowering.algebra import Array, apply, around, float32_only, produce, reduce, where
 from paceline.engine.lowering.movement import gather
 from paceline.engine.lowering.pointwise import absolute, clamp
@@ -14,8 +14,6 @@ from paceline.engine.lowering.rules import RULES, lowers
 from paceline.engine.program import Instruction, Unsupported
 
 Dims = Sequence[int] | int | None
-
-_LONGEST_SORT = 512  # the kernel's time is quadratic
 
 
 def _axes(x: Array, dim: Dims) -> Sequence[int]:
@@ -58,7 +56,7 @@ def _position(op: Op, x: Array, dim: int | None = None, keepdim: bool = False) -
         x, dim = x.reshape([x.size]), 0
     dim = x.axis(dim)
     shape = [1 if i == dim else length for i, length in enumerate(x.shape)]
-    return produce(Kernel.ARG_EXTREME, shape, torch.int64, [x.contiguous()], op, *around(x, dim, dim))
+    return produce(Kernel.ARG_EXTREME, shape, torch.int64, x, *around(x, dim, dim), op=op)
 
 
 def _extreme(op: Op, x: Array, dim: int, keepdim: bool = False) -> tuple[Array, Array]:
@@ -75,7 +73,7 @@ RULES["min.dim"] = lambda *args, **kwargs: _extreme(Op.MIN, *args, **kwargs)
 @lowers("sort")
 def sort(x: Array, dim: int = -1, descending: bool = False, stable: bool | None = None) -> tuple[Array, Array]:
     float32_only(x)
-    if descending or x.axis(dim) != x.ndim - 1 or x.shape[-1] > _LONGEST_SORT:
+    if descending or x.axis(dim) != x.ndim - 1 or x.shape[-1] > LONGEST_SORT:
         raise Unsupported("a long or descending sort, or one not along the last dimension")
     values, indices = Array.empty(x.shape, x.dtype), Array.empty(x.shape, torch.int64)
     sorting = Instruction(Kernel.SORT, [values, indices], [x.contiguous()], [x.size // x.shape[-1], x.shape[-1]])

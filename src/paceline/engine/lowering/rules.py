@@ -2,7 +2,7 @@
 
 A rule takes an ATen operation's arguments, with an `Array` for each tensor, and gives its result
 or results as arrays. The caller casts and stores them, so one rule serves the in-place and
-`_foreach_` forms too. A rule for an operation with no result gives an `Instruction`.
+`_foreach_` forms too. A rule for an operation with no result gives a list of instructions.
 """
 
 from collections.abc import Callable
