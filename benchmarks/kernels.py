@@ -2,14 +2,17 @@
 
     python benchmarks/kernels.py TEXT... [--rows 12]
 
-Takes the cases of speed.py whose name holds a TEXT. Each call is timed in its place on the tape, as its least time
-over many runs, so a busy machine does little harm.
+Takes the cases whose name holds a TEXT: those of speed.py, and its SAC cases as "Critics with layer norm, 64x64" and
+so on. Each call is timed in its place on the tape, as its least time over many runs,
+so a busy machine does little harm.
 """
 
 import argparse
+import itertools
 import math
 import timeit
 from collections import defaultdict
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,13 +20,18 @@ import torch
 from numba import types
 from speed_cases import CASES
 from speed_contender import Contender
+from torch import nn
 
+from paceline import SAC
 from paceline.engine import jit
 from paceline.engine.captured import Captured
 from paceline.engine.codes import ROW_WIDTH, Kernel
 from paceline.engine.kernels.memory import call, pointer, scratch
 from paceline.engine.kernels.walk import run_rows
 from paceline.engine.program import Instruction
+from paceline.policies import SACPolicy
+
+CRITICS = {"layer norm": nn.LayerNorm, "batch norm": nn.BatchNorm1d}
 
 _clock_gettime = types.ExternalFunction("clock_gettime", types.int32(types.int32, types.int64))
 _MONOTONIC = 1
@@ -84,17 +92,33 @@ def longest_tape(model: Any) -> Any:
     return max((x.tape for each in functions for x in each._variants), key=lambda tape: len(tape.instructions))
 
 
+def with_layer_in_critics(case: Any, layer: Any) -> Any:
+    """SAC with `layer(width)` before each activation of its critics."""
+
+    class Policy(SACPolicy):
+        def make_critic(self, features_extractor: Any = None) -> Any:
+            critic = super().make_critic(features_extractor)
+            for network in critic.q_networks:
+                for i in range(len(network) - 2, 0, -2):
+                    network.insert(i, layer(network[i - 1].out_features))
+            return critic
+
+    return SAC(Policy, case.env, seed=0, **case.settings)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("texts", nargs="+", metavar="TEXT")
     parser.add_argument("--rows", type=int, default=12, help="how many kinds of call to list")
     args = parser.parse_args()
     torch.set_num_threads(1)
-    for name, case in CASES.items():
+    models = {name: lambda case=case: Contender("paceline", case).model for name, case in CASES.items()}
+    for (name, case), (kind, layer) in itertools.product(CASES.items(), CRITICS.items()):
+        if case.algorithm == "SAC":
+            models[f"Critics with {kind}, {name.split(', ')[2]}"] = partial(with_layer_in_critics, case, layer)
+    for name, make in models.items():
         if any(text in name for text in args.texts):
-            model = Contender("paceline", case).model
-            model.learn(112)
-            report(name, longest_tape(model), args.rows)
+            report(name, longest_tape(make().learn(112)), args.rows)
 
 
 if __name__ == "__main__":
