@@ -305,13 +305,13 @@ def test_threads_can_share_a_function_that_borrows_torchs_generator(pool):
 
 
 def test_explain():
-    function = engine.capture(lambda x: x.exp().cumsum(0))
+    function = engine.capture(lambda x: x.exp().cumprod(0))
     for _ in range(3):
         function(torch.ones(3))
     report = function.explain()
     assert (report.captures, report.eager_calls, report.tapes[0].runs) == (1, 0, 3)
     assert "native: exp x1" in str(report)
-    assert "through PyTorch: cumsum x1 at test_captured.py:" in str(report)
+    assert "through PyTorch: cumprod x1 at test_captured.py:" in str(report)
 
 
 def test_eager_on_request():

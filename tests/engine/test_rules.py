@@ -14,6 +14,7 @@ SHAPE = (5, 19)
 INDEX = torch.tensor([3, 0, 0, 4])
 PICKS = torch.randint(19, (5, 3), generator=torch.Generator().manual_seed(0))
 DISTINCT = torch.tensor([[0, 7, 18]] * 5)
+ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 
 DIFFERENTIABLE = {
     "add": lambda x, y: torch.add(x, y, alpha=0.5) + x + 2,
@@ -65,6 +66,16 @@ DIFFERENTIABLE = {
     "native_layer_norm native_layer_norm_backward": lambda x, y: (
         F.layer_norm(x, [19], y[0], y[1]) + F.layer_norm(x, SHAPE) + F.layer_norm(y[2], [19], x[0], x[1])
     ),
+    "native_group_norm native_group_norm_backward": lambda x, y: F.group_norm(x.T[None, :18], 3, y[0, 1:], y[1, 1:]),
+    "native_batch_norm native_batch_norm_backward": lambda x, y: F.batch_norm(x, None, None, y[0], y[1], True),
+    f"{ATTENTION} {ATTENTION}_backward": lambda x, y: F.scaled_dot_product_attention(
+        *torch.stack([y, -y, x])[:, None, None]
+    ),
+    "_safe_softmax": lambda x, y: torch._safe_softmax(x.masked_fill(y > -1.5, -math.inf), 1),
+    "cumsum flip": lambda x, y: x.cumsum(0) + y.cumsum(-1),
+    "tril triu": lambda x, y: x.tril() + y.triu(2) + y.tril(-1),
+    "repeat": lambda x, y: x.T.repeat(2, 1, 3),
+    "baddbmm": lambda x, y: torch.baddbmm(y[:, :5], x.expand(2, *SHAPE), y.T.expand(2, 19, 5), beta=2, alpha=0.5),
     "mse_loss mse_loss_backward": lambda x, y: F.mse_loss(x, y) + F.mse_loss(x, y, reduction="none"),
     "huber_loss huber_loss_backward": lambda x, y: F.huber_loss(x, y, delta=0.5) + F.huber_loss(x, y, "sum"),
     "smooth_l1_loss smooth_l1_loss_backward": lambda x, y: F.smooth_l1_loss(x, y, reduction="none", beta=0.5),
@@ -140,7 +151,7 @@ def test_values(names):
 
 
 # PyTorch's own answer for an infinite input depends on the processor in these.
-UNSETTLED_AT_INFINITY = ("gelu", "var", "std", "native_layer_norm")
+UNSETTLED_AT_INFINITY = ("gelu", "var", "std", "native_", "_scaled_dot")
 
 
 @pytest.mark.parametrize("names", [n for n in DIFFERENTIABLE | FORWARD_ONLY if not n.startswith(UNSETTLED_AT_INFINITY)])
@@ -166,7 +177,7 @@ def test_float64_keeps_its_precision(names):
 @pytest.mark.parametrize(
     ("function", "reason"),
     [
-        (lambda x: x.cumsum(0), "no kernel"),
+        (lambda x: x.cumprod(0), "no kernel"),
         (lambda x: x.half() + 1, "float16"),
         (lambda x: x[:0] + 1, "empty"),
         (lambda x: x.sort(descending=True), "descending"),

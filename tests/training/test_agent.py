@@ -256,13 +256,14 @@ def test_an_extractor_that_no_tape_can_stand_for_trains_exactly_as_eager(cls, qu
 
 
 @pytest.mark.parametrize("cls", [PPO, SAC], ids=name_of)
-@pytest.mark.parametrize(("quirk", "operation"), [("unknown operation", "cumsum"), ("modes", "batch_norm")])
-def test_an_operation_without_a_kernel_goes_through_pytorch(cls, quirk, operation):
+@pytest.mark.parametrize(("quirk", "operation"), [("unknown operation", "atan"), ("modes", "batch_norm")])
+def test_an_unusual_extractor_trains_as_eager_with_or_without_kernels(cls, quirk, operation):
     captured, eager = (with_extractor(cls, quirk, engine=engine) for engine in ("auto", "eager"))
     start, steps = weights(eager), 128 if cls is PPO else 40
     expected = weights(eager.learn(steps)) - start
     assert (weights(captured.learn(steps)) - start - expected).norm() < 0.01 * expected.norm()
-    assert operation in captured.explain().partition("through PyTorch")[2]
+    assert operation in captured.explain()
+    assert ("through PyTorch" in captured.explain()) == (quirk == "unknown operation")
 
 
 @pytest.mark.parametrize("cls", ALGORITHMS, ids=name_of)

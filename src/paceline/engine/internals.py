@@ -2,8 +2,9 @@
 
 # ruff: noqa: F401
 
+import contextlib
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from sys import _getframe as get_frame
 from typing import Any
 
@@ -31,7 +32,21 @@ version_of = operator.attrgetter("_version")
 schema_and_overload_of = operator.attrgetter("_schema", "_overloadname")
 
 READ_SCALAR = torch.ops.aten._local_scalar_dense.default
+ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+"""It is tagged as random, but refuses dropout."""
+attention_and_weights = torch._scaled_dot_product_attention_math
 PACK_SEQUENCE = torch.ops.aten._pack_padded_sequence.default
 foreach_norm = torch._foreach_norm
 storage_from_weak_reference = torch.UntypedStorage._new_with_weak_ptr
 is_zero_tensor = torch.Tensor._is_zerotensor
+
+
+@contextlib.contextmanager
+def without_mkldnn() -> Iterator[None]:
+    """`torch.backends.mkldnn.flags` would change other flags too."""
+    was_enabled = torch._C._get_mkldnn_enabled()
+    torch._C._set_mkldnn_enabled(False)
+    try:
+        yield
+    finally:
+        torch._C._set_mkldnn_enabled(was_enabled)

@@ -108,7 +108,8 @@ class View:
 
     @property
     def T(self) -> Self:
-        return self.permute((1, 0))
+        """With the last two dimensions swapped."""
+        return self.permute([*range(self.ndim - 2), -1, -2])
 
     def narrow(self, dim: int, start: int, length: int, step: int = 1) -> Self:
         shape, strides = list(self.shape), list(self.strides)

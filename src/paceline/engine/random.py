@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from paceline.engine.codes import SPLITMIX
-from paceline.engine.internals import DisableTorchDispatch, DisableTorchFunction
+from paceline.engine.internals import DisableTorchDispatch, DisableTorchFunction, attention_and_weights
 from paceline.engine.places import place
 from paceline.engine.primitives import GLOBALS_LOCK, state, uniform_
 
@@ -151,8 +151,8 @@ def with_seed(torch_state: Tensor, seed: int) -> Tensor:
     return changed
 
 
-def run_backward(mode: TorchFunctionMode, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    """Keeps `mode` on for hooks, custom gradients and checkpointed code. PyTorch turns it off within its handler."""
+def run_within(mode: TorchFunctionMode, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """Keeps `mode` on for what `function` calls, such as a backward pass's hooks. PyTorch would turn it off."""
     with mode:
         return _without_handler(function)(*args, **kwargs)
 
@@ -190,12 +190,40 @@ class _Rerouting(TorchFunctionMode):
             return args[0].mul_(kept) if kwargs["inplace"] else args[0] * kept
         elif func in (Tensor.normal_, Tensor.uniform_) and _has_kernel(args[0]) and len(args) == 1 and not kwargs:
             return args[0].copy_(self.normal(args[0]) if func is Tensor.normal_ else self.uniform(args[0]))
-        elif func in BACKWARD:
-            return run_backward(self, func, args, kwargs)
+        elif func is F.scaled_dot_product_attention and _drops_attention(*args, **kwargs):
+            with self:
+                return _attention_with_dropout(*args, **kwargs)
+        elif func in BACKWARD or (func is F.multi_head_attention_forward and _has_dropout(*args, **kwargs)):
+            return run_within(self, func, args, kwargs)
         return func(*args, **kwargs)
 
     def normal(self, like: Tensor) -> Tensor:
         return torch.erfinv(2 * self.uniform(like) - 1) * math.sqrt(2)
+
+
+def _has_dropout(query: Tensor, *args: Any, training: bool, **_: Any) -> bool:
+    """Takes what `multi_head_attention_forward` hands to a mode."""
+    return query.is_cpu and training and args[9] > 0
+
+
+def _drops_attention(query: Tensor, *args: Any, dropout_p: float = 0, enable_gqa: bool = False, **_: Any) -> bool:
+    return query.is_cpu and _has_kernel(query) and not enable_gqa and 0 < [*args[3:], dropout_p][0] < 1
+
+
+def _attention_with_dropout(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0,
+    is_causal: bool = False,
+    **options: Any,
+) -> Tensor:
+    """As PyTorch does it on the CPU, but with a dropout that can be rerouted."""
+    if attn_mask is not None and attn_mask.dtype == torch.bool:
+        attn_mask = torch.where(attn_mask, 0.0, -math.inf).to(query.dtype)
+    _, weights = attention_and_weights(query, key, value, attn_mask, 0.0, is_causal, **options)
+    return F.dropout(weights, dropout_p) @ value
 
 
 def _has_kernel(tensor: Tensor) -> bool:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from paceline.engine.internals import PACK_SEQUENCE, DispatchKey, has_kernel, schema_and_overload_of
+from paceline.engine.internals import ATTENTION, PACK_SEQUENCE, DispatchKey, has_kernel, schema_and_overload_of
 
 COMPOSITE = DispatchKey.CompositeImplicitAutograd
 
@@ -34,7 +34,7 @@ def schema_of(op: Any) -> Schema:
         writes=tuple((i, each.name) for i, each in enumerate(arguments) if each.alias_info and each.is_write),
         has_out=any(each.is_out for each in arguments),
         is_composite=op.namespace == "aten" and has_kernel(op.name(), COMPOSITE),
-        is_random=torch.Tag.nondeterministic_seeded in op.tags,
+        is_random=torch.Tag.nondeterministic_seeded in op.tags and op is not ATTENTION,
         reshapes_in_place=torch.Tag.inplace_view in op.tags,
         has_dynamic_shape=torch.Tag.dynamic_output_shape in op.tags or op is PACK_SEQUENCE,
     )

@@ -10,12 +10,24 @@ import torch
 
 from paceline.engine.codes import DTYPES, Kernel
 from paceline.engine.internals import DisableAutocast
-from paceline.engine.lowering import convolution, movement, pointwise, products, reductions, stateful  # noqa: F401
+from paceline.engine.lowering import (  # noqa: F401
+    attention,
+    convolution,
+    movement,
+    normalization,
+    pointwise,
+    products,
+    reductions,
+    stateful,
+)
 from paceline.engine.lowering.algebra import Array, Operand, as_array, copy
 from paceline.engine.lowering.rules import RULES
 from paceline.engine.program import Instruction, Unsupported, View
 from paceline.engine.schema import map_call, schema_of
 from paceline.engine.trace import Node
+
+_WITH_PLACEHOLDERS = ("empty", "native_batch_norm", "native_batch_norm_backward")
+"""Batch norm has empty tensors in place of those that its mode doesn't use."""
 
 
 @dataclass
@@ -68,11 +80,11 @@ def _lower_node(node: Node) -> list[Instruction]:
     if isinstance(rule, str):
         raise Unsupported(rule)
     for view in (*node.operands, *node.results):
-        if view and (view.dtype not in DTYPES or 0 in view.shape):
+        if view and (view.dtype not in DTYPES or (0 in view.shape and node.name not in _WITH_PLACEHOLDERS)):
             raise Unsupported("an empty tensor" if view.size == 0 else f"{view.dtype} operands")
 
     args, kwargs = map_call(View, _as_array, node.args, node.kwargs)
-    targets = node.results or node.written
+    targets = node.results + [view for view in node.written if view not in node.results]
     if not for_each:
         return _store(rule(*args, **kwargs), targets)
     instructions = []
@@ -90,7 +102,9 @@ def _store(results: Any, targets: Any) -> list[Instruction]:
     if isinstance(results, list):
         return [each for step in results for each in (*_schedule(step.inputs), step)]
     pairs = zip(results if isinstance(results, tuple) else [results], targets, strict=True)
-    fitted = [(_fit(result, target), target) for result, target in pairs if result is not None and target]
+    fitted = [
+        (_fit(result, target), target) for result, target in pairs if result is not None and target and target.size
+    ]
     instructions = _schedule([result for result, _ in fitted])
     for result, target in fitted:
         if len(fitted) > 1 and sum(other.buffer is result.buffer for other, _ in fitted) > 1:

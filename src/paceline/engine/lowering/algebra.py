@@ -84,6 +84,15 @@ class Array(View):
     def reshape(self, shape: Sequence[int]) -> "Array":
         return self.contiguous().viewed_as(shape)
 
+    def flatten(self, dim: int) -> "Array":
+        """Joins `dim` with the next, without a copy if their strides allow it."""
+        (outer, inner), (jump, step) = self.shape[dim : dim + 2], self.strides[dim : dim + 2]
+        if min(outer, inner) > 1 and jump != inner * step:
+            return self.clone().flatten(dim)
+        shape, strides = [*self.shape], [*self.strides]
+        shape[dim : dim + 2], strides[dim : dim + 2] = [outer * inner], [step if inner > 1 else jump]
+        return self.strided(shape, strides)
+
     def sum(self, dims: Sequence[int]) -> "Array":
         return reduce(Op.ADD, self, dims)
 
@@ -109,6 +118,11 @@ def _constant(value: float, _: str, dtype: torch.dtype) -> Array:
     except (RuntimeError, OverflowError) as error:
         raise Unsupported(f"{value} does not fit {dtype}") from error
     return Array.of(tensor, Buffer(dtype.itemsize, tensor.untyped_storage(), tensor.item()))
+
+
+def fixed(values: torch.Tensor) -> Array:
+    """Numbers that are the same in every run."""
+    return Array.of(values, Buffer(values.nbytes, values.untyped_storage()))
 
 
 def as_array(x: Operand, dtype: torch.dtype) -> Array:
@@ -254,7 +268,7 @@ def reduce(op: Op, x: Array, dims: Sequence[int]) -> Array:
     return result
 
 
-def float32_only(*arrays: View) -> None:
+def float32_only(*arrays: View | None) -> None:
     for array in arrays:
-        if array.dtype != torch.float32:
+        if array and array.dtype != torch.float32:
             raise Unsupported(f"{array.dtype} operands")

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from paceline.engine.codes import Kernel
-from paceline.engine.lowering.algebra import Array, Operand, around, as_array, copy, float32_only, promote, where
+from paceline.engine.lowering.algebra import Array, Operand, around, as_array, copy, fixed, promote, where
 from paceline.engine.lowering.rules import RULES, lowers
-from paceline.engine.program import Buffer, Instruction, Unsupported, dense_like
+from paceline.engine.program import Instruction, Unsupported, dense_like
 
 _OUT_OF_RANGE = (IndexError, "an index is out of range")
 
@@ -26,8 +26,29 @@ RULES["copy"] = lambda target, source, non_blocking=False: source
 
 @lowers("arange")
 def count_up(*bounds: float, dtype: torch.dtype | None = None, **_: Any) -> Array:
-    values = torch.arange(*bounds, dtype=dtype, device="cpu")
-    return Array.of(values, Buffer(values.nbytes, values.untyped_storage()))
+    return fixed(torch.arange(*bounds, dtype=dtype, device="cpu"))
+
+
+def _offsets_from_diagonal(x: Array) -> Array:
+    return count_up(x.shape[-1]) - count_up(x.shape[-2]).unsqueeze(1)
+
+
+@lowers("tril")
+def lower_triangle(x: Array, diagonal: int = 0, fill: float = 0) -> Array:
+    return where(_offsets_from_diagonal(x) <= diagonal, x, as_array(fill, x.dtype))
+
+
+@lowers("triu")
+def upper_triangle(x: Array, diagonal: int = 0) -> Array:
+    return where(_offsets_from_diagonal(x) >= diagonal, x, as_array(0, x.dtype))
+
+
+@lowers("repeat")
+def repeat(x: Array, counts: Sequence[int]) -> Array:
+    x = x.expand([*[1] * (len(counts) - x.ndim), *x.shape])
+    shape = [length for pair in zip(counts, x.shape, strict=True) for length in pair]
+    copies = x.strided(shape, [stride for step in x.strides for stride in (0, step)]).clone()
+    return copies.viewed_as([count * length for count, length in zip(counts, x.shape, strict=True)])
 
 
 @lowers("cat")
@@ -82,8 +103,8 @@ def _pick(x: Array, dim: int, index: Array) -> Array:
 
 
 def _place(x: Array, dim: int, index: Array, source: Array, adds: bool) -> Array:
-    if adds:
-        float32_only(x)
+    if adds and x.dtype == torch.bool:
+        raise Unsupported("a sum of truth values")
     return _indexed(Kernel.SCATTER, x.clone(), source, index, _sizes(x, dim, index), adds=adds)
 
 
@@ -126,9 +147,16 @@ def index_select(x: Array, dim: int, index: Array) -> Array:
     return _pick(x, *_along(x, dim, index))
 
 
+@lowers("flip")
+def flip(x: Array, dims: Sequence[int]) -> Array:
+    for dim in dims if x.ndim else ():
+        x = index_select(x, dim, count_up(x.shape[dim] - 1, -1, -1))
+    return x
+
+
 @lowers("index_add")
 def index_add(x: Array, dim: int, index: Array, source: Array, alpha: float = 1) -> Array:
-    return _place(x, *_along(x, dim, index), source * alpha, adds=True)
+    return _place(x, *_along(x, dim, index), (source * alpha).to(x.dtype), adds=True)
 
 
 @lowers("index.Tensor")

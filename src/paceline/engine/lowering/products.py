@@ -157,10 +157,15 @@ def dot(x: Array, y: Array) -> Array:
     return (x * y).sum([0])
 
 
+@lowers("baddbmm")
+def batched_linear(bias: Array, a: Array, b: Array, beta: float = 1, alpha: float = 1) -> Array:
+    return batched_product(a, b) * alpha + (bias * beta if beta else 0)
+
+
 @lowers("bmm")
 def batched_product(a: Array, b: Array) -> Array:
     if b.shape[2] == 1 or a.shape[1] == 1:
-        return (a.unsqueeze(3) * b.unsqueeze(1)).sum([2])
+        return (a.unsqueeze(3) * b.unsqueeze(1)).sum([2]).select(2, 0)
     if a.shape[2] == 1:
         return a * b
     float32_only(a, b)

@@ -1,4 +1,4 @@
-"""Lowering rules for reductions, and for the layers and losses built on them."""
+"""Lowering rules for reductions, and for softmax and the losses built on them."""
 
 import math
 from collections.abc import Sequence
@@ -70,6 +70,14 @@ RULES["max.dim"] = lambda *args, **kwargs: _extreme(Op.MAX, *args, **kwargs)
 RULES["min.dim"] = lambda *args, **kwargs: _extreme(Op.MIN, *args, **kwargs)
 
 
+@lowers("cumsum")
+def running_total(x: Array, dim: int, dtype: torch.dtype | None = None) -> Array:
+    x = x.to(dtype or (x.dtype if x.dtype.is_floating_point else torch.int64))
+    if x.dtype == torch.bool:
+        raise Unsupported("a sum of truth values")
+    return produce(Kernel.CUMSUM, x.shape, x.dtype, x, *around(x, x.axis(dim), x.axis(dim)))
+
+
 @lowers("sort")
 def sort(x: Array, dim: int = -1, descending: bool = False, stable: bool | None = None) -> tuple[Array, Array]:
     float32_only(x)
@@ -116,6 +124,21 @@ def softmax(x: Array, dim: int, half_to_float: bool) -> Array:
     return weights / weights.sum([dim])
 
 
+def safe_softmax_parts(x: Array, dim: int) -> tuple[Array, Array, Array]:
+    """e^(x - top), its sum, and top. Where all of `x` is -∞, the sum is 1, so that the quotient is 0."""
+    top = largest(x, dim)
+    is_masked = apply(Op.EQ, top, -math.inf)
+    top = where(is_masked, 0.0, top)
+    weights = apply(Op.EXP, x - top)
+    return weights, weights.sum([dim]) + is_masked, top
+
+
+@lowers("_safe_softmax")
+def safe_softmax(x: Array, dim: int, dtype: torch.dtype | None = None) -> Array:
+    weights, total, _ = safe_softmax_parts(x.to(dtype or x.dtype), dim)
+    return weights / total
+
+
 @lowers("_log_softmax")
 def log_softmax(x: Array, dim: int, half_to_float: bool) -> Array:
     shifted = x - largest(x, dim)
@@ -130,33 +153,6 @@ def softmax_backward(grad: Array, y: Array, dim: int, dtype: torch.dtype) -> Arr
 @lowers("_log_softmax_backward_data")
 def log_softmax_backward(grad: Array, y: Array, dim: int, dtype: torch.dtype) -> Array:
     return apply(Op.MUL_ADD, apply(Op.EXP, y), -grad.sum([dim]), grad)
-
-
-@lowers("native_layer_norm")
-def layer_norm(
-    x: Array, shape: Sequence[int], weight: Array | None, bias: Array | None, eps: float
-) -> tuple[Array, Array, Array]:
-    float32_only(x)
-    dims = range(x.ndim - len(shape), x.ndim)
-    centre = x.mean(dims)
-    centred = x - centre
-    scale = 1.0 / apply(Op.SQRT, apply(Op.MUL_ADD, reduce(Op.MUL, centred, dims), 1 / math.prod(shape), eps))
-    y = centred * scale
-    if weight is not None or bias is not None:
-        y = apply(Op.MUL_ADD, y, weight or 1.0, bias or 0.0)
-    return y, centre, scale
-
-
-@lowers("native_layer_norm_backward")
-def layer_norm_backward(
-    grad: Array, x: Array, shape: Sequence[int], centre: Array, scale: Array, weight: Array | None, *_: Any
-) -> tuple[Array, Array, Array]:
-    float32_only(x)
-    batch, dims = range(x.ndim - len(shape)), range(x.ndim - len(shape), x.ndim)
-    normal = (x - centre) * scale
-    inner = grad * (weight or 1)
-    x_grad = apply(Op.MUL_ADD, normal, -(inner * normal).mean(dims), inner - inner.mean(dims)) * scale
-    return x_grad, (grad * normal).sum(batch), grad.sum(batch)
 
 
 def _reduced(losses: Array, reduction: int) -> Array:

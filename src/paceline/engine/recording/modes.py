@@ -10,9 +10,15 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from paceline.engine.internals import DisableTorchFunction, TorchDispatchMode, backward_pass_id, disable_dispatch_modes
+from paceline.engine.internals import (
+    DisableTorchFunction,
+    TorchDispatchMode,
+    backward_pass_id,
+    disable_dispatch_modes,
+    without_mkldnn,
+)
 from paceline.engine.primitives import state
-from paceline.engine.random import BACKWARD, run_backward
+from paceline.engine.random import BACKWARD, run_within
 from paceline.engine.schema import COMPOSITE, schema_of
 
 if TYPE_CHECKING:
@@ -26,6 +32,7 @@ _INDEXERS = {Tensor.__getitem__, Tensor.__setitem__}
 _SPLITS = {torch.tensor_split, Tensor.tensor_split}
 _RESTRIDERS = {torch.as_strided, Tensor.as_strided}
 _GRAD = Tensor.grad
+_MOST_LSTM_STEPS = 512  # over all layers and directions
 
 
 @contextlib.contextmanager
@@ -105,14 +112,25 @@ class _Functions(TorchFunctionMode):
             return index.new_zeros(*index.shape, count).scatter_(-1, index.unsqueeze(-1), 1)
         elif func in _RESTRIDERS and args:
             self._recording.note_restriding(args[0])
+        elif func is torch.lstm and _is_short(*args):
+            with without_mkldnn():  # which would run all steps as one operation
+                return func(*args, **kwargs)
         elif func in BACKWARD:
             self._recording.ran_backward = True
-            return run_backward(self, func, args, kwargs)
+            return run_within(self, func, args, kwargs)
         result = func(*args, **kwargs)
         for value in (*args, *kwargs.values()):
             if isinstance(value, np.ndarray) and not _shares_memory(result, value):
                 self._recording.note_use(value)
         return result
+
+
+def _is_short(x: Tensor, *arguments: Any) -> bool:
+    """Whether an LSTM has few enough steps to record each of them."""
+    if len(arguments) != 8 or isinstance(arguments[0], Tensor):  # a packed sequence
+        return False
+    (hidden, _), *_, batch_first = arguments
+    return x.shape[int(batch_first)] * len(hidden) <= _MOST_LSTM_STEPS
 
 
 def _reads_values(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
