@@ -54,7 +54,7 @@ def microseconds_of_rows(tape: Any) -> list[tuple[Instruction, float]]:
     for table in tape._tables:
         least = np.full(len(table._steps) + 1, np.inf)
         time_rows(jit.address_of(run_rows), table._cells.ctypes.data, least, 1)
-        time_rows(jit.address_of(run_rows), table._cells.ctypes.data, least, min(max(int(4e5 / least.sum()), 4), 400))
+        time_rows(jit.address_of(run_rows), table._cells.ctypes.data, least, min(int(4e5 / least.sum()) + 10, 400))
         rows += zip(table._steps, least[:-1] - least[-1], strict=True)
     return rows
 

@@ -24,10 +24,18 @@ def test_any_geometry(sides, inputs, filters, dilation, choices):
         x = x.movedim(-1, 1) if choices & 1 else x
         return CONVOLUTIONS[len(sides)](x, weight, bias if choices & 2 else None, stride, padding, dilation)
 
-    batch = 2 if choices & 4 else 1
+    batch = 1 if choices < 4 else 2 if len(sides) == 3 else 16
     x = (batch, *image, inputs) if choices & 1 else (batch, inputs, *image)
     skips_pixels = dilation > 1 or any(k < s for k, s in zip(kernel, stride, strict=True))
     compare(with_gradients(layer), x, (filters, inputs, *kernel), (filters,), tolerance=1e-3, native=not skips_pixels)
+
+
+@pytest.mark.parametrize(("side", "kernel", "stride", "padding"), [(9, 3, 1, 0), (20, 4, 2, 0), (12, 3, 2, 1)])
+def test_a_large_batch_whose_gradients_are_cut_into_parts(side, kernel, stride, padding):
+    def layer(x, weight):
+        return F.conv2d(x.movedim(-1, 1).tanh(), weight * 0.1, None, stride, padding)
+
+    compare(with_gradients(layer), (48, side, side, 35), (72, 35, kernel, kernel), tolerance=1e-3)
 
 
 def two_layers(x, first, second):

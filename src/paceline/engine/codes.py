@@ -8,9 +8,8 @@ import torch
 ROW_WIDTH = 4
 CODE_CELL, ARGUMENTS_CELL, TASKS_CELL, AFTER_CELL = range(ROW_WIDTH)
 """A row: the addresses of a kernel and of its arguments, its tasks, and how many rows of the other lane go first."""
-TILE_ROWS = 6
-PANEL_DEPTH = 256
-"""The rows of a product's second factor in one pass, so that a panel of it stays in the cache."""
+LOOK_AHEAD = 24
+"""How many rows or columns ahead a large product prefetches."""
 LONGEST_SORT = 512
 """The kernel's time is quadratic."""
 ADAM_TASK = 2**14

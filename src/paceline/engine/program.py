@@ -119,6 +119,12 @@ class View:
     def select(self, dim: int, index: int) -> Self:
         return self.narrow(dim, index, 1).permute([i for i in range(self.ndim) if i != self.axis(dim)])
 
+    def unflatten(self, dim: int, count: int) -> Self:
+        """Cuts `dim` into `count` equal parts."""
+        shape, strides, length = [*self.shape], [*self.strides], self.shape[dim] // count
+        shape[dim : dim + 1], strides[dim : dim + 1] = (count, length), (length * strides[dim], strides[dim])
+        return self.strided(shape, strides)
+
     def unsqueeze(self, dim: int) -> Self:
         dim %= self.ndim + 1
         return self.strided((*self.shape[:dim], 1, *self.shape[dim:]), (*self.strides[:dim], 0, *self.strides[dim:]))

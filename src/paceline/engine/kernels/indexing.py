@@ -1,6 +1,6 @@
 """Kernels along the middle axis of a contiguous [outer, length, inner] array: indexing, ordering and running sums."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -25,34 +25,30 @@ from paceline.engine.kernels.processor import LANES
 _SORTED_AT_ONCE = 2 * LANES
 
 
-def _picks(index: Pointer, size: Value, outer: Value, length: Value, picks: Value, inner: Value) -> Iterator[Any]:
-    """Where each item lies among those picked, and among all. An item has `size` elements."""
+def _parts(index: Pointer, sizes: tuple[Value, ...], ones: tuple[bool, ...]) -> Iterator[Any]:
+    """Where each item lies among those picked and among all, with each part of it. Some sizes are known to be 1."""
+    size, outer, length, picks, inner = (1 if is_one else n for n, is_one in zip(sizes, ones, strict=True))
     for i in span(0, outer):
         for k in span(0, picks):
             for j in span(0, inner):
                 at = (i * picks + k) * inner + j
                 place = index[at]
                 fail_if((place < 0) | (place >= length))
-                yield at * size, ((i * length + place) * inner + j) * size
+                among_all = ((i * length + place) * inner + j) * size
+                yield from ((at * size, among_all, part) for part in ([0] if ones[0] else strips(size)))
 
 
-def _item(size: Value, is_single: bool) -> Iterable[Any]:
-    return [0] if is_single else strips(size)
-
-
-def gather(out: Pointer, x: Pointer, index: Pointer, *sizes: Value, is_single: bool) -> None:
+def gather(out: Pointer, x: Pointer, index: Pointer, *sizes: Value, ones: tuple[bool, ...]) -> None:
     """out[i, k, j] = x[i, index[i, k, j], j]."""
-    for picked, source in _picks(index, *sizes):
-        for part in _item(sizes[0], is_single):
-            (out + picked)[part] = (x + source)[part]
+    for picked, source, part in _parts(index, sizes, ones):
+        (out + picked)[part] = (x + source)[part]
 
 
-def scatter(out: Pointer, x: Pointer, index: Pointer, *sizes: Value, is_single: bool, adds: bool) -> None:
+def scatter(out: Pointer, x: Pointer, index: Pointer, *sizes: Value, ones: tuple[bool, ...], adds: bool) -> None:
     """out[i, index[i, k, j], j] = x[i, k, j], or +=."""
-    for picked, target in _picks(index, *sizes):
-        for part in _item(sizes[0], is_single):
-            value = (x + picked)[part]
-            (out + target)[part] = (out + target)[part] + value if adds else value
+    for picked, target, part in _parts(index, sizes, ones):
+        value = (x + picked)[part]
+        (out + target)[part] = (out + target)[part] + value if adds else value
 
 
 def arg_extreme(out: Pointer, x: Pointer, outer: Value, length: Value, inner: Value, *, op: Op) -> None:

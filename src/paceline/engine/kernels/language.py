@@ -211,6 +211,11 @@ class Pointer:
         else:
             self._store_in_pieces(at.start, full(at.filled, 0, torch.int64), vector)
 
+    def prefetch(self, cache_level: int = 1) -> None:
+        """Starts loading this cache line, without waiting for it. Any address will do."""
+        address = _builder.bitcast(self.llvm, ir.IntType(8).as_pointer())
+        _call("llvm.prefetch.p0", ir.VoidType(), address, _INT32(0), _INT32(4 - cache_level), _INT32(1))
+
     def _store_in_pieces(self, start: Number, count: Value, vector: Value) -> None:
         """A half, a quarter and so on, by the bits of `count`. Before AVX-512, a masked store is slow or missing."""
         while vector.lanes > 1:

@@ -3,9 +3,11 @@
 Each works in tasks, which write separate blocks of the result. An element's value doesn't depend on its block.
 """
 
+import itertools
 from collections.abc import Iterable, Iterator
+from typing import Literal
 
-from paceline.engine.codes import PANEL_DEPTH, Op
+from paceline.engine.codes import LOOK_AHEAD, Op
 from paceline.engine.kernels.elementwise import FUNCTIONS
 from paceline.engine.kernels.language import (
     Number,
@@ -25,6 +27,8 @@ from paceline.engine.kernels.language import (
 )
 from paceline.engine.kernels.processor import LANES
 
+_GATES = (Op.GATE, Op.TANH_GRAD)
+
 
 def _panels(start: Value, end: Value, width: int, spare: int | None) -> Iterator[list[Strip]]:
     """Whole panels of `width` columns, unless there are none, and then the `spare` columns of the last task."""
@@ -37,11 +41,12 @@ def _panels(start: Value, end: Value, width: int, spare: int | None) -> Iterator
             yield [Strip(end - spare + i, LANES, count if count < LANES else None) for i, count in counts.items()]
 
 
-def _packed(b: Pointer, b_row: Value, depth: Number, panel: list[Strip]) -> tuple[Pointer, int, list[Strip]]:
-    """A copy of a panel. Rows that lie far apart would evict each other from the cache."""
+def _packed(b: Pointer, b_row: Value, depth: Number, panel: list[Strip], most: int) -> tuple[Pointer, int, list[Strip]]:
+    """A copy of a panel. Rows that lie apart would evict each other from the cache."""
     width = len(panel) * LANES
-    packed, places = scratch(PANEL_DEPTH * width), [Strip(i, LANES) for i in range(0, width, LANES)]
+    packed, places = scratch(most * width), [Strip(i, LANES) for i in range(0, width, LANES)]
     for k in span(0, depth):
+        (b + ((k + LOOK_AHEAD) * b_row + panel[0].start)).prefetch()
         for place, strip in zip(places, panel, strict=True):
             (packed + k * width)[place] = (b + k * b_row)[strip]
     return packed, width, places
@@ -68,7 +73,9 @@ def matmul(
     spare: int,
     has_bias: bool,
     is_deep: bool,
+    pass_depth: int,
     packs: bool,
+    prefetches: Literal["rows", "columns", None],
     activation: Op | None = None,
 ) -> None:
     """out = a @ b + bias for each matrix of a batch, where the rows of out and of b are contiguous.
@@ -81,7 +88,7 @@ def matmul(
     earliest = task() // (across * down) * task_matrices
 
     def passes() -> Iterable[tuple[Number, Number]]:
-        return ((k, lesser(k + PANEL_DEPTH, depth)) for k in span(0, depth, PANEL_DEPTH)) if is_deep else [(0, depth)]
+        return ((k, lesser(k + pass_depth, depth)) for k in span(0, depth, pass_depth)) if is_deep else [(0, depth)]
 
     def tile(matrix: Value, i: Value, panel: list[Strip], first: Number, last: Number, *factor: Number) -> None:
         source, step, places = factor
@@ -89,8 +96,17 @@ def matmul(
         biases = [bias[strip] if has_bias else full(0, LANES) for strip in panel]
         biases = [where(first == 0, x, 0) for x in biases] if is_deep else biases
         sums = [[*map(Variable, biases)] for _ in rows]
+        if prefetches:
+            later = a + (matrix * a_step + a_rows[i + LOOK_AHEAD - 1])
+            for target, r in itertools.product([out, gate] if activation in _GATES else [out], range(height)):
+                (target + (matrix * out_step + out_rows[i + r] + panel[0].start)).prefetch()
         for k in span(first, last):
-            at, line = a_columns[k], [(source + (k - first) * step)[place] for place in places]
+            at = a_columns[k]
+            if prefetches == "rows":  # first in the loop: further down, LLVM would spill the sums around it
+                (later + at).prefetch(cache_level=2)
+            elif prefetches == "columns":
+                (rows[-1] + a_columns[k + LOOK_AHEAD]).prefetch()
+            line = [(source + (k - first) * step)[place] for place in places]
             for row, totals in zip(rows, sums, strict=True):
                 x = full(row[at], LANES)
                 for y, total in zip(line, totals, strict=True):
@@ -114,7 +130,7 @@ def matmul(
         for first, last in passes():
             source = b + (matrix * b_step + first * b_row)
             for panel in _panels(start, lesser(start + task_columns, n), width, spare):
-                factor = _packed(source, b_row, last - first, panel) if packs else (source, b_row, panel)
+                factor = _packed(source, b_row, last - first, panel, pass_depth) if packs else (source, b_row, panel)
                 for i in span(top, lesser(top + task_rows, m), height):
                     tile(matrix, i, panel, first, last, *factor)
 

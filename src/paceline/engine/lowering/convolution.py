@@ -20,6 +20,8 @@ from paceline.engine.program import Instruction, Unsupported, dense_like, memory
 Ints = Sequence[int]
 
 _LARGEST_EXACT_FLOAT = 2**24
+_MOST_GROUPS, _SHALLOWEST_GROUP = 16, 192
+_BATCH_WORTH_CUTTING, _MOST_PARTS = 16, 36
 
 
 def _channels_last(x: Array) -> Array:
@@ -81,7 +83,10 @@ def convolution(
     _check(x, weight, transposed, groups)
     windows, filters = _windows(x, weight.shape[2:], stride, padding, dilation), weight.shape[0]
     result = Array.empty([*windows.shape[: x.ndim - 1], filters], x.dtype)
-    multiply_into(result, windows, weight.reshape([filters, weight.size // filters]).T, bias)
+    half = x.ndim - 1
+    order = memory_order(windows.strides[half:])  # so that each window is read as it lies
+    weight = weight.permute([*(1 + i for i in order), 0]).reshape([weight.size // filters, filters])
+    multiply_into(result, windows.permute([*range(half), *(half + i for i in order)]), weight, bias)
     return _channels_first(result)
 
 
@@ -110,15 +115,20 @@ def convolution_backward(
 
 
 def _weight_gradient(grad: Array, windows: Array) -> Array:
-    half = windows.ndim // 2
-    result = Array.empty([*windows.shape[half:], grad.shape[1]], grad.dtype)
-    order = memory_order(windows.strides[half:])  # so that neighbouring rows read the same cache lines
-    multiply_into(result.permute([*order, half]), windows.permute([*(half + i for i in order), *range(half)]), grad)
-    return result.permute([half, *range(half)])
+    """A sum over groups of images, each of which gives threads a task and stays in their cache."""
+    (depth, filters), half, batch = grad.shape, windows.ndim // 2, windows.shape[0]
+    count = max(n for n in range(1, _MOST_GROUPS + 1) if n == 1 or (batch % n == 0 and depth // n >= _SHALLOWEST_GROUP))
+    windows = windows.unflatten(0, count)
+    result = Array.empty([count, *windows.shape[half + 1 :], filters], grad.dtype)
+    # In the order of memory, neighbouring rows read the same cache lines.
+    order = [1 + i for i in memory_order(windows.strides[half + 1 :])]
+    windows = windows.permute([0, *(half + i for i in order), *range(1, half + 1)])
+    multiply_into(result.permute([0, *order, half + 1]), windows, grad.unflatten(0, count))
+    return result.sum([0]).select(0, 0).permute([half, *range(half)])
 
 
 class _Phase(NamedTuple):
-    """Along one side, the pixels `first::stride`. They all meet the weights `first_tap::stride`."""
+    """Along one side, some `pixels` of `first::stride`, which meet some `taps` of the weights `first_tap::stride`."""
 
     first: int
     pixels: int
@@ -136,12 +146,31 @@ def _phases(length: int, kernel: int, stride: int, padding: int) -> list[_Phase]
     return phases
 
 
+def _without_padding(phase: _Phase, stride: int, windows: int) -> list[_Phase]:
+    """Cuts off the pixels at the borders, which lie in fewer windows, so that no zeros get multiplied."""
+
+    def taps_of(pixel: int) -> range:
+        return range(max(phase.position + pixel + 1 - windows, 0), min(phase.position + pixel + 1, phase.taps))
+
+    runs = [(taps, [*pixels]) for taps, pixels in itertools.groupby(range(phase.pixels), taps_of)]
+    if not all(taps for taps, _ in runs):
+        return [phase]
+    first, _, tap, _, position = phase
+    return [_Phase(first + i[0] * stride, len(i), tap + k[0] * stride, len(k), position + i[0] - k[0]) for k, i in runs]
+
+
 def _input_gradient(grad: Array, x: Array, weight: Array, stride: Ints, padding: Ints, dilation: Ints) -> Array:
     """For each phase of the stride, a convolution of `grad` with some of the weights, in reverse."""
     stride, kernel = _per_side(x, stride), weight.shape[2:]
     if max(dilation) > 1 or any(k < s for k, s in zip(kernel, stride, strict=True)):
         raise Unsupported("the gradient of a convolution that skips pixels")
     sides = [*map(_phases, x.shape[2:], kernel, stride, _per_side(x, padding))]
+    cut = [
+        [part for phase in side for part in _without_padding(phase, step, windows)]
+        for side, step, windows in zip(sides, stride, grad.shape[2:], strict=True)
+    ]
+    if x.shape[0] >= _BATCH_WORTH_CUTTING and math.prod(map(len, cut)) <= _MOST_PARTS:
+        sides = cut
     before = [max(0, *(each.taps - 1 - each.position for each in side)) for side in sides]
     after = [
         max(0, *(each.pixels + each.position - n for each in side))
@@ -157,8 +186,9 @@ def _input_gradient(grad: Array, x: Array, weight: Array, stride: Ints, padding:
             out = out.narrow(i + 1, phase.first, phase.pixels, stride[i])
             taps = taps.narrow(i + 1, phase.first_tap, phase.taps, stride[i])
             skip += (before[i] + phase.position) * steps[i]
-        shape = [batch, *out.shape[1:-1], filters, *taps.shape[1:-1]]
-        windows = grad.strided(shape, [grad.strides[0], *steps, grad.strides[1], *(-step for step in steps)], skip)
+        shape = [batch, *out.shape[1:-1], *taps.shape[1:-1], filters]
+        windows = grad.strided(shape, [grad.strides[0], *steps, *(-step for step in steps), grad.strides[1]], skip)
+        taps = taps.permute([*range(1, x.ndim - 1), 0, -1])
         multiply_into(out, windows, taps.reshape([math.prod(taps.shape[:-1]), x.shape[1]]))
     return _channels_first(result)
 

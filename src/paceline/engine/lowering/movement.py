@@ -108,8 +108,8 @@ def _place(x: Array, dim: int, index: Array, source: Array, adds: bool) -> Array
     return _indexed(Kernel.SCATTER, x.clone(), source, index, _sizes(x, dim, index), adds=adds)
 
 
-def _indexed(kernel: Kernel, result: Array, x: Array, index: Array, sizes: list[int], **options: bool) -> Array:
-    inputs, options["is_single"] = (x.contiguous(), index.to(torch.int64).contiguous()), sizes[0] == 1
+def _indexed(kernel: Kernel, result: Array, x: Array, index: Array, sizes: list[int], **options: Any) -> Array:
+    inputs, options["ones"] = (x.contiguous(), index.to(torch.int64).contiguous()), tuple(n == 1 for n in sizes)
     result.buffer.pending.append(Instruction(kernel, [result], [*inputs], sizes, error=_OUT_OF_RANGE, options=options))
     return result
 

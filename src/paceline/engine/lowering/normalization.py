@@ -62,12 +62,6 @@ def layer_norm_backward(
     return _gradients(grad, x, range(first, x.ndim), mean, scale, weight, range(first))
 
 
-def _in_groups(x: Array, groups: int) -> Array:
-    """As [batch, group, channel, *sides]."""
-    size, step = x.shape[1] // groups, x.strides[1]
-    return x.strided([x.shape[0], groups, size, *x.shape[2:]], [x.strides[0], size * step, *x.strides[1:]])
-
-
 def _leading(x: Any, shape: Sequence[int], ndim: int) -> Any:
     """So that it broadcasts along the remaining dimensions."""
     return x and x.reshape([*shape, *[1] * (ndim - len(shape))])
@@ -76,7 +70,7 @@ def _leading(x: Any, shape: Sequence[int], ndim: int) -> Any:
 @lowers("native_group_norm")
 def group_norm(x: Array, weight: Array | None, bias: Array | None, *numbers: Any) -> tuple[Array, ...]:
     _, channels, _, groups, eps = numbers
-    x = _in_groups(x, groups)
+    x = x.unflatten(1, groups)
     weight, bias = (_leading(each, [1, groups, channels // groups], x.ndim) for each in (weight, bias))
     y, mean, scale = _normalize(x, range(2, x.ndim), weight, bias, eps)
     return y.flatten(1), mean, scale
@@ -87,7 +81,7 @@ def group_norm_backward(
     grad: Array, x: Array, mean: Array, scale: Array, weight: Array | None, *numbers: Any
 ) -> tuple[Array, ...]:
     count, channels, _, groups, _ = numbers
-    grad, x = _in_groups(grad, groups), _in_groups(x, groups)
+    grad, x = grad.unflatten(1, groups), x.unflatten(1, groups)
     mean, scale = (_leading(each, [count, groups], x.ndim) for each in (mean, scale))
     weight = _leading(weight, [1, groups, channels // groups], x.ndim)
     x_grad, *others = _gradients(grad, x, range(2, x.ndim), mean, scale, weight, [0, *range(3, x.ndim)])

@@ -6,16 +6,18 @@ import weakref
 import numpy as np
 import torch
 
-from paceline.engine.codes import PANEL_DEPTH, TILE_ROWS, Kernel
+from paceline.engine.codes import LOOK_AHEAD, Kernel
 from paceline.engine.lowering.algebra import Array, constant, float32_only
 from paceline.engine.lowering.rules import lowers
 from paceline.engine.program import Buffer, Instruction, Sizes, Unsupported, remembered
 
 _LARGEST_PRODUCT = 2**31  # multiplications; beyond this, PyTorch's library is the better one
 _SMALLEST_TASK = 2**19  # multiplications: about ten microseconds
-_WIDEST_UNPACKED = 64
-_TASK_ROWS, _TASK_COLUMNS = 22 * TILE_ROWS, 64
-
+_TILE_ROWS = 6
+_PASS_DEPTH, _DEEP_PASS_DEPTH = 256, 640  # so that a panel of b and a tile's part of a stay in the cache
+_FITS_CACHE = 2**17  # elements
+_MANY_MATRICES, _MANY_COLUMNS = 8, 512
+_TASK_ROWS, _TASK_COLUMNS = 22 * _TILE_ROWS, 64
 _tables: weakref.WeakValueDictionary[tuple[Sizes, Sizes], Buffer] = weakref.WeakValueDictionary()
 
 
@@ -26,7 +28,7 @@ def _offsets(shape: Sizes, strides: Sizes) -> Array:
         offsets = np.zeros((), np.int64)
         for length, stride in zip(shape, strides, strict=True):
             offsets = offsets[..., None] + np.arange(length) * stride
-        table = torch.from_numpy(np.append(offsets, [offsets.flat[-1]] * (TILE_ROWS - 1)))
+        table = torch.from_numpy(np.append(offsets, [offsets.flat[-1]] * LOOK_AHEAD))
         buffer = _tables[shape, strides] = Buffer(table.nbytes, table.untyped_storage())
     return Array(buffer, torch.int64, (buffer.nbytes // 8,), (1,))
 
@@ -44,7 +46,7 @@ def _tiling(m: int, n: int) -> dict[str, int]:
     """The tile whose sums fill the registers, and the columns that are left over."""
     from paceline.engine.kernels.processor import LANES, REGISTERS
 
-    height = m if m <= TILE_ROWS else 4 if 1.06 * -(-m // 4) * 4 < -(-m // TILE_ROWS) * TILE_ROWS else TILE_ROWS
+    height = m if m <= _TILE_ROWS else 4 if 1.06 * -(-m // 4) * 4 < -(-m // _TILE_ROWS) * _TILE_ROWS else _TILE_ROWS
     width = 4 * LANES if height <= 2 else LANES * REGISTERS // 8
     return {"height": height, "width": width * (n >= width), "spare": n % width}
 
@@ -64,12 +66,21 @@ def multiply_into(out: Array, a: Array, b: Array, bias: Array | None = None) -> 
         for x, part in ((out, slice(1, split)), (a, slice(1, split)), (a, slice(split, None)))
     ]
     rows, columns = _task_size(m, n, depth)
+    rows *= 5 if count >= _MANY_MATRICES else 1  # there are enough tasks, and more rows share each packed panel
     matrices, across, down = math.ceil(_SMALLEST_TASK / (m * n * depth)), math.ceil(n / columns), math.ceil(m / rows)
     steps = b.strides[1], out.strides[0], a.strides[0], b.strides[0]
     numbers, tasks = (count, m, n, depth, *steps, matrices, rows, columns, across, down), across * down
     inputs = [a, b, bias.contiguous() if bias else unused, unused, *tables]
-    packs = b.strides[1] > _WIDEST_UNPACKED and m > 2 * TILE_ROWS
-    options = _tiling(m, n) | {"has_bias": bias is not None, "is_deep": depth > PANEL_DEPTH, "packs": packs}
+    by_rows, is_large = a.strides[-1] in (0, 1), max(a.size, out.size) > _FITS_CACHE
+    tiling = _tiling(m, n)
+    pass_depth = _DEEP_PASS_DEPTH if by_rows and tiling["width"] <= 16 else _PASS_DEPTH
+    options = tiling | {
+        "has_bias": bias is not None,
+        "is_deep": depth > pass_depth,
+        "pass_depth": pass_depth,
+        "packs": m > 2 * _TILE_ROWS and (b.strides[1] > 64 or (n > 16 and depth > 128)),
+        "prefetches": None if not is_large else "rows" if by_rows else "columns",
+    }
     tasks *= math.ceil(count / matrices)
     out.buffer.pending.append(Instruction(Kernel.MATMUL, [out], [*inputs], numbers, tasks, options=options))
 
@@ -84,7 +95,7 @@ def _by_rows(x: Array) -> Array:
 
 def _tiles(a: Array, b: Array, bias: Array | None) -> Array:
     result = Array.empty((*a.shape[:-1], b.shape[-1]), a.dtype)
-    multiply_into(result, a, b, bias)
+    multiply_into(result, _by_rows(a) if b.shape[-1] >= _MANY_COLUMNS else a, b, bias)
     return result
 
 
