@@ -2,16 +2,23 @@
 
 import contextlib
 import os
+import re
 import runpy
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
+from unittest import mock
 
 import platformdirs
 import pytest
+import torch
 
 from paceline import PacelineError
+from paceline.cli import app
 from paceline.engine import jit
+from paceline.engine.codes import Kernel
+from paceline.engine.kernels import building
 
 SOURCE = """
 from paceline.engine.jit import compiled
@@ -131,3 +138,44 @@ def test_compiled_code_calls_other_compiled_code_by_address(cache):
 
     address = jit.address_of(jit.compiled(product, "int64(int64, int64)"))
     assert jit.compiled(apply, "int64(int64, int64)")(address, 6) == 42
+
+
+def test_a_filled_folder_that_has_become_read_only_still_saves_the_work(build, cache, monkeypatch):
+    def refuse(dir, create=tempfile.TemporaryFile):
+        if Path(dir).is_relative_to(cache):
+            raise PermissionError
+        return create(dir=dir)
+
+    build()
+    jit.cache_root.cache_clear()
+    monkeypatch.setattr(tempfile, "TemporaryFile", refuse)
+    assert build() == ""
+    assert jit.cache_root() == cache.with_name("home")
+
+
+def test_the_command_loads_every_module_that_compiles(capsys, monkeypatch):
+    imported = []
+    monkeypatch.setattr(jit, "importlib", mock.Mock(import_module=imported.append))
+    app(["compile"], standalone_mode=False)
+    package = Path(jit.__file__).parents[1]
+    callers = [x for x in package.rglob("*.py") if re.search(r"(?<!def )\bcompiled\(", x.read_text(encoding="utf-8"))]
+    assert {package.parent.joinpath(*name.split(".")).with_suffix(".py") for name in imported} == {*callers}
+    assert "paceline.engine.kernels.walk" in imported
+    assert str(jit.cache_root()) in capsys.readouterr().out
+
+
+def test_the_command_refuses_to_fill_another_folder_than_was_named(cache):
+    block(cache)
+    with pytest.raises(PacelineError, match=f"Can't write to {cache}"):
+        app(["compile"], standalone_mode=False)
+
+
+@pytest.mark.parametrize("damage", [lambda data: b"", lambda data: data[:-9], lambda data: data[:-1] + b"x"])
+def test_a_tapes_kernel_is_built_once_and_again_if_damaged(cache, damage):
+    form = building._Form(Kernel.REQUIRE, (torch.bool,), 1, ())
+    with mock.patch.object(building, "_compile", wraps=building._compile) as compiling:
+        code = building._machine_code(form)
+        assert (building._machine_code(form), compiling.call_count) == (code, 1)
+        (file,) = cache.rglob("*.bin")
+        file.write_bytes(damage(file.read_bytes()))
+        assert (building._machine_code(form), building._machine_code(form), compiling.call_count) == (code, code, 2)

@@ -113,11 +113,11 @@ def test_attention(batch, heads, queries, keys, features, mask, is_interleaved, 
     compare(with_gradients(attend), *shapes, seed=seed, tolerance=2e-4)
 
 
-def test_attention_with_shared_heads_stays_with_pytorch():
+def test_attention_with_shared_heads_is_right():
     def attend(query, key):
         return F.scaled_dot_product_attention(query, key, key, enable_gqa=True)
 
-    assert compare(with_gradients(attend), (2, 4, 3, 8), (2, 2, 3, 8), native=False).fallbacks
+    compare(with_gradients(attend), (2, 4, 3, 8), (2, 2, 3, 8), native=False)
 
 
 @pytest.mark.parametrize("mask", MASKS)

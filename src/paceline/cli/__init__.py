@@ -9,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from paceline.cli.compile import compile_kernels
 from paceline.cli.convert import convert
 from paceline.cli.evaluate import evaluate
 from paceline.cli.export import export
@@ -30,6 +31,7 @@ app = typer.Typer(
 )
 for _command in (train, resume, evaluate, play, sweep, tune, report, convert, export):
     app.command()(_command)
+app.command("compile")(compile_kernels)
 
 
 def _show_version(wanted: bool) -> None:

@@ -3,7 +3,9 @@
 import contextlib
 import functools
 import hashlib
+import importlib
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -90,6 +92,18 @@ def address_of(entry_point: Callable[..., Any]) -> int:
     return compilation.library.get_pointer_to_function(compilation.fndesc.llvm_func_name)
 
 
+def fill_cache() -> Path:
+    """Imports each of the package's modules that calls `compiled`. Gives the cache's folder."""
+    root, named = cache_root(), os.environ.get("PACELINE_CACHE_DIR")
+    if root is None or (named and root != Path(named)):
+        raise SettingError(f"Can't write to {named or 'a cache'}. Set PACELINE_CACHE_DIR to a folder that you own.")
+    package = Path(__file__).parents[1]
+    for file in sorted(package.rglob("*.py")):
+        if re.search(r"^from paceline.engine.jit import .*\bcompiled\b", file.read_text(encoding="utf-8"), re.M):
+            importlib.import_module(".".join(file.relative_to(package.parent).with_suffix("").parts))
+    return root
+
+
 @contextlib.contextmanager
 def _numba_cache_in(folder: Path | None) -> Iterator[None]:
     from numba.core import config
@@ -119,7 +133,8 @@ def cache_root() -> Path | None:
 
     user = os.getuid() if hasattr(os, "getuid") else None
     temporary = Path(tempfile.gettempdir(), f"paceline-{user}")
-    for candidate in (os.environ.get("PACELINE_CACHE_DIR"), platformdirs.user_cache_dir("paceline"), temporary):
+    named = os.environ.get("PACELINE_CACHE_DIR")
+    for candidate in (named, platformdirs.user_cache_dir("paceline"), temporary):
         if not candidate:
             continue
         with contextlib.suppress(OSError):
@@ -128,5 +143,16 @@ def cache_root() -> Path | None:
             if folder == temporary and user is not None and folder.lstat().st_uid != user:
                 continue
             tempfile.TemporaryFile(dir=folder).close()
+            if named and candidate != named:
+                _copy_missing(Path(named), folder)
             return folder
     return None
+
+
+def _copy_missing(source: Path, target: Path) -> None:
+    """Numba reads only a cache that it can write to, which one in a container's image may not be."""
+    with contextlib.suppress(OSError):
+        for file in (each for pattern in ("*/*/*.nb[ic]", "kernels-*/*.bin") for each in source.glob(pattern)):
+            if not (copy := target / file.relative_to(source)).exists():
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(file, copy)
