@@ -22,17 +22,17 @@ class Layout:
 
     def __init__(self, space: Space, name: str) -> None:
         self.space = space
-        self._paths: list[tuple[str, tuple[Any, ...]]] = []
-        self._categories: dict[str, tuple[Any, Any]] = {}
+        self.paths: list[tuple[str, tuple[Any, ...]]] = []
+        self.categories: dict[str, tuple[Any, Any]] = {}
         self.leaves: dict[str, Any] = {}
         for path, leaf in _walk(space, name, ()):
             key = ".".join([name, *map(str, path)])
             if key in self.leaves:
                 raise SpaceError(f"Two parts of the {name} space would both be called {key}. Rename a key.")
-            self._paths.append((key, path))
+            self.paths.append((key, path))
             self.leaves[key] = leaf
             if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):
-                self._categories[key] = leaf.start, np.add(leaf.start, category_counts(leaf), dtype=np.int64)
+                self.categories[key] = leaf.start, np.add(leaf.start, category_counts(leaf), dtype=np.int64)
 
     def allocate(self, *batch: int) -> Tree:
         return self.nest(np.zeros((*batch, *leaf.shape), leaf.dtype) for leaf in self.leaves.values())
@@ -44,7 +44,7 @@ class Layout:
 
     def flatten(self, tree: Tree) -> list[Any]:
         parts = []
-        for name, path in self._paths:
+        for name, path in self.paths:
             part = tree
             try:
                 for key in path:
@@ -58,7 +58,7 @@ class Layout:
         return _nest(self.space, iter(parts))
 
     def require_known_categories(self, name: str, array: np.ndarray, source: str = "") -> None:
-        if (bounds := self._categories.get(name)) is None:
+        if (bounds := self.categories.get(name)) is None:
             return
         low, end = bounds
         if not (((array >= low) & (array < end)).all() if array.ndim else low <= array.item() < end):

@@ -246,7 +246,7 @@ def with_extractor(cls, quirk, **settings):
 @pytest.mark.parametrize("cls", [PPO, SAC], ids=name_of)
 @pytest.mark.parametrize(
     ("quirk", "reason"),
-    [("item", r"value in Python at test_agent.py:\d+"), ("counter", "Extractor.calls"), ("numpy noise", "random")],
+    [("item", r"value in Python at test_agent.py:\d+"), ("counter", "calls"), ("numpy noise", "RandomState")],
 )
 def test_an_extractor_that_no_tape_can_stand_for_trains_exactly_as_eager(cls, quirk, reason):
     steps = 128 if cls is PPO else 40

@@ -83,11 +83,8 @@ class DQN(OffPolicyAgent):
         engine.polyak_update(self.q_net, self.q_net_target, self.now.tau)
 
     @takes_samples
-    def update(self, batch: Batch) -> None:
-        self._gradient_step(batch)
-
     @captured
-    def _gradient_step(self, batch: Batch) -> None:
+    def update(self, batch: Batch) -> None:
         loss = self._with_added(self.loss(batch), batch, "policy")
         engine.minimize(loss, self.policy.optimizer, self.now.max_grad_norm)
         self.metrics.add(loss=loss)

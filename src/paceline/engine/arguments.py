@@ -28,6 +28,11 @@ def signature(args: tuple[Any, ...], kwargs: dict[str, Any], inputs: list[Any]) 
     return described, kwargs and _describe(kwargs, inputs)
 
 
+def goes_by_identity(value: Any) -> bool:
+    """Whether an argument's part in a signature follows from its `id`."""
+    return value is None or type(value) is bool or _is_opaque(value.__class__)
+
+
 @functools.lru_cache(maxsize=256)
 def _is_opaque(cls: type) -> bool:
     return not issubclass(cls, (*_NESTED, *PLAIN, np.ndarray, Tensor))

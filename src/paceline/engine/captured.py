@@ -5,10 +5,11 @@ import functools
 import gc
 import threading
 import warnings
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from types import MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ from torch import Tensor
 
 from paceline.engine import arguments
 from paceline.engine.devices import pending_checks
+from paceline.engine.driver import Routine, Stage
 from paceline.engine.guards.tracer import enter
 from paceline.engine.primitives import GLOBALS_LOCK, state
 from paceline.engine.random import Generator, Stream, stream_of
@@ -48,6 +50,16 @@ class _Setback:
     wait: int = 0
 
 
+class OpenTape(NamedTuple):
+    """For a caller that fills a tape's inputs and reads its outputs where they lie, while it holds the lock."""
+
+    inputs: list[Any]
+    outputs: Any
+    routine: Routine
+    """Stops, with nothing done, if the function must be called instead."""
+    lock: Any
+
+
 class Captured:
     """A function that runs on a tape. See `capture`."""
 
@@ -61,7 +73,10 @@ class Captured:
         self._variants: list[Variant] = []
         self._setbacks: list[_Setback] = []
         self._lock = threading.RLock()
-        self._calls = self._captures = self._eager_calls = 0
+        self._latest: dict[tuple[int, ...], Variant] = {}
+        """By the ids of the arguments, where those say all. A tape keeps its arguments, so the ids stay theirs."""
+        self._bound: weakref.WeakSet[Routine] = weakref.WeakSet()
+        self._captures = self._eager_calls = self._runs_of_dropped = 0
         self._capture_debt = 0.0
         self._debt_counted_at = 0
         self._warnings: set[str] = set()
@@ -85,6 +100,10 @@ class Captured:
             function = function.func
         return getattr(function, "__qualname__", type(function).__name__)
 
+    @property
+    def _calls(self) -> int:
+        return self._eager_calls + self._runs_of_dropped + sum(variant.runs for variant in self._variants)
+
     def explain(self) -> Report:
         """What runs natively, what goes through PyTorch, and why. Print it."""
         tapes = [TapeReport.of(variant.tape, variant.runs) for variant in self._variants]
@@ -93,24 +112,62 @@ class Captured:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._always_eager is not None or state.recording is not None:
             return self._run_eagerly(args, kwargs)
-        inputs: Inputs = []
-        signature = arguments.signature(args, kwargs, inputs) if args or kwargs else None
         with self._lock:
-            self._calls += 1
+            latest = None if kwargs else self._latest.get((*map(id, args),))
+            if latest and not latest.checked.repeat(1):
+                return latest.tape.results()
+            inputs: Inputs = []
+            signature = arguments.signature(args, kwargs, inputs)
             for variant in self._variants:
-                if variant.signature == signature and variant.applies():
-                    if variant.needs_generator or variant.runs >= variant.due_at:
+                if variant.signature != signature or variant is latest:
+                    continue
+                if inputs:
+                    if variant.overwrites(inputs):
                         break
-                    if inputs and variant.overwrites(inputs):
-                        break
+                    variant.tape.take(inputs)
+                if not variant.checked.repeat(1):
                     self._eager_because = None
-                    return variant.run(inputs)
+                    if not (inputs or kwargs) and all(map(arguments.goes_by_identity, args)):
+                        self._latest[(*map(id, args),)] = variant
+                    return variant.tape.results()
         with GLOBALS_LOCK, self._lock:  # always in this order, or two threads could each wait for the other
             result = self._call_with_globals(signature, inputs, args, kwargs)
         return self._run_eagerly(args, kwargs) if result is _EAGERLY else result
 
+    def as_stage(self, *args: Any) -> Stage:
+        """A call, for a routine. Once there is a tape, the routine checks its guards and runs it without Python.
+
+        That takes no lock, so no other thread may call this function meanwhile.
+        """
+
+        def call_and_bind() -> None:
+            self(*args)
+            if latest := self._latest.get((*map(id, args),)):
+                bound.follow(latest.checked)
+
+        self._bound.add(bound := Routine())
+        return bound.as_stage(call_and_bind)
+
+    def open(self, *args: Any) -> OpenTape | None:
+        """The tape that applies to these arguments, if one does."""
+        signature = arguments.signature(args, {}, [])
+        with self._lock:
+            if (variant := self._variant_for(signature)) is None or self._always_eager is not None:
+                return None
+            self._bound.add(routine := Routine())
+            routine.follow(variant.checked)
+            return OpenTape(*variant.tape.memory(), routine, self._lock)
+
+    def _variant_for(self, signature: Any) -> Variant | None:
+        return next((each for each in self._variants if each.signature == signature and each.applies()), None)
+
+    def _unbind(self) -> None:
+        self._latest.clear()
+        for routine in self._bound:
+            routine.assign(None)
+
     def _call_with_globals(self, signature: Any, inputs: Inputs, args: Any, kwargs: Any) -> Any:
-        variant = next((each for each in self._variants if each.signature == signature and each.applies()), None)
+        variant = self._variant_for(signature)
         if variant is None and not self._should_record(signature, inputs):
             return _EAGERLY
         if variant is None or variant.runs >= variant.due_at:
@@ -134,6 +191,8 @@ class Captured:
 
     def _run_eagerly(self, args: Any, kwargs: Any) -> Any:
         self._eager_calls += 1
+        if self._latest and state.recording is None:  # so that the next run of a tape clears `_eager_because`
+            self._latest.clear()
         given = arguments.Substitution(args, kwargs, arguments.as_tensor)
         if state.recording is not None and given.has_arrays:
             state.recording.note_use((args, kwargs))
@@ -157,8 +216,10 @@ class Captured:
             variant = None if recording.obstacle else known or _make_variant(signature, recording)
             if variant:
                 recording.undo()
-        others = [each for each in self._variants if each is not known]
+        others, calls = [each for each in self._variants if each is not known], self._calls
         self._variants = [variant, *others[: MAX_TAPES - 1]] if variant and not recording.change else others
+        self._runs_of_dropped += calls - self._calls
+        self._unbind()
         if variant and not (known or recording.change):
             self._setbacks = [each for each in self._setbacks if each is not self._setback_of(signature)]
             self._captures, self._eager_because = self._captures + 1, None

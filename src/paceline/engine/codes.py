@@ -23,6 +23,16 @@ class Lookup(IntEnum):
     CLASS = 2
 
 
+class Cell(IntEnum):
+    """The words of a row in a routine of the driver."""
+
+    KERNEL = 0
+    PYTHON = 1
+    CAN_STOP = 2
+    ARGUMENTS = 3
+    COUNT = 72
+
+
 class Desk(IntEnum):
     """The memory through which threads share a run, as byte offsets. What different threads write lies apart."""
 

@@ -1,5 +1,6 @@
 """Optimisers that can be captured, with the arguments, results and saved state of `torch.optim`'s."""
 
+import functools
 import inspect
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar
@@ -23,6 +24,8 @@ class CapturableOptimizer(Optimizer):
     """Reads `param_groups` before every run of a tape, so a new learning rate needs no new capture."""
 
     _averages: ClassVar[tuple[str, ...]]
+    _options: ClassVar[tuple[str, ...]]
+    """The keys of a group that `_numbers` reads."""
 
     # The wrappers that these come in import torch._dynamo, which takes over a second.
     state_dict = inspect.unwrap(Optimizer.state_dict)
@@ -58,7 +61,7 @@ class CapturableOptimizer(Optimizer):
         self._refuse_unsupported_options()
         if self._device() != self._mirror.device or len(self.param_groups) != len(self._settings):
             self._allocate()  # after module.to(), or an edit of the list of groups
-        primitives.before_each_run(self._read_settings)
+        primitives.before_each_run(self._read_settings, self._sources)
         with torch.no_grad():
             for group, settings in zip(self.param_groups, self._settings, strict=True):
                 rows = [self._row(weights) for weights in group["params"] if weights.grad is not None]
@@ -90,7 +93,7 @@ class CapturableOptimizer(Optimizer):
         self._mirror = Mirror(self._device())
         self._cells = [np.array(self._numbers(group), np.float64) for group in self.param_groups]
         self._settings = [*map(self._mirror.add, self._cells)]
-        self._last_read: list[tuple[float, ...]] = []
+        self._last_read: tuple[tuple[float, ...], ...] = ()
 
     def _state_of(self, weights: Tensor) -> dict[str, Tensor]:
         """Makes good what is missing after `state.clear()`, or left behind by `module.to()`."""
@@ -107,7 +110,7 @@ class CapturableOptimizer(Optimizer):
 
     def _read_settings(self) -> bool:
         """Copies the settings to where the kernels find them. Says whether any had changed."""
-        numbers = [*map(self._numbers, self.param_groups)]
+        numbers = (*map(self._numbers, self.param_groups),)
         if numbers == self._last_read:
             return False
         for cells, group in zip(self._cells, numbers, strict=True):
@@ -115,6 +118,11 @@ class CapturableOptimizer(Optimizer):
         self._mirror.upload()
         self._last_read = numbers
         return True
+
+    def _sources(self) -> list[Callable[[], Any]]:
+        """Another tape may have read other settings in between, which `_last_read` shows."""
+        settings = [functools.partial(group.get, name) for group in self.param_groups for name in self._options]
+        return [*settings, functools.partial(getattr, self, "_last_read")]
 
     @staticmethod
     def _numbers(group: dict[str, Any]) -> tuple[float, ...]:
@@ -128,6 +136,7 @@ class Adam(CapturableOptimizer):
     """As `torch.optim.Adam`, without `amsgrad` and `maximize`."""
 
     _averages = ("exp_avg", "exp_avg_sq")
+    _options = ("lr", "betas", "eps", "weight_decay")
     _decoupled = False
 
     def __init__(
@@ -187,6 +196,7 @@ class RMSprop(CapturableOptimizer):
     """As `torch.optim.RMSprop`, without `momentum`, `centered` and `maximize`."""
 
     _averages = ("square_avg",)
+    _options = ("lr", "alpha", "eps", "weight_decay")
 
     def __init__(
         self, params: Iterable[Any], lr: float = 1e-2, alpha: float = 0.99, eps: float = 1e-8, weight_decay: float = 0

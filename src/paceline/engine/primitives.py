@@ -118,10 +118,13 @@ def check(condition: Tensor, message: str) -> None:
     require(condition.bool(), message)
 
 
-def before_each_run(read_settings: Callable[[], bool]) -> None:
-    """Calls it now, and before each run of a tape that is being recorded. It says whether it found a change."""
+def before_each_run(read_settings: Callable[[], bool], sources: Callable[[], list[Callable[[], Any]]]) -> None:
+    """Calls `read_settings` now, and before each run of a tape that is being recorded. It says if it found a change.
+
+    A run leaves it out while the functions that `sources` lists give the same numbers as they did after the last call.
+    """
     if state.recording is not None:
-        state.recording.before_each_run(read_settings)
+        state.recording.before_each_run(read_settings, sources)
     else:
         read_settings()
 

@@ -1,10 +1,13 @@
 """A run of kernel calls as the table of integers that the compiled code walks."""
 
-import functools
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import NoReturn
 
+import numpy as np
+
+from paceline.engine import jit
+from paceline.engine.driver import Stage
 from paceline.engine.helpers import Trials, helpers
 from paceline.engine.program import Instruction, View
 
@@ -23,20 +26,23 @@ class Table:
         has_tasks = sum(step.tasks - 1 for step in steps) >= _WORTH_HELP
         self._helpers = threads - 1 if has_tasks else min(in_second_lane, 1)
         self._trials = Trials()
-        self._walk = functools.partial(run_rows, self._cells.ctypes.data, len(steps) - in_second_lane, in_second_lane)
+        self._walk, self._layout = run_rows, (self._cells.ctypes.data, len(steps) - in_second_lane, in_second_lane)
+        self._failed = np.zeros(1, np.int64)
 
-    def runner(self) -> Callable[[], Any]:
-        """The cheapest way to run it, for as long as the table is kept."""
+    def stage(self) -> Stage:
+        from paceline.engine.driver.kernels import walk_table
+
         if self._helpers:
-            return self._run_timed
-        return self._run if any(step.error for step in self._steps) else functools.partial(self._walk, 0)
-
-    def _run(self, desk: int = 0) -> None:
-        if (failed := self._walk(desk)) >= 0:
-            kind, message = self._steps[failed].error or (RuntimeError, "a kernel failed")
-            raise kind(f"{message} (at {self._steps[failed].place})")
+            return Stage(self._run_timed)
+        arguments = jit.address_of(self._walk), *self._layout, self._failed.ctypes.data
+        return Stage(lambda: self._raise(self._failed.item()), walk_table, arguments)
 
     def _run_timed(self) -> None:
         start = time.perf_counter()
-        self._run(helpers.invite(self._helpers) if self._trials.wants_help else 0)
+        if (failed := self._walk(*self._layout, helpers.invite(self._helpers) if self._trials.wants_help else 0)) >= 0:
+            self._raise(failed)
         self._trials.note(time.perf_counter() - start)
+
+    def _raise(self, row: int) -> NoReturn:
+        kind, message = self._steps[row].error or (RuntimeError, "a kernel failed")
+        raise kind(f"{message} (at {self._steps[row].place})")

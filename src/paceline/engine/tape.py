@@ -8,6 +8,7 @@ import torch
 
 from paceline.engine import passes
 from paceline.engine.codes import Kernel
+from paceline.engine.driver import Stage
 from paceline.engine.helpers import thread_count
 from paceline.engine.lanes import into_lanes
 from paceline.engine.loops import into_loops
@@ -35,7 +36,7 @@ class Tape(Runner):
         self._offsets, size = passes.place_buffers(self.instructions, kept)
         self._arena = torch.zeros(size, dtype=torch.uint8).untyped_storage()
         self._tables: list[Table] = []
-        stages: list[Callable[[], Any]] = []
+        stages: list[Stage | Callable[[], Any]] = []
         for native, run in runs:
             stages += [self._native_stage(run, threads)] if native else map(self._foreign_stage, run)
         super().__init__(trace, stages)
@@ -60,6 +61,6 @@ class Tape(Runner):
         assert callable(step.kernel)
         return step.kernel(*map(self._tensor, step.inputs + step.outputs))
 
-    def _native_stage(self, steps: list[Instruction], threads: int) -> Callable[[], Any]:
+    def _native_stage(self, steps: list[Instruction], threads: int) -> Stage:
         self._tables.append(Table(steps, self._address, threads))
-        return self._tables[-1].runner()
+        return self._tables[-1].stage()

@@ -62,7 +62,8 @@ class Trace:
     stores: list[tuple[dict[str, Any], str, View]] = field(default_factory=list)
     """The tensors that it left in attributes and dicts."""
     gradients: list[Gradient] = field(default_factory=list)
-    prologue: list[Callable[[], bool]] = field(default_factory=list)
+    prologue: dict[Callable[[], bool], Callable[[], list[Any]]] = field(default_factory=dict)
+    """The arguments of `before_each_run`."""
     identities: dict[Buffer, Any] = field(default_factory=dict)
     """What tells a buffer from others across recordings: an address, contents, or its order of appearance."""
 

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from paceline.engine.driver import Routine, Stage
 from paceline.engine.graph import Graph
-from paceline.engine.guards.stamps import Versions
-from paceline.engine.internals import address_of
+from paceline.engine.guards.stamps import version_addresses
+from paceline.engine.internals import address_of, increment_versions
 from paceline.engine.primitives import state
 from paceline.engine.recording import Recording
 from paceline.engine.tape import Tape
@@ -25,42 +26,59 @@ _grad_of = operator.attrgetter("grad")
 
 class Variant:
     def __init__(self, signature: Any, recording: Recording) -> None:
+        from paceline.engine.guards.kernels import count_run
+
         trace = recording.trace
         self.signature, self.given, self.guards = signature, recording.given, recording.guards
         self.tape = Tape(trace) if recording.device.type == "cpu" else Graph(trace, recording.device)
-        self.runs = 0
-        self.needs_generator = self.tape.uses_torch_generator or state.stream is not None
-        """PyTorch's global generator must be lent for each run."""
         self.due_at = math.inf
         """The count of runs at which to verify it."""
+        self._counts = np.zeros(2, np.int64)
+        """Its runs, and the count up to which `checked` may run it."""
+        self._needs_generator = self.tape.uses_torch_generator or state.stream is not None
         self._verified_at, self._recording_seconds, self._run_seconds = 0, recording.seconds, math.inf
         self._fingerprint = trace.fingerprint()
-        self._versions = Versions(recording.written.values())
         self._written_memory = {address_of(tensor.untyped_storage()) for tensor in recording.written.values()}
         self._leaves = [gradient.leaf for gradient in trace.gradients if gradient.needs_before]
         self._grads = [gradient.before for gradient in trace.gradients if gradient.needs_before]
         self._leaves_with_any_grad = [gradient.leaf for gradient in trace.gradients if gradient.needs_any]
-        self.applies = self._applies_to_gradients if self._leaves or self._leaves_with_any_grad else self.guards.hold
+        checks = [*self.guards.stages]
+        if self._leaves or self._leaves_with_any_grad:
+            checks.append(Stage(self._has_other_gradients, can_stop=True))
 
-    def _applies_to_gradients(self) -> bool:
-        if not all(map(operator.is_, map(_grad_of, self._leaves), self._grads)):
-            return False
-        if any(leaf.grad is None for leaf in self._leaves_with_any_grad):
-            return False
-        return self.guards.hold()
+        # An autograd graph that saved one of these must refuse to use it, as after eager code. They share its count.
+        self._written = [each.detach() for each in recording.written.values() if not each.is_inference()]
+        self._versions = version_addresses(self._written)
+        if self._versions is None:
+            counting = [Stage(None, count_run, (self._counts, 0, 0)), Stage(lambda: increment_versions(self._written))]
+        else:
+            counting = [Stage(None, count_run, (self._counts, self._versions.ctypes.data, len(self._versions)))]
+        self._checks, self._unchecked = Routine(checks), Routine(self.tape.stages)
+        self.checked = Routine([*checks, *counting, *self.tape.stages])
+        """Stops, with nothing done, unless the tape applies and needs neither timing, verifying nor a generator."""
+
+    @property
+    def runs(self) -> int:
+        return self._counts.item(0)
+
+    def applies(self) -> bool:
+        return not self._checks()
+
+    def _has_other_gradients(self) -> bool:
+        are_same = all(map(operator.is_, map(_grad_of, self._leaves), self._grads))
+        return not are_same or any(leaf.grad is None for leaf in self._leaves_with_any_grad)
 
     def run(self, inputs: Sequence[Tensor | np.ndarray]) -> Any:
-        self.runs += 1
-        # An autograd graph that saved one of these must refuse to use it, as after eager code.
-        self._versions.increment()
-        if self.runs > _TIMED_RUNS:
-            return self.tape.run(inputs)
+        """For a caller that has seen that it applies, and has lent PyTorch's generator."""
+        self._counts[0] += 1
+        increment_versions(self._written)
         start = time.perf_counter()
-        result = self.tape.run(inputs)
+        self.tape.take(inputs)
+        self._unchecked()
         self._run_seconds = min(self._run_seconds, max(time.perf_counter() - start, 1e-6))
         if self.runs == _TIMED_RUNS:
             self._schedule()
-        return result
+        return self.tape.results()
 
     def overwrites(self, inputs: list[Tensor | np.ndarray]) -> bool:
         """Whether an input is also reached some other way and changed, which the tape's copy of it would miss."""
@@ -88,3 +106,4 @@ class Variant:
 
     def _schedule(self) -> None:
         self.due_at = self.runs + self._recording_seconds / self._run_seconds / VERIFYING_SHARE
+        self._counts[1] = 0 if self._needs_generator else min(self.due_at, 2**62)

@@ -4,13 +4,15 @@ A mask has a flag for each choice of each discrete component of the action, in o
 MultiBinary has two: for 0 and for 1.
 """
 
+import functools
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium import Space, spaces
 
+from paceline.envs.intake import KNOWN
 from paceline.envs.protocol import Envs
 from paceline.errors import EnvError, SpaceError
 from paceline.spaces import Layout, choice_counts
@@ -22,7 +24,11 @@ class MaskLayout:
         counts = [n for leaf in Layout(action_space, "action").leaves.values() for n in choice_counts(leaf)]
         if not counts:
             raise SpaceError(f"Action masks need discrete actions, and {action_space} has none.")
-        self.size, self._firsts = sum(counts), np.cumsum([0, *counts[:-1]])
+        self.size, self._firsts, self._ends = sum(counts), np.cumsum([0, *counts[:-1]]), np.cumsum(counts)
+
+    def take(self, masks: Sequence[Any], target: np.ndarray) -> bool:
+        """Quickly copies a mask to each row of `target`. False unless all are in a plain form and allow an action."""
+        return not _kernels().take_masks(id(masks), target, self._ends, KNOWN)
 
     def flatten(self, mask: Any, rows: int = 1) -> np.ndarray:
         """From one array, or from arrays nested as the space is. The result is [rows, size]."""
@@ -40,6 +46,13 @@ class MaskLayout:
     def is_stuck(self, masks: np.ndarray) -> np.ndarray:
         """For each row, whether some component has no legal choice."""
         return np.logical_not(np.logical_or.reduceat(masks, self._firsts, axis=1).all(axis=1))
+
+
+@functools.cache
+def _kernels() -> Any:
+    from paceline.envs import kernels
+
+    return kernels
 
 
 def _arrays(mask: Any, space: Any) -> Iterator[np.ndarray]:
@@ -90,14 +103,18 @@ class MaskWatcher:
                     'count as legal there. Give the mask in info["action_mask"] as well.',
                     stacklevel=1,
                 )
-        self.next[self._layout.is_stuck(self.next)] = True  # an episode may end where nothing is legal
+        if ended:  # an episode may end where nothing is legal
+            self.next[self._layout.is_stuck(self.next)] = True
 
     def _read(self, target: np.ndarray) -> None:
         envs = self._envs
         if not self.is_on:
             target[:] = True
             return
-        for i, mask in enumerate(envs.action_masks()):
+        masks = envs.action_masks()
+        if self._layout.take(masks, target) and True not in envs.only_resetting.tolist():
+            return
+        for i, mask in enumerate(masks):
             if envs.only_resetting[i]:
                 target[i] = True
             elif mask is None:

@@ -96,6 +96,10 @@ class Envs(ABC):
     def step(self, action: Tree) -> list[int]:
         """Gives the envs whose episode ended."""
 
+    def stage(self, action: Tree, ended: list[int]) -> Any:
+        """For the driver, a function or a `Stage`: it steps with what `action` then holds, and extends `ended`."""
+        return lambda: ended.extend(self.step(action))
+
     @abstractmethod
     def info(self, index: int) -> dict[str, Any]:
         """One env's info from the last step: after an ending, that of the final step."""

@@ -1,5 +1,6 @@
 """Ordinary Gymnasium environments, stepped one after another."""
 
+import functools
 from collections.abc import Callable, Sequence
 from copy import deepcopy
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from paceline.envs.intake import KNOWN, Intake
 from paceline.envs.journal import MAX_ACTION_BYTES, Journal
 from paceline.envs.protocol import Envs, as_number, copy_info
 from paceline.envs.recipe import recipe_of
@@ -40,13 +42,10 @@ class SerialEnvs(Envs):
         arrays = map(layout.flatten, (self.observation, self.next_observation))
         self._leaves = [*zip(layout.leaves, forms, *arrays, strict=True)]
         self._plain = _plain_form(self.observation_space)
-        self._flags_are_stale = True
-        """Otherwise they still say that every env stepped and none ended, as most steps will."""
 
     def _reset(self, seed: int | None) -> None:
         for i in range(self.num_envs):
             self._start_episode(i, None if seed is None else seed + i)
-        self._flags_are_stale = True
 
     def _start_episode(self, i: int, seed: int | None = None) -> None:
         self._journals[i].before_reset(seed)
@@ -57,39 +56,60 @@ class SerialEnvs(Envs):
         self._first_infos[i] = result[1]
 
     def step(self, action: Tree) -> list[int]:
-        if self._flags_are_stale:
-            self.stepped.fill(True)
-            self.terminated.fill(False)
-            self.truncated.fill(False)
-            self._flags_are_stale = False
-        ended = []
+        self.stepped.fill(True)
+        self.terminated.fill(False)
+        self.truncated.fill(False)
+        ended: list[int] = []
         for i, env in enumerate(self.envs):
-            # A copy, since the env may keep or change its action.
-            if type(action) is not np.ndarray:
-                parts = [part[i].copy() for part in self.action_layout.flatten(action)]
-                own, data = self.action_layout.nest(parts), b"".join(part.tobytes() for part in parts)
-            else:
-                own = action[i] if action.ndim == 1 else action[i].copy()
-                data = (action if len(action) == 1 else action[i : i + 1]).tobytes()
             if len(trail := self._journals[i].actions) < MAX_ACTION_BYTES:
-                trail += data
-            result, self._first_infos[i] = env.step(own), None
-            try:
-                observation, self.reward[i], terminated, truncated, self._infos[i] = result
-                is_over = bool(terminated) | bool(truncated)
-            except (TypeError, ValueError, RuntimeError):
-                observation, terminated, truncated = self._unpack_unusual(i, result)
-                is_over = terminated or truncated
-            if type(observation) is np.ndarray and (observation.shape, observation.dtype) == self._plain:
-                self.observation[i] = self.next_observation[i] = observation
-            else:
-                self._observe(i, observation, is_first=False)
-            if is_over:
-                ended.append(i)
-                self._finish_episode(i, bool(terminated), bool(truncated))
+                for part in self.action_layout.flatten(action):
+                    trail += part[i : i + 1].tobytes()
+            result, self._first_infos[i] = env.step(self._action_of(action, i)), None
+            self._take(ended, i, result)
         return ended
 
+    def _action_of(self, action: Tree, i: int) -> Any:
+        """A copy, since the env may keep or change it."""
+        if type(action) is np.ndarray:
+            return action[i] if action.ndim == 1 else action[i].copy()
+        return self.action_layout.nest(part[i].copy() for part in self.action_layout.flatten(action))
+
+    def stage(self, action: Tree, ended: list[int]) -> Any:
+        """A kernel takes the place of the loop in `step`. It calls `_take` only for an ending or an unusual result."""
+        from paceline.engine.driver import Stage  # not above, since workers do without PyTorch and Numba
+        from paceline.envs.kernels import step_envs
+
+        if getattr(self.step, "__func__", None) is not SerialEnvs.step:
+            return super().stage(action, ended)
+        rows, parts = range(self.num_envs), self.action_layout.flatten(action)
+        actions: list[Callable[[], Any]] = [functools.partial(self._action_of, action, i) for i in rows]
+        if type(action) is np.ndarray:  # the same, without a call of Python code
+            actions = [action[i].copy if action.ndim > 1 else functools.partial(action.__getitem__, i) for i in rows]
+        trails = [journal.actions for journal in self._journals]
+        records = [[part[i : i + 1].data for part in parts] for i in rows]
+        intake = Intake(self.observation_layout, (self.observation, self.next_observation))
+        take = functools.partial(self._take, ended)
+        objects = self, "envs", "step", actions, trails, records, self._infos, self._first_infos, take, intake
+        flags = np.array([each.ctypes.data for each in (self.stepped, self.terminated, self.truncated)])
+        return Stage(None, step_envs, (objects, MAX_ACTION_BYTES, self.reward, flags, intake.table, KNOWN))
+
+    def _take(self, ended: list[int], i: int, result: Any) -> None:
+        try:
+            observation, self.reward[i], terminated, truncated, self._infos[i] = result
+            terminated, truncated = bool(terminated), bool(truncated)
+        except (TypeError, ValueError, RuntimeError):
+            observation, terminated, truncated = self._unpack_unusual(i, result)
+        self._observe(i, observation, is_first=False)
+        if terminated or truncated:
+            ended.append(i)
+            self._finish_episode(i, terminated, truncated)
+
     def _observe(self, i: int, observation: Tree, is_first: bool) -> None:
+        if type(observation) is np.ndarray and (observation.shape, observation.dtype) == self._plain:
+            self.observation[i] = observation
+            if not is_first:
+                self.next_observation[i] = observation
+            return
         for leaf, part in enumerate(self.observation_layout.flatten(observation)):
             name, form, current, following = self._leaves[leaf]
             if type(part) is np.ndarray and (part.shape, part.dtype) == form:
@@ -101,7 +121,7 @@ class SerialEnvs(Envs):
                 following[i] = part
 
     def _finish_episode(self, i: int, terminated: bool, truncated: bool) -> None:
-        self.terminated[i], self.truncated[i], self._flags_are_stale = terminated, truncated, True
+        self.terminated[i], self.truncated[i] = terminated, truncated
         self._infos[i] = copy_info(self._infos[i])
         if self._mask_methods and not terminated:
             self._final_masks[i] = deepcopy(self._mask(i))
@@ -117,7 +137,7 @@ class SerialEnvs(Envs):
                 f"{self.name}.step must return (observation, reward, terminated, truncated, info), "
                 f"with one number for the reward. It returned {result!r:.200}"
             ) from None
-        return observation, terminated, truncated
+        return observation, bool(terminated), bool(truncated)
 
     def info(self, index: int) -> dict[str, Any]:
         return self._infos[index]
@@ -147,7 +167,6 @@ class SerialEnvs(Envs):
         ]
 
     def restore(self, states: list[Any]) -> list[bool]:
-        self._flags_are_stale = True
         restored = [self._repeat_episode(i, state) for i, state in enumerate(states)]
         for i in np.flatnonzero(np.logical_not(restored)).tolist():
             self._journals[i].rewind(states[i])  # the failed attempt is no episode

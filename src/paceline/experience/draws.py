@@ -1,13 +1,17 @@
 """Ways to pick slots from a store. None of them owns any experience."""
 
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 import numpy as np
 
+from paceline.engine.driver import Routine, Stage
 from paceline.errors import SettingError
 from paceline.experience.store import Store
 
 Seed = int | np.random.SeedSequence | None
+EMPTY_REPLAY = "The replay is empty, so nothing can be drawn."
 
 
 def new_stream(seed: Seed) -> np.ndarray:
@@ -24,6 +28,10 @@ def random_numbers(stream: np.ndarray, count: int) -> np.ndarray:
     return numbers
 
 
+def _refuse(reason: str) -> NoReturn:
+    raise SettingError(reason)
+
+
 class Uniform:
     """Every transition is equally likely. Without replacement, a pick of k costs O(k)."""
 
@@ -33,14 +41,19 @@ class Uniform:
         self._kernels, self._store, self._stream = kernels, store, stream
         self._order = None if replace else np.arange(len(store.links), dtype=np.int32)
 
-    def pick(self, slots: np.ndarray, weights: np.ndarray, beta: float) -> None:
+    def picking(self, slots: np.ndarray, weights: np.ndarray, beta: np.ndarray) -> list[Any]:
+        """The stages that fill `slots` and `weights`."""
         store = self._store
-        if self._order is None:
-            self._kernels.pick_uniform(slots, self._stream, store.links, store.used_slots)
-        elif len(slots) > len(store):
+        if self._order is not None:
+            return [functools.partial(self._pick_distinct, slots)]
+        arguments = slots, self._stream, store.links, store.counters, store.n_envs
+        return [Stage(functools.partial(_refuse, EMPTY_REPLAY), self._kernels.pick_uniform, arguments)]
+
+    def _pick_distinct(self, slots: np.ndarray) -> None:
+        store = self._store
+        if len(slots) > len(store):
             raise SettingError(f"Can't draw {len(slots)} distinct transitions from {len(store)}.")
-        else:
-            self._kernels.pick_distinct(slots, self._stream, store.links, self._order, store.used_slots)
+        self._kernels.pick_distinct(slots, self._stream, store.links, self._order, store.used_slots)
 
     def state_dict(self) -> dict[str, Any]:
         return {} if self._order is None else {"order": self._order[: self._store.used_slots]}
@@ -64,15 +77,21 @@ class Prioritized:
         self._kernels, self._store, self._stream, self._alpha = kernels, store, stream, alpha
         self._leaves = 1 << (len(store.links) - 1).bit_length()
         self._tree = np.zeros(2 * self._leaves)
-        self._masses = np.zeros(0)
-        self._largest, self._new_priority = 1.0, new_priority
-        self._synced = 0
+        self._state = np.array([0, 1, new_priority or 0, alpha], np.float64)
+        """As the kernel `add_new_leaves` describes it."""
+        arguments = self._tree, self._state, store.links, store.counters, store.n_envs
+        self._syncing = Stage(None, kernels.add_new_leaves, arguments)
+        self._sync = Routine([self._syncing])
 
-    def pick(self, slots: np.ndarray, weights: np.ndarray, beta: float) -> None:
-        self._sync()
-        if not 0 < self._tree.item(1) < np.inf:
-            raise SettingError("The priorities must not all be 0, and their sum must be finite.")
-        self._kernels.pick_weighted(slots, weights, self._scratch(len(slots)), self._stream, self._tree, beta)
+    def picking(self, slots: np.ndarray, weights: np.ndarray, beta: np.ndarray) -> list[Any]:
+        refuse = functools.partial(_refuse, "The priorities must not all be 0, and their sum must be finite.")
+        arguments = slots, weights, np.zeros(len(slots)), self._stream, self._tree, beta
+        return [self._syncing, Stage(refuse, self._kernels.pick_weighted, arguments)]
+
+    def updating(self, slots: np.ndarray, priorities: np.ndarray, if_bad: Callable[[], Any]) -> list[Stage]:
+        """The stages of `update`, for arrays of int64 and float64."""
+        arguments = self._tree, self._state, slots, priorities, np.zeros(len(slots)), self._store.links
+        return [self._syncing, Stage(if_bad, self._kernels.set_priorities, arguments)]
 
     def update(self, slots: Any, priorities: Any) -> None:
         self._sync()
@@ -81,39 +100,21 @@ class Prioritized:
             raise SettingError(
                 f"Each index needs one priority, but their shapes are {slots.shape} and {priorities.shape}."
             )
-        masses = self._scratch(len(slots))
-        largest = self._kernels.to_masses(masses, priorities, slots, self._store.links, self._alpha)
-        if largest < 0:
+        masses = np.empty(len(slots))
+        if self._kernels.set_priorities(self._tree, self._state, slots, priorities, masses, self._store.links):
             raise SettingError("Priorities must be finite and not negative, and indices must come from a batch.")
-        self._kernels.set_leaves(self._tree, slots, masses)
-        self._largest = max(self._largest, largest)
-
-    def _scratch(self, size: int) -> np.ndarray:
-        if len(self._masses) < size:
-            self._masses = np.zeros(size)
-        return self._masses
-
-    def _sync(self) -> None:
-        """Catches up with the rows written since the last call, and the emptied row after them."""
-        store, written = self._store, self._store.written
-        if written != self._synced:
-            rows = min(written - self._synced + 1, store.rows)
-            first = (written + 1 - rows) % store.rows * store.n_envs
-            mass = (self._new_priority or self._largest) ** self._alpha
-            self._kernels.fill_leaves(self._tree, store.links, first, rows * store.n_envs, mass)
-            self._synced = written
 
     def state_dict(self) -> dict[str, Any]:
         self._sync()
         masses = self._tree[self._leaves :][: self._store.used_slots]
-        return {"masses": masses, "largest": self._largest, "alpha": self._alpha}
+        return {"masses": masses, "largest": self._state.item(1), "alpha": self._alpha}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._tree[:], self._synced, self._largest = 0, 0, 1.0
+        self._tree[:], self._state[:2] = 0, (0, 1)
         self._sync()
         if "masses" in state and state["alpha"] > 0:
             slots = self._store.filled_slots()
             self.update(slots, state["masses"][slots] ** (1 / state["alpha"]))
             if state["alpha"] == self._alpha:  # to the last bit
                 self._kernels.set_leaves(self._tree, slots, state["masses"][slots].astype(np.float64))
-            self._largest = float(state["largest"])
+            self._state[1] = float(state["largest"])

@@ -38,7 +38,7 @@ class EpisodicReplay(Replay):
             raise SettingError(f"A capacity of {capacity} is too small: each env needs room for two steps or more.")
         # An env's episode k lasts from the time _starts[k % rows, env] up to _stops[k % rows, env].
         self._starts, self._stops = np.zeros((2, store.rows, store.n_envs), np.int64)
-        self._numbers = np.zeros(len(store.links), np.int64)
+        self._episode_numbers = np.zeros(len(store.links), np.int64)
         self._oldest, self._counts = np.zeros((2, store.n_envs), np.int64)
         self._envs = np.arange(store.n_envs)
         store.after_push = self._after_push
@@ -87,7 +87,7 @@ class EpisodicReplay(Replay):
     def _span(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The time of each slot, and the start and stop of what is held of its episode."""
         store = self.store
-        envs, entries = slots % store.n_envs, self._numbers[slots] % store.rows
+        envs, entries = slots % store.n_envs, self._episode_numbers[slots] % store.rows
         starts = np.maximum(self._starts[entries, envs], store.written - store.length)
         return starts + (slots // store.n_envs - starts) % store.rows, starts, self._stops[entries, envs]
 
@@ -109,7 +109,7 @@ class EpisodicReplay(Replay):
 
     def _number_episodes(self, first_time: int) -> None:
         store = self.store
-        index = self._numbers, self._starts, self._stops, self._counts
+        index = self._episode_numbers, self._starts, self._stops, self._counts
         ends = store.links, store.columns["terminated"], store.columns["truncated"]
         self._kernels.number_episodes(*index, *ends, first_time, store.written)
 

@@ -1,5 +1,6 @@
 """Hindsight Experience Replay: Andrychowicz et al. (2017), https://arxiv.org/abs/1707.01495."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -113,13 +114,16 @@ class HerReplayBuffer(EpisodicReplay):
             "Stack frames instead, or use plain replay."
         )
 
-    def _fill(self, reader: Reader) -> None:
+    def _filling(self, reader: Reader) -> list[Any]:
+        beta = np.zeros(1) if self._energy_based else self._numbers[2:]
+        picking = self._draw.picking(reader.arrays.index, reader.arrays.weight, beta)
+        reading = reader.read.as_stage(), reader.looking_ahead(self._numbers)
+        return [*picking, *reading, functools.partial(self._relabel_share, reader)]
+
+    def _relabel_share(self, reader: Reader) -> None:
         if self._reward is None:
             raise SettingError("HerReplayBuffer needs compute_reward, unless an agent supplies its env's.")
         batch = reader.arrays
-        self._draw.pick(batch.index, batch.weight, 0.0 if self._energy_based else self.beta)
-        reader.read()
-        reader.look_ahead(self.n_steps, self.gamma)
         # The picks come in random order, so the first are as good as any. Rounding is random too.
         count = int(self._relabelled_share * len(batch.index) + random_numbers(self._stream, 1)[0])
         goals = self._relabel(reader, count) if count else None

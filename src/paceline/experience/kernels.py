@@ -32,16 +32,16 @@ def _same_bytes(a: int, b: int, count: int) -> bool:
     return differences == 0
 
 
-@_compile("boolean", _INTS, _LINKS, _LINKS, _FLAGS, _TABLE, _TABLE, announce="the kernels that store experience")
-def push(counters: Array, links: Array, free: Array, stepped: Array, observations: Array, others: Array) -> bool:
-    """Appends a row. False, with nothing done, if the pool of final observations might run out.
+@_compile("int64", _INTS, _LINKS, _LINKS, _FLAGS, _TABLE, _TABLE, announce="the kernels that store experience")
+def push(counters: Array, links: Array, free: Array, stepped: Array, observations: Array, others: Array) -> int:
+    """Appends a row. Gives 1, with nothing done, if the pool of final observations might run out, or has moved.
 
-    `counters`: rows written, transitions held, free places in the pool. A line of `observations`:
-    ring, pool, bytes, source of the observation, source of its successor. Of `others`: ring, source, bytes.
+    A line of `observations`: ring, pool, bytes, source of the observation, source of its successor. Of `others`:
+    ring, source, bytes.
     """
     n_envs, slots = len(stepped), len(links)
-    if counters[2] < n_envs:
-        return False
+    if counters[2] < n_envs or counters[3] != len(free):
+        return 1
     first = counters[0] * n_envs % slots
     for env in range(n_envs):
         slot = first + env
@@ -76,7 +76,7 @@ def push(counters: Array, links: Array, free: Array, stepped: Array, observation
         links[slot] = IN_RING
         counters[1] += 1
     counters[0] += 1
-    return True
+    return 0
 
 
 @inline
@@ -132,9 +132,11 @@ def gather(slots: Array, table: Array) -> None:
             copy_item(table[c, 1] + i * size, table[c, 0] + slots[i] * size, size)
 
 
-@_compile("void", _INTS, _TABLE, _LINKS, "int64")
-def gather_successors(slots: Array, table: Array, links: Array, n_envs: int) -> None:
-    """A line of `table`: ring, target, bytes, pool."""
+@_compile("int64", _INTS, _TABLE, _LINKS, "int64", _INTS, _INTS)
+def gather_successors(slots: Array, table: Array, links: Array, n_envs: int, counters: Array, pool_size: Array) -> int:
+    """A line of `table`: ring, target, bytes, pool. Gives 1 instead if the pool has moved since it had that size."""
+    if counters[3] != pool_size[0]:
+        return 1
     for c in range(len(table)):
         size = table[c, 2]
         for i in range(len(slots)):
@@ -142,6 +144,51 @@ def gather_successors(slots: Array, table: Array, links: Array, n_envs: int) -> 
             after = after if after < len(links) else after - len(links)
             source = table[c, 3] + link * size if link >= 0 else table[c, 0] + after * size
             copy_item(table[c, 1] + i * size, source, size)
+    return 0
+
+
+@_compile("int64", _INTS, _INTS, _INTS)
+def next_chunk(chunk: Array, slots: Array, cursor: Array) -> int:
+    """Fills `chunk` from `slots`, and where those end from their start. Gives 1 instead, and rewinds, after the last.
+
+    `cursor`: the count of slots, and how many have been given.
+    """
+    count, given = cursor[0], cursor[1]
+    if given >= count:
+        cursor[1] = 0
+        return 1
+    for i in range(len(chunk)):
+        chunk[i] = slots[given + i if given + i < count else (given + i) % count]
+    cursor[1] += len(chunk)
+    return 0
+
+
+@_compile("void", _FLOATS, _INTS, _FLOATS)
+def scatter(column: Array, slots: Array, values: Array) -> None:
+    for i in range(len(slots)):
+        column[slots[i]] = values[i]
+
+
+@_compile("void", _INTS, _LINKS, _LINKS)
+def clear(counters: Array, links: Array, free: Array) -> None:
+    for slot in range(len(links)):
+        links[slot] = EMPTY
+    for i in range(len(free)):
+        free[i] = len(free) - 1 - i
+    counters[0], counters[1], counters[2] = 0, 0, len(free)
+
+
+@_compile("int64", _INTS, _INTS, _LINKS, _INTS, "int64")
+def list_filled(slots: Array, cursor: Array, links: Array, counters: Array, n_envs: int) -> int:
+    """Oldest first. Sets a `next_chunk`'s cursor for them, and gives 1 if there are none."""
+    count, oldest = 0, counters[0] * n_envs % len(links)
+    for age in range(len(links)):
+        slot = oldest + age if oldest + age < len(links) else oldest + age - len(links)
+        if links[slot] != EMPTY:
+            slots[count] = slot
+            count += 1
+    cursor[0], cursor[1] = count, 0
+    return count == 0
 
 
 @inline
@@ -152,7 +199,7 @@ def _next_in_episode(slot: int, links: Array, terminated: Array, truncated: Arra
     return -1 if ends else after
 
 
-@_compile("void", _INTS, _INTS, _FLOATS, _FLOATS, _FLOATS, _LINKS, _FLAGS, _FLAGS, "int64", "int64", "float64")
+@_compile("void", _INTS, _INTS, _FLOATS, _FLOATS, _FLOATS, _LINKS, _FLAGS, _FLAGS, "int64", _DOUBLES)
 def look_ahead(
     slots: Array,
     lasts: Array,
@@ -163,10 +210,10 @@ def look_ahead(
     terminated: Array,
     truncated: Array,
     n_envs: int,
-    n_steps: int,
-    gamma: float,
+    horizon: Array,
 ) -> None:
     """Up to `n_steps` from each slot: the last slot, the discounted rewards, and the weight of what follows."""
+    n_steps, gamma = np.int64(horizon[0]), horizon[1]
     for i in range(len(slots)):
         last, total, discount = slots[i], np.float64(rewards[slots[i]]), gamma
         for _ in range(n_steps - 1):
@@ -177,19 +224,21 @@ def look_ahead(
         lasts[i], returns[i], discounts[i] = last, total, 0.0 if terminated[last] else discount
 
 
-@_compile("int64", _INTS, _LINKS, _FLAGS, _FLAGS, "int64")
-def find_loose_ends(slots: Array, links: Array, terminated: Array, truncated: Array, n_envs: int) -> int:
-    """Lists the transitions whose episode goes on, or was cut, but not in this store. Gives their count."""
+@_compile("void", _INTS, _INTS, _LINKS, _FLAGS, _FLAGS, "int64")
+def list_loose_ends(
+    slots: Array, cursor: Array, links: Array, terminated: Array, truncated: Array, n_envs: int
+) -> None:
+    """As `list_filled`, the transitions whose episode goes on, or was cut, but not in this store."""
     count = 0
     for slot in range(len(links)):
         is_open = links[slot] != EMPTY and not terminated[slot]
         if is_open and _next_in_episode(slot, links, terminated, truncated, n_envs) < 0:
             slots[count] = slot
             count += 1
-    return count
+    cursor[0], cursor[1] = count, 0
 
 
-@_compile("void", _FLOATS, _FLOATS, _FLOATS, _FLOATS, _LINKS, _FLAGS, _FLAGS, "int64", "float64", "float64")
+@_compile("void", _FLOATS, _FLOATS, _FLOATS, _FLOATS, _LINKS, _FLAGS, _FLAGS, "int64", _DOUBLES)
 def generalized_advantages(
     advantages: Array,
     rewards: Array,
@@ -199,13 +248,13 @@ def generalized_advantages(
     terminated: Array,
     truncated: Array,
     n_envs: int,
-    gamma: float,
-    gae_lambda: float,
+    discounts: Array,
 ) -> None:
     """A_t = δ_t + γλ A_{t+1} within an episode, with δ_t = r_t + γ V(s_{t+1}) - V(s_t) (Schulman et al. 2016).
 
     V(s_{t+1}) is 0 only after a termination, and is in `next_values` at a loose end. The ring must not have wrapped.
     """
+    gamma, gae_lambda = discounts[0], discounts[1]
     for slot in range(len(links) - 1, -1, -1):
         if links[slot] != EMPTY:
             after = _next_in_episode(slot, links, terminated, truncated, n_envs)
@@ -229,14 +278,18 @@ def fill_random(numbers: Array, stream: Array) -> None:
         numbers[i] = _random(stream)
 
 
-@_compile("void", _INTS, _STREAM, _LINKS, "int64")
-def pick_uniform(slots: Array, stream: Array, links: Array, used: int) -> None:
-    """Independent picks among the first `used` slots, of which some must be filled."""
+@_compile("int64", _INTS, _STREAM, _LINKS, _INTS, "int64")
+def pick_uniform(slots: Array, stream: Array, links: Array, counters: Array, n_envs: int) -> int:
+    """Independent picks among the filled slots. Gives 1 if there are none."""
+    if not counters[1]:
+        return 1
+    used = min(counters[0] * n_envs, len(links))
     for i in range(len(slots)):
         slots[i] = np.int64(_random(stream) * used)
     for i in range(len(slots)):  # a loop of its own lets the processor overlap the cache misses
         while links[slots[i]] == EMPTY:
             slots[i] = np.int64(_random(stream) * used)
+    return 0
 
 
 @_compile("void", _INTS, _STREAM, _LINKS, _LINKS, "int64")
@@ -252,8 +305,8 @@ def pick_distinct(slots: Array, stream: Array, links: Array, order: Array, used:
         at += 1
 
 
-@_compile("void", _DOUBLES, _INTS, _DOUBLES)
-def set_leaves(tree: Array, slots: Array, values: Array) -> None:
+@inline
+def _set_leaves(tree: Array, slots: Array, values: Array) -> None:
     """Node i of a sum tree has the children 2i and 2i + 1. Sums are made afresh, so errors never build up."""
     leaves = len(tree) // 2
     for i in range(len(slots)):
@@ -266,10 +319,23 @@ def set_leaves(tree: Array, slots: Array, values: Array) -> None:
         level += 1
 
 
-@_compile("void", _DOUBLES, _LINKS, "int64", "int64", "float64")
-def fill_leaves(tree: Array, links: Array, first: int, count: int, value: float) -> None:
-    """Gives `value` to the filled slots among `count` from `first` on, around the ring, and 0 to the empty."""
-    leaves = len(tree) // 2
+@_compile("void", _DOUBLES, _INTS, _DOUBLES)
+def set_leaves(tree: Array, slots: Array, values: Array) -> None:
+    _set_leaves(tree, slots, values)
+
+
+@_compile("void", _DOUBLES, _DOUBLES, _LINKS, _INTS, "int64")
+def add_new_leaves(tree: Array, state: Array, links: Array, counters: Array, n_envs: int) -> None:
+    """Catches up with the rows written since the last call, and the emptied row after them.
+
+    `state`: the rows written by then, the largest priority so far, that of a new transition or else 0, and α.
+    """
+    written, all_rows, leaves = counters[0], len(links) // n_envs, len(tree) // 2
+    if written == state[0]:
+        return
+    rows = min(written - np.int64(state[0]) + 1, all_rows) if written > state[0] else all_rows
+    first, count = (written + 1 - rows) % all_rows * n_envs, rows * n_envs
+    value, state[0] = (state[2] if state[2] else state[1]) ** state[3], written
     while count > 0:
         last = min(first + count, len(links)) - 1
         for slot in range(first, last + 1):
@@ -282,9 +348,11 @@ def fill_leaves(tree: Array, links: Array, first: int, count: int, value: float)
         count, first = count - (last + 1 - first), 0
 
 
-@_compile("void", _INTS, _FLOATS, _DOUBLES, _STREAM, _DOUBLES, "float64")
-def pick_weighted(slots: Array, weights: Array, masses: Array, stream: Array, tree: Array, beta: float) -> None:
-    """Picks in proportion to the leaves, with importance weights P^-β scaled to a largest of 1."""
+@_compile("int64", _INTS, _FLOATS, _DOUBLES, _STREAM, _DOUBLES, _DOUBLES)
+def pick_weighted(slots: Array, weights: Array, masses: Array, stream: Array, tree: Array, beta: Array) -> int:
+    """Picks in proportion to the leaves, with importance weights P^-β scaled to a largest of 1. Gives 1 if it can't."""
+    if not 0 < tree[1] < np.inf:
+        return 1
     leaves = len(tree) // 2
     for i in range(len(slots)):
         slots[i], masses[i] = 1, _random(stream) * tree[1]
@@ -297,20 +365,23 @@ def pick_weighted(slots: Array, weights: Array, masses: Array, stream: Array, tr
     for i in range(len(slots)):
         least = min(least, tree[slots[i]])
     for i in range(len(slots)):
-        weights[i] = np.float32(least / tree[slots[i]]) ** np.float32(beta)
+        weights[i] = np.float32(least / tree[slots[i]]) ** np.float32(beta[0])
         slots[i] -= leaves
+    return 0
 
 
-@_compile("float64", _DOUBLES, _DOUBLES, _INTS, _LINKS, "float64")
-def to_masses(masses: Array, priorities: Array, slots: Array, links: Array, alpha: float) -> float:
-    """priority^α, or 0 for an empty slot. Gives the largest priority, or -1 for a bad priority or slot."""
-    largest = 0.0
+@_compile("int64", _DOUBLES, _DOUBLES, _INTS, _DOUBLES, _DOUBLES, _LINKS)
+def set_priorities(tree: Array, state: Array, slots: Array, priorities: Array, masses: Array, links: Array) -> int:
+    """A leaf gets priority^α, or 0 for an empty slot. Gives 1, with nothing done, for a bad priority or slot."""
+    largest = state[1]
     for i in range(len(slots)):
         if not (0 <= priorities[i] < np.inf and 0 <= slots[i] < len(links)):
-            return -1.0
+            return 1
         largest = max(largest, priorities[i])
-        masses[i] = 0.0 if links[slots[i]] == EMPTY else priorities[i] ** alpha
-    return largest
+        masses[i] = 0.0 if links[slots[i]] == EMPTY else priorities[i] ** state[3]
+    _set_leaves(tree, slots, masses)
+    state[1] = largest
+    return 0
 
 
 @_compile("void", _INTS, _TABLE, _TABLE, _INTS, _LINKS, _FLAGS, _FLAGS, "int64", "int64")

@@ -1,5 +1,6 @@
 """Reads chosen slots of a store into arrays that stay in place, so that a tape can point at them."""
 
+import functools
 from dataclasses import fields, replace
 from typing import Any
 
@@ -8,6 +9,8 @@ import torch
 from torch import Tensor
 
 from paceline.engine.devices import Mirror, uploaded
+from paceline.engine.driver import Routine, Stage
+from paceline.engine.driver.stages import assign
 from paceline.errors import SettingError
 from paceline.experience.batch import ERROR, Batch
 from paceline.experience.placement import HOST, Placement
@@ -64,9 +67,42 @@ class Reader:
         )
         pairs = [(store.columns[name], x) for name, x in self._targets.items() if name not in _READ_OTHERWISE]
         pairs += [(column, extras[name]) for name, column in annotations.items()]
-        self._table = table((column, target, slot_bytes(column)) for column, target in pairs)
-        self._successor_table, self._known_layout = self._table, -1
-        self._ends = store.columns["reward"], store.links, store.columns["terminated"], store.columns["truncated"]
+        self.draw: Routine | None = None
+        """For the replay that it belongs to: how that picks slots for it."""
+        self._horizon = np.zeros(2)
+        self.read = Routine(self._reading(table((column, target, slot_bytes(column)) for column, target in pairs)))
+        """The observations, actions and extras."""
+        self.read_successors = Routine(self._reading_successors())
+        """The observations that follow `last`, and their masks."""
+        self._look_ahead = Routine([self.looking_ahead(self._horizon)])
+
+    def _reading(self, lines: np.ndarray) -> list[Any]:
+        expansions = (functools.partial(frames.expand, numbers, stacks) for frames, numbers, stacks in self._stacks)
+        return [Stage(None, self._kernels.gather, (self.arrays.index, lines)), *expansions]
+
+    def _reading_successors(self) -> list[Any]:
+        store, targets, gather = self._store, self._successor_targets, self._kernels.gather_successors
+        lines, pool_size = np.zeros((len(targets), 4), np.int64), np.full(1, -1)
+        arguments = self.last, lines, store.links, store.n_envs, store.counters, pool_size
+
+        def follow_pool() -> None:
+            cells = table((store.columns[name], to, slot_bytes(to), store.pool[name]) for name, to in targets.items())
+            lines[:], pool_size[0] = cells.reshape(-1, 4), store.counters[3]
+            gather(*arguments)
+
+        stages: list[Any] = [Stage(follow_pool, gather, arguments)]
+        stages += (functools.partial(frames.expand, *arrays) for frames, *arrays in self._successor_stacks)
+        if (masks := self.arrays.extras.get(NEXT_MASK)) is not None:
+            line = table([(store.columns[NEXT_MASK], masks, slot_bytes(masks))])
+            stages.append(Stage(None, self._kernels.gather, (self.last, line)))
+        return [*stages, self._mirror.is_apart and assign(self, "_has_successors", True)]
+
+    def looking_ahead(self, horizon: np.ndarray) -> Stage:
+        """The stage of `look_ahead`, with its two arguments in an array."""
+        batch, store = self.arrays, self._store
+        ends = store.columns["reward"], store.links, store.columns["terminated"], store.columns["truncated"]
+        arguments = batch.index, self.last, batch.reward, batch.discount, *ends, store.n_envs, horizon
+        return Stage(None, self._kernels.look_ahead, arguments)
 
     def _is_resident(self, name: str) -> bool:
         return self._resident is not None and name in self._resident.names
@@ -87,6 +123,11 @@ class Reader:
             tensors.next_observation = Situation(tensors.next_observation, tensors.extras.get(NEXT_MASK))
         return tensors
 
+    @property
+    def shares_memory(self) -> bool:
+        """Whether `tensors` need no `deliver`."""
+        return not self._mirror.is_apart
+
     def deliver(self) -> Batch:
         """Gives `tensors`, with what has been read. It doesn't wait for a GPU."""
         if not self._mirror.is_apart:
@@ -103,12 +144,6 @@ class Reader:
         self._has_successors = False
         return self.tensors
 
-    def read(self) -> None:
-        """The observations, actions and extras."""
-        self._kernels.gather(self.arrays.index, self._table)
-        for frames, numbers, stacks in self._stacks:
-            frames.expand(numbers, stacks)
-
     def take(self, batch: Batch) -> None:
         """Copies a batch of arrays in place of reading one."""
         if self._residents:
@@ -123,23 +158,8 @@ class Reader:
 
     def look_ahead(self, n_steps: int, gamma: float) -> None:
         """The rewards, the discounts and `last`."""
-        batch, n_envs = self.arrays, self._store.n_envs
-        self._kernels.look_ahead(
-            batch.index, self.last, batch.reward, batch.discount, *self._ends, n_envs, n_steps, gamma
-        )
-
-    def read_successors(self) -> None:
-        """The observations that follow `last`, and their masks."""
-        store, self._has_successors = self._store, True
-        if self._known_layout != store.layout_changes:
-            targets = self._successor_targets.items()
-            lines = ((store.columns[name], to, slot_bytes(to), store.pool[name]) for name, to in targets)
-            self._successor_table, self._known_layout = table(lines).reshape(-1, 4), store.layout_changes
-        self._kernels.gather_successors(self.last, self._successor_table, store.links, store.n_envs)
-        for frames, numbers, stacks in self._successor_stacks:
-            frames.expand(numbers, stacks)
-        if NEXT_MASK in store.extras:
-            self.arrays.extras[NEXT_MASK][:] = store.columns[NEXT_MASK][self.last]
+        self._horizon[0], self._horizon[1] = n_steps, gamma
+        self._look_ahead()
 
     def priorities(self, errors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The slots that were picked and their new priorities, given the error of each transition."""

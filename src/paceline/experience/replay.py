@@ -11,10 +11,11 @@ import torch
 from gymnasium import Space
 
 from paceline import archive, extensions, spaces
+from paceline.engine.driver import Routine, Stage
 from paceline.envs import Envs
 from paceline.errors import SettingError, SpaceError
 from paceline.experience.batch import Batch
-from paceline.experience.draws import Prioritized, Seed, Uniform, new_stream
+from paceline.experience.draws import EMPTY_REPLAY, Prioritized, Seed, Uniform, new_stream
 from paceline.experience.placement import Placement
 from paceline.experience.reader import Reader
 from paceline.experience.readers import Readers
@@ -25,7 +26,6 @@ from paceline.experience.transition import Transition
 from paceline.spaces import Tree, map_tree
 
 _PLAIN_FORM = {"frame_stack": 1, "use_masking": False}
-_EMPTY = "The replay is empty, so nothing can be drawn."
 
 
 @extensions.extensible
@@ -43,7 +43,20 @@ class Draws(NamedTuple):
     sequences: Callable[[int, int, int], Reader]
     reader: Callable[[int], Reader]
     """Gives that of a size, without a draw."""
+    drawing: Callable[[Reader], Any]
+    """Gives the stage that refills a reader."""
+    prioritizing: Callable[..., list[Stage]] | None
+    """See `Prioritized.updating`."""
     stream: np.ndarray
+
+
+def _number(index: int, kind: type) -> Any:
+    """An attribute whose home is an array, where kernels read it."""
+
+    def assign(replay: Any, value: float) -> None:
+        replay._numbers[index] = kind(value)  # noqa: SLF001
+
+    return property(lambda replay: kind(replay._numbers.item(index)), assign)  # noqa: SLF001
 
 
 @extensions.extensible
@@ -75,6 +88,8 @@ class Replay:
     timeouts: Any
     _from_sb3: Any
 
+    n_steps, gamma, beta = _number(0, int), _number(1, float), _number(2, float)
+
     _INDEX_BYTES = 0
     _REWRITTEN: tuple[str, ...] = ()
     """The parts of an observation that a draw changes, so that it needs them on the host."""
@@ -103,7 +118,7 @@ class Replay:
             raise SettingError("gamma and beta must be from 0 to 1, and alpha must not be negative.")
         if alpha and not replace:
             raise SettingError("Prioritised draws are with replacement: leave out replace=False or alpha.")
-        self.n_steps, self.gamma, self.beta = int(n_steps), gamma, beta
+        self._numbers = np.array([n_steps, gamma, beta], np.float64)
         self._options: dict[str, Any] = {"replace": replace, "alpha": alpha}
         self._form: dict[str, Any] = {"frame_stack": int(frame_stack), "use_masking": bool(use_masking)}
         self._own_options: dict[str, Any] = {}
@@ -256,12 +271,14 @@ class Replay:
         self.device = device
         readers = Readers(self.store, Placement.of(self.store, device, resident, self._REWRITTEN), None, takes_errors)
         batch, sequences = (functools.partial(x, readers=readers) for x in (self._draw_batch, self._draw_sequences))
-        return Draws(batch, sequences, readers.__getitem__, self._stream)
+        is_usual = getattr(self.update_priorities, "__func__", None) is Replay.update_priorities
+        prioritizing = getattr(self._draw, "updating", None) if is_usual else None
+        return Draws(batch, sequences, readers.__getitem__, self._drawing, prioritizing, self._stream)
 
     def _draw_batch(self, batch_size: int, readers: Readers | None = None) -> Reader:
         """The reader's `arrays` and `tensors` are refilled by the next draw of this size."""
         if not len(self.store):
-            raise SettingError(_EMPTY)
+            raise SettingError(EMPTY_REPLAY)
         reader = (self._readers if readers is None else readers)[batch_size]
         self._fill(reader)
         return reader
@@ -271,17 +288,31 @@ class Replay:
     ) -> SequenceReader:
         """For networks with memory: `length` steps on from each of `count` picks, with `burn_in` steps before."""
         if not len(self.store):
-            raise SettingError(_EMPTY)
+            raise SettingError(EMPTY_REPLAY)
         reader = (self._readers if readers is None else readers)[count, length, burn_in, self.n_steps - 1]
-        self._draw.pick(reader.firsts, reader.weights, self.beta)
+        if reader.draw is None:
+            reader.draw = Routine(self._draw.picking(reader.firsts, reader.weights, self._numbers[2:]))
+        reader.draw()
         reader.read_from_firsts(self.n_steps, self.gamma)
         return reader
 
     def _fill(self, reader: Reader) -> None:
-        self._draw.pick(reader.arrays.index, reader.arrays.weight, self.beta)
-        reader.read()
-        reader.look_ahead(self.n_steps, self.gamma)
-        reader.read_successors()
+        if reader.draw is None:
+            reader.draw = Routine(self._filling(reader))
+        reader.draw.repeat(1)
+
+    def _drawing(self, reader: Reader) -> Stage:
+        return Routine(self._filling(reader)).as_stage()
+
+    def _filling(self, reader: Reader) -> list[Any]:
+        """The stages of a draw."""
+        picking = self._draw.picking(reader.arrays.index, reader.arrays.weight, self._numbers[2:])
+        return [
+            *picking,
+            reader.read.as_stage(),
+            reader.looking_ahead(self._numbers),
+            reader.read_successors.as_stage(),
+        ]
 
     def update_priorities(self, index: Any, priorities: Any) -> None:
         """Sets the priorities of a batch's transitions, usually to their absolute TD errors plus a little."""

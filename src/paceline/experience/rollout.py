@@ -1,14 +1,17 @@
 """On-policy experience: a store that holds one rollout, its advantages, and epochs over it."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from gymnasium import Space
 
+from paceline.engine import Captured
 from paceline.engine.devices import CPU
+from paceline.engine.driver import Routine, Stage
 from paceline.errors import SpaceError
 from paceline.experience.batch import Batch
 from paceline.experience.draws import random_numbers
@@ -24,8 +27,17 @@ _VALUE_CHUNK = 512  # transitions valued at a time
 _LOOSE_END_CHUNK = 16  # at least
 
 
-def _fetched(tensor: torch.Tensor) -> np.ndarray:
-    return tensor.numpy(force=True)
+class _Slots(NamedTuple):
+    """A list of slots, with a cursor as the kernel `next_chunk` describes it."""
+
+    slots: np.ndarray
+    cursor: np.ndarray
+
+
+def _call_and_fetch(function: Callable[[Batch], None], reader: Reader) -> None:
+    function(batch := reader.deliver())
+    reader.arrays.extras["value"][:] = batch.extras["value"].numpy(force=True)
+    reader.arrays.reward[:] = batch.reward.numpy(force=True)
 
 
 class Rollout:
@@ -56,11 +68,18 @@ class Rollout:
         self.fills_up = False
         """Whether an epoch repeats some transitions to make up for empty slots, so that its length never varies."""
         self._readers = Readers(self.store, Placement.of(self.store, device, resident), self.annotations)
-        self._slots, self._loose_ends = np.zeros(0, np.int64), np.zeros(slots, np.int64)
+        self._filled, self._loose_ends = (_Slots(np.zeros(slots, np.int64), np.zeros(2, np.int64)) for _ in range(2))
+        self._horizon, self._discounts = np.ones(2), np.zeros(2)
+        self._estimations: dict[tuple[Any, ...], Routine] = {}
 
     @property
     def capacity(self) -> int:
         return self.store.length * self.store.n_envs
+
+    @property
+    def _slots(self) -> np.ndarray:
+        """Those that were filled when the advantages were estimated."""
+        return self._filled.slots[: self._filled.cursor.item(0)]
 
     def estimate_advantages(
         self,
@@ -75,25 +94,48 @@ class Rollout:
         The first may also rescale the rewards. The second is asked only where the rollout holds no next step.
         `estimator` takes the place of generalised advantage estimation.
         """
-        store, values = self.store, self.annotations["value"]
-        ends = store.links, store.columns["terminated"], store.columns["truncated"]
-        self._slots = store.filled_slots()
-        for slots, reader in self._read_in_chunks(self._slots, _VALUE_CHUNK, gamma):
-            set_values(batch := reader.deliver())
-            values[slots], self._rewards[slots] = _fetched(batch.extras["value"]), _fetched(batch.reward)
-        loose_ends = self._loose_ends[: self._kernels.find_loose_ends(self._loose_ends, *ends, store.n_envs)]
-        for slots, reader in self._read_in_chunks(loose_ends, max(store.n_envs, _LOOSE_END_CHUNK), gamma):
-            reader.read_successors()
-            set_next_values(batch := reader.deliver())
-            self._next_values[slots] = _fetched(batch.extras["value"])
-        advantages = self.annotations["advantage"]
-        if estimator is None:
-            self._kernels.generalized_advantages(
-                advantages, self._rewards, values, self._next_values, *ends, store.n_envs, gamma, gae_lambda
-            )
-        else:
+        self.estimation(set_values, set_next_values, gamma, gae_lambda, estimator)()
+
+    def estimation(
+        self, set_values: Any, set_next_values: Any, gamma: float, gae_lambda: float, estimator: Estimator | None
+    ) -> Routine:
+        """The routine of `estimate_advantages`. It stops at once if the rollout is empty."""
+        self._horizon[1] = self._discounts[0] = gamma
+        self._discounts[1] = gae_lambda
+        if (key := (set_values, set_next_values, estimator, bool(self.sequence_length))) not in self._estimations:
+            self._estimations = {key: Routine(self._estimating(set_values, set_next_values, estimator))}
+        return self._estimations[key]
+
+    def _estimating(self, set_values: Any, set_next_values: Any, estimator: Estimator | None) -> list[Any]:
+        kernels, store, filled, loose = self._kernels, self.store, self._filled, self._loose_ends
+        values, advantages, targets = self.annotations.values()
+        ends = store.links, store.columns["terminated"], store.columns["truncated"], store.n_envs
+
+        def in_chunks(slots: _Slots, size: int, function: Any, reads_successors: bool, *columns: Any) -> Stage:
+            reader = self._reader(min(self.capacity, size))
+            index, results = reader.arrays.index, (reader.arrays.extras["value"], reader.arrays.reward)
+            stages = [Stage(None, kernels.next_chunk, (index, *slots)), reader.read.as_stage()]
+            stages += [reader.looking_ahead(self._horizon), reads_successors and reader.read_successors.as_stage()]
+            if reader.shares_memory and isinstance(function, Captured):
+                stages.append(function.as_stage(reader.tensors))
+            else:
+                stages.append(functools.partial(_call_and_fetch, function, reader))
+            stages += (Stage(None, kernels.scatter, (to, index, x)) for to, x in zip(columns, results, strict=False))
+            return Routine(stages).as_loop()
+
+        def estimate() -> None:
+            assert estimator is not None
             advantages[: store.used_slots] = self._estimates_of(estimator).ravel()
-        np.add(advantages, values, out=self.annotations["target"])
+
+        arguments = advantages, self._rewards, values, self._next_values, *ends, self._discounts
+        return [
+            Stage(None, kernels.list_filled, (*filled, store.links, store.counters, store.n_envs)),
+            in_chunks(filled, _VALUE_CHUNK, set_values, False, values, self._rewards),
+            Stage(None, kernels.list_loose_ends, (*loose, *ends)),
+            in_chunks(loose, max(store.n_envs, _LOOSE_END_CHUNK), set_next_values, True, self._next_values),
+            estimate if estimator else Stage(None, kernels.generalized_advantages, arguments),
+            functools.partial(np.add, advantages, values, targets),
+        ]
 
     def _estimates_of(self, estimator: Estimator) -> np.ndarray:
         """Where an env took no step, it is shown zeros."""
@@ -109,14 +151,6 @@ class Rollout:
             raise SpaceError(f"The advantages must be [steps, envs], which is {grid.shape}, not {estimates.shape}.")
         return estimates
 
-    def _read_in_chunks(self, slots: np.ndarray, size: int, gamma: float) -> Iterator[tuple[np.ndarray, Reader]]:
-        reader = self._reader(min(self.capacity, size))
-        for chunk in self._chunks(slots, len(reader.last)):
-            reader.arrays.index[:] = chunk
-            reader.read()
-            reader.look_ahead(1, gamma)
-            yield chunk, reader
-
     def explained_variance(self) -> float:
         total = self.annotations["target"][self._slots].var()
         return float(1 - self.annotations["advantage"][self._slots].var() / total) if total else math.nan
@@ -131,10 +165,13 @@ class Rollout:
         self._kernels.pick_distinct(slots, self._stream, store.links, order, len(order))
         slots = np.resize(slots, self.capacity) if self.fills_up else slots
         for chunk in self._chunks(slots, min(batch_size, self.capacity), short_last=len(slots) == self.capacity):
-            reader = self._reader(len(chunk))
-            reader.arrays.index[:] = chunk
-            reader.read()
-            yield reader.deliver()
+            yield self._read(chunk)
+
+    def _read(self, slots: np.ndarray) -> Batch:
+        reader = self._readers[len(slots)]
+        reader.arrays.index[:] = slots
+        reader.read.repeat(1)
+        return reader.deliver()
 
     def _sequence_epoch(self, batch_size: int, length: int) -> Iterator[Batch]:
         """Lays the envs' steps end to end, and cuts them from a random place on, so that no cut is always the same."""
@@ -152,12 +189,9 @@ class Rollout:
 
     def whole(self, keep_every: int = 1) -> Batch:
         """The rollout as one batch, or a random part of it."""
-        if keep_every > 1 or self.sequence_length or len(self._slots) < self.capacity:
+        if keep_every > 1 or self.sequence_length or len(slots := self._slots) < self.capacity:
             return next(self.epoch(math.ceil(self.capacity / keep_every)))
-        reader = self._reader(self.capacity)
-        reader.arrays.index[:] = self._slots
-        reader.read()
-        return reader.deliver()
+        return self._read(slots)
 
     @staticmethod
     def _chunks(slots: np.ndarray, size: int, short_last: bool = False) -> Iterator[np.ndarray]:

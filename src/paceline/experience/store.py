@@ -1,5 +1,6 @@
 """The one container of experience: a preallocated [time, env] ring of named columns."""
 
+import functools
 import math
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 import numpy as np
 from gymnasium import Space
 
+from paceline.engine.driver import Routine, Stage
+from paceline.engine.driver.stages import Read, attributes, increment
 from paceline.errors import SettingError, SpaceError
 from paceline.experience.frames import Frames, frame_bytes
 from paceline.experience.links import EMPTY, IN_RING
@@ -42,7 +45,7 @@ class Store:
         """`index_bytes` is what the store's owner will allocate for each slot, for the check on memory."""
         from paceline.experience import kernels
 
-        self._push = kernels.push
+        self._kernels = kernels
         self.length, self.n_envs, self.rows = length, n_envs, length + 1
         self.observations, self.actions = Layout(observation_space, "observation"), Layout(action_space, "action")
         self.extras = dict(extras or {})
@@ -67,28 +70,28 @@ class Store:
         }
         self.links = np.full(slots, EMPTY, np.int32)
         self.pool = {name: self.columns[name][:0].copy() for name in self.observations.leaves}
-        self.layout_changes = 0
-        """Goes up whenever the pool moves in memory."""
         self.clearings = 0
         self.after_push: Callable[[], None] | None = None
+        """To be set before the first push."""
         self._free = np.zeros(0, np.int32)
-        self._counters = np.zeros(3, np.int64)
+        self.counters = np.zeros(4, np.int64)
+        """For kernels: rows written, transitions held, free places in the pool, and all its places."""
         self._staged = self.blank_transition()
         self._staged_rows = np.ones(n_envs, bool)
         self._push_staged = self.attach(self._staged, self._staged_rows)
 
     def __len__(self) -> int:
-        return self._counters.item(1)
+        return self.counters.item(1)
 
     @property
     def written(self) -> int:
         """Rows ever written, which is the time of the next."""
-        return self._counters.item(0)
+        return self.counters.item(0)
 
     @property
     def used_slots(self) -> int:
         """All slots from this one on have always been empty."""
-        return min(self._counters.item(0), self.rows) * self.n_envs
+        return min(self.counters.item(0), self.rows) * self.n_envs
 
     @property
     def nbytes(self) -> int:
@@ -126,8 +129,8 @@ class Store:
         self._staged_rows[rows] = True
         self._push_staged()
 
-    def attach(self, transition: Transition, stepped: np.ndarray) -> Callable[[], None]:
-        """A function that appends whatever the arrays of `transition` hold when it is called."""
+    def attach(self, transition: Transition, stepped: np.ndarray) -> Routine:
+        """A routine that appends whatever the arrays of `transition` hold when it is called."""
         arrays, successors = self.arrays_of(transition)
         columns, count = list(self.columns.values()), len(successors)
         for name, array in zip([*self.columns, *self.pool], arrays + successors, strict=True):
@@ -145,25 +148,18 @@ class Store:
         others = table(
             (column, source, slot_bytes(column)) for column, source in zip(columns[count:], arrays[count:], strict=True)
         )
-        observations, known_layout = others, -1
+        routine, sources = Routine(), (arrays, successors)
 
-        def push() -> None:
-            nonlocal observations, known_layout
-            if known_layout != self.layout_changes:
-                lines = zip(columns, self.pool.values(), map(slot_bytes, columns), arrays, successors, strict=False)
-                observations, known_layout = table(lines), self.layout_changes
-            if not self._push(self._counters, self.links, self._free, stepped, observations, others):
+        def bind_and_push() -> None:
+            if self.counters[2] < self.n_envs:
                 self._grow_pool()
-                push()
-            elif self.after_push:
-                self.after_push()
+            lines = zip(columns, self.pool.values(), map(slot_bytes, columns), *sources, strict=False)
+            arguments = self.counters, self.links, self._free, stepped, table(lines), others
+            routine.assign([Stage(None, self._kernels.push, arguments), self.after_push])
+            routine()
 
-        def number_and_push() -> None:
-            for each in stacks:
-                self._number_frames(stepped, *each)
-            push()
-
-        return number_and_push if stacks else push
+        numbering = [functools.partial(self._number_frames, stepped, *each) for each in stacks]
+        return Routine([*numbering, routine.as_stage(bind_and_push)])
 
     def _number_frames(self, stepped: np.ndarray, name: str, *arrays: np.ndarray) -> None:
         observation, successor, numbers, successor_numbers = arrays
@@ -174,15 +170,14 @@ class Store:
         frames.number(successor, stepped, numbers, successor_numbers)
 
     def _grow_pool(self) -> None:
-        size, free = len(self._free), self._counters[2]
+        size, free = len(self._free), self.counters[2]
         grown = min(max(2 * size, 4 * self.n_envs), len(self.links) + self.n_envs)
         for name, old in self.pool.items():
             self.pool[name] = np.zeros((grown, *old.shape[1:]), old.dtype)
             self.pool[name][:size] = old
         places = np.zeros(grown, np.int32)
         places[: free + grown - size] = np.concatenate([np.arange(grown - 1, size - 1, -1), self._free[:free]])
-        self._free, self._counters[2] = places, free + grown - size
-        self.layout_changes += 1
+        self._free, self.counters[2:] = places, (free + grown - size, grown)
 
     def cut(self, envs: Any = None) -> None:
         """Marks open episodes as truncated, for when their envs won't go on from where they were."""
@@ -191,17 +186,23 @@ class Store:
 
     def discard(self, slots: np.ndarray) -> None:
         """Empties filled slots."""
-        links, free = self.links[slots], self._counters[2]
+        links, free = self.links[slots], self.counters[2]
         places = links[links >= 0]
         self._free[free : free + len(places)] = places
-        self._counters[1:] += -len(slots), len(places)
+        self.counters[1:3] += -len(slots), len(places)
         self.links[slots] = EMPTY
 
     def clear(self) -> None:
         self.clearings += 1
-        self.links[:] = EMPTY
-        self._free[:] = np.arange(len(self._free) - 1, -1, -1)
-        self._counters[:] = 0, 0, len(self._free)
+        self._kernels.clear(self.counters, self.links, self._free)
+
+    def clearing(self) -> tuple[list[Stage], list[Read]]:
+        """The stages of `clear`, and what to watch for a change to them."""
+        stages = [
+            increment(self, "clearings"),
+            Stage(None, self._kernels.clear, (self.counters, self.links, self._free)),
+        ]
+        return stages, attributes(self, "_free")
 
     def filled_slots(self) -> np.ndarray:
         """Oldest first."""
@@ -286,7 +287,7 @@ class Store:
         self.links[:used] = links
         free = np.setdiff1d(np.arange(len(self._free)), taken)[::-1]
         self._free[: len(free)] = free
-        self._counters[:] = written, np.count_nonzero(links != EMPTY), len(free)
+        self.counters[:3] = written, np.count_nonzero(links != EMPTY), len(free)
 
 
 def slot_bytes(column: np.ndarray) -> int:

@@ -21,6 +21,7 @@ from paceline.experience.situation import Situation
 from paceline.experience.store import Extras
 from paceline.policies import recipes
 from paceline.policies.alterations import changed_values, note_structure, replaced_parts, restore_parts, restore_values
+from paceline.policies.shortcuts import Shortcut, Shortcuts, is_plain
 from paceline.policies.states import carry_of, state_of
 from paceline.spaces import Layout, Tree, map_tree, turned
 
@@ -102,6 +103,7 @@ class Policy(nn.Module, recipes.Recipe):
         """Seeds `predict`, whose random numbers are apart from those of training."""
         self._generator = engine.Generator(seed)
         self._decide_captured = engine.capture(self._decide, generator=self._generator, eager=eager)
+        self._shortcuts = Shortcuts()
 
     def predict(
         self,
@@ -115,6 +117,10 @@ class Policy(nn.Module, recipes.Recipe):
 
         The state is None for a policy that carries nothing. `episode_start` marks the envs whose state to forget.
         """
+        key = bool(deterministic), action_masks is None
+        shortcut = None if key[1] and self.use_masking else self._shortcuts.get(key)
+        if shortcut and (action := shortcut(observation, action_masks)) is not None:
+            return action, None
         batch, was_batch = self._as_batch(observation)
         parts = self._observations.flatten(batch)
         for name, part in zip(self._observations.leaves, parts, strict=True):
@@ -129,7 +135,15 @@ class Policy(nn.Module, recipes.Recipe):
             )
         with in_mode(self, training=False) if self.training else contextlib.nullcontext():
             decide = self._decide_captured if self._here.is_cpu else self._decide_on_device
-            action, after = decide(batch, carry, bool(deterministic), masks)
+            action, after = decide(batch, carry, key[0], masks)
+        if (
+            not shapes
+            and self._shortcuts.is_due(key)
+            and (tape := self._decide_captured.open(batch, carry, key[0], masks))
+        ):
+            layout = None if masks is None else self._mask_layout
+            if is_plain(tape, parts if masks is None else [*parts, masks]):
+                self._shortcuts[key] = Shortcut(tape, self._observations, self._actions, was_batch, layout)
         pairs = zip(self._actions.flatten(action), self._actions.leaves.values(), strict=True)
         arrays = (part.numpy().astype(leaf.dtype, copy=False) for part, leaf in pairs)
         action = self._actions.nest(arrays if was_batch else (array.squeeze(0) for array in arrays))

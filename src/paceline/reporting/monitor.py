@@ -54,6 +54,8 @@ class Monitor(gym.Wrapper):
     are copied from an episode's last info.
     """
 
+    _demands_reset = False
+
     def __init__(
         self,
         env: gym.Env,
@@ -77,6 +79,8 @@ class Monitor(gym.Wrapper):
         return self.env.reset(**arguments)
 
     def step(self, action: Any) -> Any:
+        if self._is_over and self._demands_reset:
+            raise RuntimeError("The env was stepped outside an episode. Call reset first.")
         result = self.env.step(action)
         try:
             _, reward, terminated, truncated, info = result

@@ -388,8 +388,9 @@ class Agent:
         action_masks: Any = None,
     ) -> tuple[np.ndarray, Any]:
         """See `Policy.predict`."""
-        masks = {} if action_masks is None else {"action_masks": action_masks}
-        return self.policy.predict(observation, state, episode_start, deterministic, **masks)
+        if action_masks is None:  # a user's policy may lack that argument
+            return self.policy.predict(observation, state, episode_start, deterministic)
+        return self.policy.predict(observation, state, episode_start, deterministic, action_masks=action_masks)
 
     @extensions.wrapped
     def explain(self) -> str:

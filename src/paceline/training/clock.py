@@ -6,6 +6,7 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
+from paceline.engine.driver.stages import Stopwatch
 from paceline.reporting.episodes import Episode, Tally
 
 
@@ -42,6 +43,8 @@ class Clock(Tally):
         """The sampler returns once `steps` has reached this."""
         self.alarms: dict[int, int] = {}
         """The step at which each is due."""
+        self.time_sampling, self.time_in_envs, self.time_updating, self.time_in_hooks = (Stopwatch() for _ in range(4))
+        """In this process. Sampling includes the envs' time, and none of the hooks'."""
         self._earlier_seconds = 0.0
         self._started_at: float | None = None
 

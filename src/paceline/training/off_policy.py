@@ -15,7 +15,7 @@ from paceline.policies import ActionNoise
 from paceline.policies.families.critics import trained_parameters
 from paceline.training import kinds
 from paceline.training.agent import Agent
-from paceline.training.feeds.replay import ReplayFeed
+from paceline.training.feeds.replay import UNDECORATED, ReplayFeed
 from paceline.training.kinds import FIXED, NONE, Either, Instance, Number, Whole
 from paceline.training.settings import Settings, convert
 
@@ -60,16 +60,17 @@ class ActorCriticSettings(OffPolicySettings):
     action_noise: Annotated[ActionNoise | None, Either(NONE, Instance(ActionNoise, "a paceline ActionNoise"))] = None
 
 
-def takes_samples(update: Callable[[Any, Batch], None]) -> Callable[[Any, Batch], None]:
+def takes_samples(update: Any) -> Callable[[Any, Batch], None]:
     """Lets an `update` be called by hand with the arrays that `Replay.sample` gives, and counts that as an update."""
 
-    @functools.wraps(update)
+    @functools.wraps(getattr(update, "func", update))
     def dispatch(self: "OffPolicyAgent", batch: Batch) -> None:
         if isinstance(batch.reward, np.ndarray):
-            self._feed.train_on(batch, functools.partial(update, self))
+            self._feed.train_on(batch, update.__get__(self))
         else:
-            update(self, batch)
+            update.__get__(self)(batch)
 
+    UNDECORATED[dispatch] = update
     return dispatch
 
 

@@ -2,12 +2,16 @@
 
 import contextlib
 import math
+import sys
+import time
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol
 
 from paceline import archive, engine
+from paceline.engine.driver import Routine
+from paceline.engine.driver.stages import Watch, assign, attributes, increment
 from paceline.reporting.episodes import Episode, mean
 from paceline.reporting.logger import mark_as_written
 from paceline.training.callbacks.base import Callback, LiveCallback, listeners
@@ -15,6 +19,10 @@ from paceline.training.feeds.base import Feed
 from paceline.training.interrupts import deferred_signals
 from paceline.training.learning import footprint
 from paceline.training.log import TRAIN, Log
+from paceline.training.sampling.sampler import Listener
+
+_CYCLES_BETWEEN_COMPOSING = 16
+"""Putting the driver's stages together takes as long as several short rollouts, so it mustn't be done often."""
 
 
 class Trainee(Protocol):
@@ -56,19 +64,23 @@ class Session:
         stepping = listeners("on_step", callbacks)
         self._on_step = self._hook("on_step")
         self._copies_steps = not all(isinstance(each, LiveCallback) for each in stepping)
-        self._on_episode_end = self._hook("on_episode_end")
+        self._on_episode_end, self._on_update_end = map(self._hook, ("on_episode_end", "on_update_end"))
+        self._cycle: Routine | None = None
+        self._compose_at = _CYCLES_BETWEEN_COMPOSING
 
     def _hook(self, name: str) -> Callable[..., None] | None:
         """One function that calls the hook `name` of all callbacks that have it, or None if none does."""
         agent, methods = self._agent, [getattr(each, name) for each in listeners(name, self.callbacks)]
 
         def call(*args: Any) -> None:
+            start = time.perf_counter_ns()
             try:
                 for method in methods:
                     method(agent, *args)
             except BaseException:
                 self._has_hook_failed = True
                 raise
+            self._clock.time_in_hooks.add_since(start)
 
         return call if methods else None
 
@@ -147,39 +159,85 @@ class Session:
 
     def _iterate(self) -> None:
         feed, clock = self._feed, self._clock
-        rollout_start, rollout_end, update_end = map(
-            self._hook, ("on_rollout_start", "on_rollout_end", "on_update_end")
-        )
+        rollout_start, rollout_end = map(self._hook, ("on_rollout_start", "on_rollout_end"))
         on_step = self._after_step if self._on_step else None
         on_episodes = self._after_episodes if self._on_episode_end or clock.budget.episodes < math.inf else None
-        logged = feed.log_count(self.iterations) // (self.log_interval or 1)
+        can_drive = not (rollout_start or rollout_end or on_step) and clock.budget.episodes == math.inf
+        self._logged_count = feed.log_count(self.iterations) // (self.log_interval or 1)
         if clock.rollout is None:  # a resumed run may owe an evaluation, even at its last step
             self._fire_alarms()
         clock.run_to_next_alarm()
         while self.goes_on():
-            if clock.rollout is None:
-                if rollout_start:
-                    rollout_start()
-                feed.start_rollout()
-            try:
-                is_complete = feed.collect(on_step, on_episodes)
-            except Exception as error:
-                self.has_env_failed = not (self._has_hook_failed or archive.is_disk_fault(error))
-                raise
-            if is_complete and not self._skips_update:
-                if rollout_end:
-                    rollout_end()
-                self.is_sound = False
-                feed.finish_rollout()
-                self.is_sound = True
-                self.iterations += 1
-                if update_end:
-                    update_end()
-                if self.log_interval and (count := feed.log_count(self.iterations) // self.log_interval) != logged:
-                    logged = count
-                    self.write_row()
+            if not (can_drive and clock.rollout is None and self._drive(on_episodes)):
+                if clock.rollout is None:
+                    if rollout_start:
+                        rollout_start()
+                    feed.start_rollout()
+                try:
+                    is_complete = feed.collect(on_step, on_episodes)
+                except Exception as error:
+                    self._note_env_failure(error)
+                    raise
+                if is_complete and not self._skips_update:
+                    if rollout_end:
+                        rollout_end()
+                    self.is_sound, start = False, time.perf_counter_ns()
+                    feed.finish_rollout()
+                    clock.time_updating.add_since(start)
+                    self.is_sound = True
+                    self.iterations += 1
+                    self._after_update()
             if clock.steps >= clock.pause_at:
                 self._fire_alarms()
+
+    def _note_env_failure(self, error: Exception) -> None:
+        self.has_env_failed = not (self._has_hook_failed or archive.is_disk_fault(error))
+
+    def _after_update(self) -> None:
+        if self._on_update_end:
+            self._on_update_end()
+        if (
+            self.log_interval
+            and (count := self._feed.log_count(self.iterations) // self.log_interval) != self._logged_count
+        ):
+            self._logged_count = count
+            self.write_row()
+
+    def _drive(self, on_episodes: Listener) -> bool:
+        """Has the driver do what the loop above does, up to a pause or a change. Gives whether it got anywhere."""
+        if self._cycle is None:
+            if self.iterations < self._compose_at:
+                return False
+            self._compose_at, self._cycle = self.iterations + _CYCLES_BETWEEN_COMPOSING, self._compose()
+            if self._cycle is None:
+                return False
+        clock, sampler, steps = self._clock, self._feed.sampler, self._clock.steps
+        try:
+            with sampler.listening(on_episodes):
+                self._cycle.repeat(sys.maxsize)
+        except Exception as error:
+            if sampler.needs_reset and self.is_sound:
+                self._note_env_failure(error)
+            raise
+        if clock.steps == steps and clock.rollout is None:
+            self._cycle = None
+        return self._cycle is not None
+
+    def _compose(self) -> Routine | None:
+        if self._clock.budget.steps >= sys.maxsize or not (cycle := self._feed.cycle()):
+            return None
+        is_heard = self.callbacks or self._log.has_readers
+        return Routine(
+            [
+                Watch(attributes(self._log, "logger")).stage(),
+                *cycle.sampling,
+                assign(self, "is_sound", False),
+                *self._clock.time_updating.around(*cycle.learning),
+                assign(self, "is_sound", True),
+                increment(self, "iterations"),
+                is_heard and self._after_update,
+            ]
+        )
 
     def _after_step(self, finished: list[Episode]) -> bool:
         """Gives whether to stop sampling."""

@@ -58,7 +58,7 @@ class Monitor(monitor.Monitor):
     """
 
     EXT = EXTENSION
-    allow_early_resets = True
+    allow_early_resets = _demands_reset = True
     reset_keywords: Sequence[str] = ()
     results_writer: ResultsWriter | None = None
 
@@ -92,11 +92,6 @@ class Monitor(monitor.Monitor):
             raise EnvError(f"reset needs the argument {missing[0]}, which is among the Monitor's reset_keywords.")
         self._reset_arguments = {key: arguments[key] for key in self.reset_keywords}
         return super().reset(**arguments)
-
-    def step(self, action: Any) -> Any:
-        if self._is_over:
-            raise RuntimeError("The env was stepped outside an episode. Call reset first.")
-        return super().step(action)
 
     def _further_values(self, info: dict[str, Any]) -> dict[str, Any]:
         return keywords_from(info, self._keywords) | getattr(self, "_reset_arguments", {})

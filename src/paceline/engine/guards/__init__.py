@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from paceline.engine.driver import Stage
+from paceline.engine.driver.stages import Watch
 from paceline.engine.guards.stamps import Stamp
 
 _COMPARED_BY_TEXT = (float, complex, np.number)  # which tells -0.0 from 0.0, and NaN from nothing else
@@ -59,36 +61,29 @@ class Guards:
                 rows += stamp.rows
             groups.append((*owner, 0, first, len(rows)))
         self._rows, self._groups = np.array(rows, np.uint64), np.array(groups, np.uint64)
-        self._first_broken = functools.partial(
-            first_broken, self._groups.ctypes.data, len(groups), self._rows.ctypes.data
-        )
-        self._reads = [(guard.read, guard.expected) for guard in self._unstamped]
-
-    def hold(self) -> bool:
-        if (row := self._first_broken()) >= 0 and not self._renew_stamps(row):
-            return False
-        try:
-            for read, expected in self._reads:
-                if read() is not expected:
-                    return all(map(Guard.holds, self._unstamped))
-        except Exception:
-            return False
-        return True
+        stamps = self._groups.ctypes.data, len(groups), self._rows.ctypes.data
+        self._first_broken = functools.partial(first_broken, *stamps)
+        unstamped = Watch([guard.read for guard in self._unstamped], [guard.expected for guard in self._unstamped])
+        self.stages = [
+            Stage(lambda: not self._renew_stamps(), first_broken, stamps, can_stop=True),
+            unstamped.stage(lambda: not all(map(Guard.holds, self._unstamped)), can_stop=True),
+        ]
+        """They stop a routine unless all guards hold. Python decides where a kernel finds a change."""
 
     def first_change(self) -> Guard | None:
         return next(itertools.filterfalse(Guard.holds, self.all), None)
 
-    def _renew_stamps(self, row: int) -> bool:
-        """For values that were touched, from that of `row` on. False if one is no longer the same."""
+    def _renew_stamps(self) -> bool:
+        """For values that were touched. False if one is no longer the same."""
         for _ in self.all:
+            if (row := self._first_broken() - 1) < 0:
+                return True
             guard, span = self._spans[row]
             if not guard.holds():
                 return False
             if len(rows := guard.stamp(guard.expected).rows) != span.stop - span.start:
                 break
             self._rows[span] = rows
-            if (row := self._first_broken()) < 0:
-                return True
         return self.first_change() is None
 
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from paceline.engine.codes import Lookup
-from paceline.engine.internals import DisableTorchFunction, TensorBase, address_of, increment_versions
+from paceline.engine.internals import DisableTorchFunction, TensorBase, address_of
 
 ABSENT: Any = object()
 """Stands for the value of a name or key that isn't there."""
@@ -79,17 +79,10 @@ def _words(addresses: Iterable[int]) -> Stamp:
     return Stamp(Lookup.WORD, 0, 0, [(address, word_at(address)) for address in addresses])
 
 
-class Versions:
-    """`increment()` tells autograd that some tensors have changed. PyTorch's own call takes microseconds."""
-
-    def __init__(self, tensors: Iterable[Tensor]) -> None:
-        from paceline.engine.guards.kernels import increment
-
-        self._tensors = [each.detach() for each in tensors if not each.is_inference()]  # which share the counts
-        self.increment: Callable[[], None] = functools.partial(increment_versions, self._tensors)
-        if layout := _tensor_layout():
-            self._addresses = np.array([*map(layout.version_of, self._tensors)], np.int64)
-            self.increment = functools.partial(increment, self._addresses.ctypes.data, len(self._addresses))
+def version_addresses(tensors: list[Tensor]) -> np.ndarray | None:
+    """Of the counts by which autograd notices that a tensor has changed. None if they can't be found."""
+    layout = _tensor_layout()
+    return layout and np.array([*map(layout.version_of, tensors)], np.int64)
 
 
 class _TensorLayout(NamedTuple):

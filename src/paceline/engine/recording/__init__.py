@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from paceline.engine import arguments, primitives
+from paceline.engine.driver import Routine
 from paceline.engine.guards import Guards
 from paceline.engine.guards.reads import Reads
 from paceline.engine.guards.stamps import ABSENT
@@ -108,8 +109,8 @@ class Recording:
         self._check_results([*pytree.tree_leaves(self.result), *(value for *_, value in stores)])
         if self.obstacle is None:
             self._find_guards()
-        for read_settings in self.trace.prologue:
-            self.before_each_run(read_settings)
+        for read_settings, sources in self.trace.prologue.items():
+            self.before_each_run(read_settings, sources)
         if self.obstacle is None:
             self.trace.outputs = pytree.tree_map_only(Tensor, self._view, self.result)
             self.trace.stores = [(namespace, key, self._view(value)) for namespace, key, value in stores]
@@ -175,12 +176,12 @@ class Recording:
             buffer = self._buffers.find(tensor)
         return buffer in self._buffers.origins or buffer in self._inputs
 
-    def before_each_run(self, read_settings: Callable[[], bool]) -> None:
+    def before_each_run(self, read_settings: Callable[[], bool], sources: Callable[[], list[Any]]) -> None:
         """Calls `read_settings` now, and before each run of the tape. It says whether it found a change."""
         with modes.unobserved():
             has_changed = read_settings()
         if read_settings not in self.trace.prologue:
-            self.trace.prologue.append(read_settings)
+            self.trace.prologue[read_settings] = sources
         elif has_changed:
             self.refuse(self.change or "it changes an optimiser's settings between or after its steps", may_settle=True)
 
@@ -332,7 +333,9 @@ class Recording:
             self._gradients.undo()
             # A graph built since has saved these leaves, and by now it rightly sees their new values.
             with preserve_versions(leaves):
-                outputs = Tape(self.trace).run(())
+                tape = Tape(self.trace)
+                Routine(tape.stages)()
+                outputs = tape.results()
             for leaf, grad in zip(leaves, grads, strict=True):
                 leaf.grad = grad
             if self.trace.outputs is not None:

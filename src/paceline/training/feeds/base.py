@@ -2,25 +2,34 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from paceline import archive, engine
+from paceline.engine.driver import Routine, Stage
+from paceline.engine.driver.stages import Read, Watch, attributes
 from paceline.envs import Envs
 from paceline.errors import FileError, SettingError
 from paceline.policies import recipes, snapshots
-from paceline.reporting.episodes import Episode
 from paceline.training.clock import Clock, RolloutProgress
 from paceline.training.learning.learner import Learner, global_states, set_global_states
 from paceline.training.sampling.agent_sampler import AgentSampler
-from paceline.training.sampling.sampler import StepProcessor
-
-Listener = Callable[[list[Episode]], bool] | None
-"""Gets the episodes that a step ended, and gives whether to stop sampling."""
+from paceline.training.sampling.sampler import Listener, StepProcessor
 
 
 class Configurable(Protocol):
     def configure(self) -> None: ...
+
+
+class Cycle(NamedTuple):
+    """What `start_rollout` and `collect` do, and what `finish_rollout` does, as stages for the driver.
+
+    Wherever those stop, the feed and the clock are as the methods would have left them, so that these can go on.
+    """
+
+    sampling: list[Any]
+    learning: list[Any]
+    reads: list[Read]
+    """What to watch for a change to the stages."""
 
 
 class Feed:
@@ -140,6 +149,29 @@ class Feed:
 
     def _learn(self, first_step: int) -> None:
         raise NotImplementedError
+
+    def cycle(self) -> "Cycle | None":
+        """A rollout and its update as stages, which hold until something is assigned. None if they can't be had now.
+
+        Ask between rollouts, after a whole one has been taken in Python.
+        """
+        from paceline.training.feeds import kernels
+
+        learner, clock, progress = self.learner, self.clock, RolloutProgress(0, 0, 1.0)
+        learner.notice_changes(is_thorough=False)
+        if learner.adopted is not learner.settings or not (own := self._own_cycle(progress)):
+            return None
+        reads = attributes(learner, "settings", "adopted", "policy") + attributes(clock, "budget", "stop_reason")
+        watch = Watch([*reads, *attributes(self, "_sampler"), *learner.optimizers.sources(), *own.reads])
+        is_under_way = Watch(attributes(clock, "rollout"), [progress])
+        start = Stage(None, kernels.start_rollout, (clock, progress, kernels.NAMES, int(clock.budget.steps)))
+        learning = Routine([watch.stage(), *own.learning]).as_stage(self.finish_rollout)
+        sampling = [watch.stage(), start, learner.schedules and self.sync, *own.sampling, is_under_way.stage()]
+        return Cycle(sampling, [learning], [])
+
+    def _own_cycle(self, progress: RolloutProgress) -> "Cycle | None":
+        """If its learning stops, it must do so before it has changed anything. `finish_rollout` then takes over."""
+        return None
 
     def log_count(self, iterations: int) -> int:
         """What `log_interval` counts."""

@@ -1,7 +1,9 @@
 """Updates from a replay of the latest transitions."""
 
 import dataclasses
+import functools
 import math
+import operator
 import warnings
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -9,6 +11,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from paceline import engine
+from paceline.engine.driver import Routine
+from paceline.engine.driver.stages import Watch, assign, attributes, increment, resolving
 from paceline.envs import Envs
 from paceline.envs.protocol import RawSteps
 from paceline.errors import SettingError, UnknownSettingError, suggest
@@ -21,13 +25,23 @@ from paceline.experience.situation import MASK
 from paceline.policies import ActionNoise, NoisyPolicy, Policy, RandomPolicy, recipes
 from paceline.schedules import Schedule
 from paceline.spaces import require_same
-from paceline.training.clock import Clock
-from paceline.training.feeds.base import Configurable, Feed, Listener
+from paceline.training.clock import Clock, RolloutProgress
+from paceline.training.feeds.base import Configurable, Cycle, Feed
 from paceline.training.learning.learner import Learner
+from paceline.training.sampling.sampler import Listener
 
 _RISING_BETA = Schedule.linear(0.4, 1.0)
 _SET_BY_THE_AGENT = ("gamma", "beta", "capacity", "observation_space", "action_space", "n_envs", "use_masking")
 _PRIORITY_FLOOR = 1e-6  # so that no transition becomes impossible to draw
+
+
+UNDECORATED: dict[Any, Any] = {}
+"""For each `update` that also takes samples, the method that takes only tensors."""
+
+
+def without_samples(update: Any) -> Any:
+    method = UNDECORATED.get(getattr(update, "__func__", None))
+    return update if method is None else method.__get__(update.__self__)
 
 
 class OffPolicyAlgorithm(Configurable, Protocol):
@@ -200,7 +214,10 @@ class ReplayFeed(Feed):
         try:
             return self._collect(on_step, on_episodes)
         finally:
-            self._normalized_up_to = self.replay.store.written
+            self._note_normalized()
+
+    def _note_normalized(self) -> None:
+        self._normalized_up_to = self.replay.store.written
 
     def _collect(self, on_step: Listener, on_episodes: Listener) -> bool:
         clock, (count, unit) = self.clock, self._period
@@ -217,10 +234,60 @@ class ReplayFeed(Feed):
 
     def _learn(self, first_step: int) -> None:
         self._algorithm.after_rollout(first_step)
+        self._update_if_warm(first_step)
+
+    def _update_if_warm(self, first_step: int) -> None:
         if not self._is_warming_up():
             settings = self.learner.settings
             count = settings.gradient_steps if settings.gradient_steps >= 0 else self.clock.steps - first_step
             self._update(count, settings.batch_size)
+
+    def _own_cycle(self, progress: RolloutProgress) -> Cycle | None:
+        learner, algorithm, (count, unit) = self.learner, self._algorithm, self._period
+        if type(self) is not ReplayFeed or unit != "step" or self._is_warming_up():
+            return None
+        self._sampler.act_with(self._explorer)
+        steps, reads = self.sampler.steps_stage(count, increment(progress, "taken"))
+        reads += attributes(self, "_replay", "_draws", "_is_warm")
+        sampling = [functools.partial(operator.methodcaller("before_rollout"), algorithm), *steps]
+        if self._normalizes:
+            sampling = [sampling[0], self._normalize_imported, *steps, self._note_normalized]
+        learning = [
+            assign(self.clock, "rollout", None),
+            learner.schedules and self.sync,
+            lambda: algorithm.after_rollout(progress.first_step),
+            Routine(self._updating()).as_stage(lambda: self._update_if_warm(progress.first_step)),
+        ]
+        return Cycle(sampling, learning, reads)
+
+    def _updating(self) -> list[Any] | None:
+        """The stages of `_update_if_warm`, if the batches need no Python. They stop at once after an assignment."""
+        learner, settings, draws = self.learner, self.learner.settings, self._get_draws()
+        if learner.has_memory or self._raw_steps or settings.gradient_steps < 0:
+            return None
+        reader = draws.reader(settings.batch_size)
+        if not reader.shares_memory:
+            return None
+        reads = attributes(learner, "settings") + attributes(self, "_draws") + resolving(self._algorithm, "update")
+        update: Any = functools.partial(operator.methodcaller("update", reader.tensors), self._algorithm)
+        if isinstance(tape := without_samples(self._algorithm.update), engine.Captured):
+            key = next(key for key, each in learner.tapes.items() if each is tape)
+            update, reads = tape.as_stage(reader.tensors), [*reads, functools.partial(learner.tapes.get, key)]
+        step = [draws.drawing(reader), update, increment(self.clock, "n_updates")]
+        if self._is_prioritized:
+            step += self._prioritizing(reader, draws)
+        self._set_horizon()
+        varies = learner.schedules or self._is_prioritized
+        steps = Routine(step).as_stage(times=settings.gradient_steps)
+        return [Watch(reads).stage(), varies and self._set_horizon, steps]
+
+    def _prioritizing(self, reader: Reader, draws: Draws) -> list[Any]:
+        in_python = functools.partial(self._update_priorities, reader)
+        if draws.prioritizing is None:
+            return [in_python]
+        errors, priorities = reader.tensors.extras[ERROR].numpy(), np.zeros(len(reader.last))
+        add_floor = functools.partial(np.add, errors, np.float32(_PRIORITY_FLOOR), priorities)
+        return [add_floor, *draws.prioritizing(reader.arrays.index, priorities, in_python)]
 
     def train(self, gradient_steps: int, batch_size: int) -> None:
         """Updates outside the course of `learn`, on what the replay holds."""
@@ -241,12 +308,15 @@ class ReplayFeed(Feed):
         self.sync()
         self._normalize_imported()
 
-    def _update(self, count: int, batch_size: int) -> None:
+    def _set_horizon(self) -> None:
         settings, numbers, replay = self.learner.settings, self.learner.numbers, self.replay
         replay.n_steps, replay.gamma = settings.n_steps, numbers["gamma"]
         if settings.prioritized_replay:
             beta = numbers.get("prioritized_replay_beta")
             replay.beta = _RISING_BETA(self.clock.progress_remaining) if beta is None else beta
+
+    def _update(self, count: int, batch_size: int) -> None:
+        self._set_horizon()
         for _ in range(count):
             self._step(self._draw(batch_size), self._algorithm.update)
 

@@ -1,18 +1,24 @@
 """Updates from one rollout, which is then thrown away."""
 
+import functools
+import operator
 from typing import Any, Protocol, TypeVar
 
+import numpy as np
 import torch
 
+from paceline.engine.driver import Routine
+from paceline.engine.driver.stages import Watch, assign, attributes, resolving
 from paceline.errors import SettingError
 from paceline.experience import Batch
 from paceline.experience.draws import new_stream
 from paceline.experience.rollout import Rollout
 from paceline.experience.situation import MASK, mask_columns
-from paceline.training.clock import Clock
-from paceline.training.feeds.base import Configurable, Feed, Listener
+from paceline.training.clock import Clock, RolloutProgress
+from paceline.training.feeds.base import Configurable, Cycle, Feed
 from paceline.training.feeds.lockstep import Lockstep, join_ranks
 from paceline.training.learning.learner import Learner
+from paceline.training.sampling.sampler import Listener
 
 _Method = TypeVar("_Method")
 _DONE_BY_KERNEL: set[Any] = set()
@@ -39,7 +45,7 @@ class RolloutFeed(Feed):
 
     def __init__(self, algorithm: OnPolicyAlgorithm, learner: Learner, clock: Clock, n_envs: int) -> None:
         super().__init__(algorithm, learner, clock, n_envs)
-        self.starts_episodes: Any = False
+        self.starts_episodes = np.zeros(n_envs, bool)
         """For each env, whether the rollout's first step is also an episode's."""
         self._stream = new_stream(learner.seed_for("draws"))
         self._estimated_with: Any = None
@@ -64,6 +70,7 @@ class RolloutFeed(Feed):
         placement = learner.device, learner.keeps_store_on_device
         self.rollout = Rollout(length, *spaces, self.n_envs, extras, self._stream, *placement)
         self.sampler.buffer, self._estimated_with = self.rollout.store, None
+        self.starts_episodes = np.zeros(self.n_envs, bool)
 
     def join_ranks(self) -> None:
         self._lockstep = self._lockstep or join_ranks(self)
@@ -87,7 +94,8 @@ class RolloutFeed(Feed):
         if self.rollout.store.length != self.learner.settings.n_steps:
             self._new_rollout(self.learner.settings.n_steps)
         self.rollout.store.clear()
-        self.starts_episodes, self._estimated_with = self.sampler.open_episodes[1] == 0, None
+        self.sampler.note_episode_starts(self.starts_episodes)()
+        self._estimated_with = None
 
     def collect(self, on_step: Listener, on_episodes: Listener) -> bool:
         store = self.rollout.store
@@ -114,15 +122,47 @@ class RolloutFeed(Feed):
 
     def estimate_advantages(self, anew: bool = False) -> None:
         """Does nothing if they were estimated for a callback, which may have changed them since."""
-        learner, rollout = self.learner, self.rollout
-        discounts = learner.numbers["gamma"], learner.numbers["gae_lambda"]
-        rollout.sequence_length = learner.settings.sequence_length if learner.has_memory else None
-        if len(rollout.store) and (anew or self._estimated_with != (rollout.store.written, discounts)):
-            self._estimated_with = rollout.store.written, discounts
-            steps, successors = (learner.tape(each, training=False) for each in (self._value, self._value_next))
-            estimator = self._algorithm.advantage_estimates
-            is_usual = getattr(estimator, "__func__", None) in _DONE_BY_KERNEL
-            rollout.estimate_advantages(steps, successors, *discounts, None if is_usual else estimator)
+        learner, store = self.learner, self.rollout.store
+        self.rollout.sequence_length = learner.settings.sequence_length if learner.has_memory else None
+        if len(store) and (anew or self._estimated_with != (store.written, self._discounts())):
+            self._estimated_with = store.written, self._discounts()
+            self._estimation()()
+
+    def _discounts(self) -> tuple[float, float]:
+        return self.learner.numbers["gamma"], self.learner.numbers["gae_lambda"]
+
+    def _estimation(self) -> Routine:
+        tapes = self.learner.tape(self._value, training=False), self.learner.tape(self._value_next, training=False)
+        estimator = self._algorithm.advantage_estimates
+        is_usual = getattr(estimator, "__func__", None) in _DONE_BY_KERNEL
+        return self.rollout.estimation(*tapes, *self._discounts(), None if is_usual else estimator)
+
+    def _own_cycle(self, progress: RolloutProgress) -> Cycle | None:
+        learner, store, sampler = self.learner, self.rollout.store, self.sampler
+        if type(self) is not RolloutFeed or self._lockstep or store.length != learner.settings.n_steps:
+            return None
+        (clearing, of_store), (steps, of_sampler) = store.clearing(), sampler.steps_stage(store.length)
+        sampling = [*clearing, sampler.note_episode_starts(self.starts_episodes), assign(self, "_estimated_with", None)]
+        learning = [
+            Watch(attributes(self, "_estimated_with"), [None]).stage(),
+            learner.schedules and self._follow_schedules,
+            self._estimation().as_stage(),
+            assign(self.clock, "rollout", None),
+            not learner.schedules and assign(self, "_estimated_with", (store.length, self._discounts())),
+            functools.partial(operator.methodcaller("update"), self._algorithm),
+        ]
+        reads = [
+            *attributes(self, "rollout"),
+            *resolving(self._algorithm, "advantage_estimates"),
+            *of_store,
+            *of_sampler,
+        ]
+        return Cycle([*sampling, *steps], learning, [*reads, functools.partial(learner.tapes.get, self._value)])
+
+    def _follow_schedules(self) -> None:
+        self.sync()
+        self._estimated_with = self.rollout.store.written, self._discounts()
+        self._estimation()  # which takes the discounts
 
     @torch.no_grad()
     def _value(self, batch: Batch) -> None:

@@ -1,5 +1,6 @@
 """An agent's optimisers: where each lives, what it trains, and its learning rate."""
 
+import functools
 import inspect
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from paceline.engine.driver.stages import Read, attributes
 from paceline.engine.optim import parameters_of
 from paceline.errors import SettingError
 from paceline.policies import recipes
@@ -146,6 +148,11 @@ class Optimizers(MutableMapping[str, Optimizer]):
                 _check_assigned(name, optimizer, rate if is_constant else None)
                 slot.known, slot.rates, slot.is_assigned, changed = optimizer, {}, True, True
         return changed
+
+    def sources(self) -> list[Read]:
+        """While these give the same objects, `notice_changes` has nothing to do."""
+        homes = [functools.partial(getattr, x.holder, x.attribute, x.known) for x in self._slots.values()]
+        return [*homes, *attributes(self, "_is_placed"), functools.partial(globals().get, "_edits")]
 
     def follow(self, policy: nn.Module) -> bool:
         """Moves the optimisers to the parameters and modules that `policy` has now. Gives whether those are new."""

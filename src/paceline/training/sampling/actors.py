@@ -1,7 +1,7 @@
 """Runs a policy on the sampler's arrays: reads the observation, writes the action, keeps the carry."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ import torch
 
 from paceline import engine
 from paceline.engine.devices import Mirror
+from paceline.engine.driver import Stage
 from paceline.envs import Envs
 from paceline.errors import SettingError, SpaceError
 from paceline.experience import Transition
@@ -44,8 +45,8 @@ class _OnEnvTensors:
         )
         self._remembered: dict[str, np.ndarray] = {}
 
-    def _runner(self) -> Callable[[], None]:
-        return self._run_on_device if self._inputs.is_apart else self.function
+    def stage(self) -> Stage:
+        return Stage(self._run_on_device) if self._inputs.is_apart else self.function.as_stage()
 
     def _run_on_device(self) -> None:
         self._inputs.upload()
@@ -83,7 +84,6 @@ class PolicyActor(_OnEnvTensors):
             for name, shape in sampling_carry_shapes(policy).items()
         }
         self.function = engine.capture(self.decide, device=policy.device, **capture_options)
-        self.act = self._runner()
 
     def _run_on_device(self) -> None:
         """The env needs the action, so here the host must wait, and can see for free whether all went well."""
@@ -120,7 +120,10 @@ class ForeignActor:
     def memory(self) -> contextlib.AbstractContextManager[dict[str, np.ndarray]]:
         return contextlib.nullcontext({})
 
-    def act(self) -> None:
+    def stage(self) -> Stage:
+        return Stage(self._act)
+
+    def _act(self) -> None:
         envs, observation = self._envs, map_tree(np.copy, self._step.observation)
         masks = {"action_masks": self._step.extras[MASK].copy()} if MASK in self._step.extras else {}
         if hasattr(self._policy, "predict"):
@@ -150,7 +153,6 @@ class StatisticsTracker(_OnEnvTensors):
         self.normalizer, self.gamma, self.reward = normalizer, gamma, self._inputs.add(step.reward)
         self.returns = self._remember("discounted_returns", np.zeros(envs.num_envs))
         self.function = engine.capture(self.observe, device=gamma.device, **capture_options)
-        self.track = self._runner()
 
     def observe(self) -> None:
         returns = self.returns * self.gamma + self.reward

@@ -1,9 +1,16 @@
 """The sampler as a part of an agent."""
 
-from collections.abc import Callable
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
+
 from paceline import engine
+from paceline.engine.driver import Routine, Stage
+from paceline.engine.driver.stages import Read
 from paceline.envs import Envs
 from paceline.envs.masks import MaskWatcher
 from paceline.envs.protocol import RawSteps
@@ -12,7 +19,8 @@ from paceline.policies import Policy
 from paceline.training.clock import Clock
 from paceline.training.learning.learner import Learner
 from paceline.training.sampling.actors import StatisticsTracker
-from paceline.training.sampling.sampler import Sampler
+from paceline.training.sampling.cells import Cell
+from paceline.training.sampling.sampler import Collection, Listener, Sampler
 
 _INFO_RECORDS = 10_000
 
@@ -28,6 +36,7 @@ class AgentSampler(Sampler):
         if learner.settings.seed is None:
             self._env_seed = None  # the user may have seeded the envs
         self._track_statistics()
+        self.reset_rate()
 
     @property
     def live(self) -> Transition:
@@ -48,16 +57,46 @@ class AgentSampler(Sampler):
 
     @on_episode_start.setter
     def on_episode_start(self, listener: Callable[[int, Any], None] | None) -> None:
-        self._on_episode_start = listener
+        was_heard, self._on_episode_start = self._on_episode_start is not None, listener
+        if was_heard != (listener is not None):
+            self._rewire()
 
     @property
     def has_users_policy(self) -> bool:
         """Whether a user has assigned `policy`, to act in place of the agent's."""
         return self._policy is not self._chosen and self._policy is not self._learner.policy
 
+    @property
+    def needs_reset(self) -> bool:
+        """Also within a step, and after one that has failed."""
+        return bool(self._cells[Cell.NEEDS_RESET])
+
+    def steps_stage(self, count: int, after_each: Stage | None = None) -> tuple[list[Stage], list[Read]]:
+        """The stages of `collect(count)` for use within `listening`, and what to watch for a change to them."""
+
+        def stop() -> bool:
+            self._clock.time_sampling.stop()
+            return True
+
+        step = self._routines.get(False) or self._wire(False)
+        steps = Routine([step.as_stage(), after_each]).as_stage(stop, count)._replace(can_stop=True)
+        return self._clock.time_sampling.around(steps), [functools.partial(self._routines.get, False)]
+
+    @contextlib.contextmanager
+    def listening(self, on_episodes: Listener) -> Iterator[None]:
+        outer, self._collection = self._collection, Collection(None, on_episodes, math.inf, False)
+        try:
+            yield
+        finally:
+            self._collection = outer
+
+    def note_episode_starts(self, target: np.ndarray) -> Callable[[], Any]:
+        """A function that sets `target` to whether each env's next step is an episode's first."""
+        return functools.partial(np.logical_not, self._lengths, target)
+
     def reset_if_due(self) -> None:
         """Does now the reset that the next step would start with, so that `envs.observation` can be read."""
-        if self._needs_reset:
+        if self.needs_reset:
             self._reset_now()
 
     def act_with(self, behaviour: Policy) -> None:
@@ -80,6 +119,7 @@ class AgentSampler(Sampler):
         if (normalizer := learner.policy.normalizer).is_active:
             options = learner.engine_options
             self._tracker = StatisticsTracker(normalizer, learner.now.gamma, self.envs, self._live, **options)
+        self._rewire()
 
     def store_raw_steps(self) -> None:
         """Under a wrapper that normalises, has the buffer get the steps as they were before that."""

@@ -1,16 +1,21 @@
 """The only code that steps environments."""
 
+import array
 import contextlib
+import functools
 import math
+import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from paceline import engine
+from paceline.engine.driver import Routine, Stage
 from paceline.envs import EnvLike, make_envs
 from paceline.envs.image_layout import in_layout
 from paceline.envs.masks import MaskWatcher
@@ -23,8 +28,16 @@ from paceline.policies import Policy
 from paceline.reporting.episodes import Episode, is_monitored, success_in
 from paceline.spaces import map_tree, require_same
 from paceline.training.clock import Clock
+from paceline.training.kinds import NONE, Either, Whole
 from paceline.training.sampling.actors import StatisticsTracker, make_actor
+from paceline.training.sampling.cells import Cell
 from paceline.training.sampling.inspection import find_non_finite, numbers_in
+from paceline.training.settings import convert
+
+Listener = Callable[[list[Episode]], bool | None] | None
+"""Gets the episodes that a step ended, and gives whether to stop sampling."""
+# Python reads a plain number faster than a member of an enum.
+_NEEDS_RESET, _TAKEN, _INFO_INTERVAL = map(int, (Cell.NEEDS_RESET, Cell.TAKEN, Cell.INFO_INTERVAL))
 
 
 class StepProcessor:
@@ -42,6 +55,16 @@ class InfoRecord(NamedTuple):
     step: int
     env_index: int
     values: dict[str, float]
+
+
+@dataclass(slots=True)
+class Collection:
+    """One call of `collect`."""
+
+    on_step: Listener
+    on_episodes: Listener
+    last_episode: float
+    is_over: bool
 
 
 class Sampler:
@@ -72,14 +95,11 @@ class Sampler:
         eager: bool = False,
         cuda_graphs: bool = False,
     ) -> None:
-        from paceline.training.sampling.kernels import count_step
-
-        if info_interval is not None and info_interval < 1:
-            raise SettingError(f"info_interval must be at least 1, or None, not {info_interval}.")
+        self._cells = array.array("q", [0] * len(Cell))
+        self.info_interval = info_interval
         envs = make_envs(env)
         self.envs = envs = in_layout(envs, policy.observation_space) if isinstance(policy, Policy) else envs
         self._clock = Clock(history, keeps_records=False)
-        self.info_interval = info_interval
         self.info_records: deque[InfoRecord] = deque(maxlen=history)
         self._tracker: StatisticsTracker | None = None
         self._masks: MaskWatcher | None = None
@@ -91,9 +111,13 @@ class Sampler:
         self._capture_options = {"generator": self._generator, "eager": eager, "cuda_graphs": cuda_graphs}
         # Hashed, so that the envs of neighbouring seeds share no stream.
         self._env_seed = None if seed is None else int(np.random.SeedSequence([seed, 1]).generate_state(1)[0] >> 2)
-        self._needs_reset, self._has_monitor = True, is_monitored(envs)
+        self._cells[_NEEDS_RESET], self._has_monitor = True, is_monitored(envs)
         self._buffer, self._processor = buffer, processor
-        self._count_step = count_step
+        self._routines: dict[bool, Routine] = {}
+        self._collection = Collection(None, None, math.inf, True)
+        self._announced_at: int | None = None
+        self._ended: list[int] = []
+        """The envs whose episode has ended in the step that is under way."""
 
         n, layout = envs.num_envs, envs.observation_layout
         observation, action, reward = layout.allocate(n), envs.action_layout.allocate(n), np.zeros(n, np.float32)
@@ -101,12 +125,7 @@ class Sampler:
             observation, action, reward, envs.next_observation, envs.terminated, envs.truncated, np.arange(n)
         )
         """The step in progress, in arrays that are overwritten."""
-        self._observations = list(zip(layout.flatten(observation), layout.flatten(envs.observation), strict=True))
         self._returns, self._lengths = np.zeros(n), np.zeros(n, np.int64)
-        floats = [
-            x for tree in (envs.next_observation, envs.observation) for x in layout.flatten(tree) if x.dtype.kind == "f"
-        ]
-        self._floats = table((x, x.size, x.itemsize) for x in floats).reshape(-1, 3)
         self.policy = policy
         self.reset_rate()
 
@@ -128,9 +147,16 @@ class Sampler:
         else:
             self._masks = None
         self._actor = make_actor(policy, envs, self._live, self._deterministic, **self._capture_options)
-        self._act = self._actor.act
         self._policy = policy
         self._connect()
+
+    @property
+    def info_interval(self) -> int | None:
+        return self._cells[_INFO_INTERVAL] or None
+
+    @info_interval.setter
+    def info_interval(self, steps: int | None) -> None:
+        self._cells[_INFO_INTERVAL] = convert("info_interval", steps, Either(NONE, Whole(1))) or 0
 
     @property
     def buffer(self) -> Any:
@@ -151,17 +177,18 @@ class Sampler:
         self._connect()
 
     def _connect(self) -> None:
+        self._rewire()
         buffer = self._buffer
         store = buffer.store if isinstance(buffer, Replay) and type(buffer).add is Replay.add else buffer
         if self._masks:
             self._masks.needs_next = NEXT_MASK in store.extras if isinstance(store, Store) else buffer is not None
             self._live.extras.pop(NEXT_MASK, None)
             self._live.extras |= {NEXT_MASK: self._masks.next} if self._masks.needs_next else {}
-        self._push: Callable[[], None] | None = self._push_copy
+        self._push: Stage | Callable[[], None] | None = self._push_copy
         if self._processor is not None or self._raw_steps is not None:
             return
         if isinstance(store, Store):
-            self._push = store.attach(self._live, self.envs.stepped)
+            self._push = store.attach(self._live, self.envs.stepped).as_stage()
         elif buffer is None:
             self._push = None
 
@@ -198,14 +225,15 @@ class Sampler:
     @property
     def steps_per_second(self) -> float:
         """Since `reset_rate`, counting only the time spent sampling."""
-        return self._timed_steps / self._seconds if self._seconds else 0.0
+        seconds = self._clock.time_sampling.seconds - self._untimed_seconds
+        return self._cells[Cell.TIMED_TRANSITIONS] / seconds if seconds > 0 else 0.0
 
     def reset_rate(self) -> None:
-        self._timed_steps, self._seconds = 0, 0.0
+        self._cells[Cell.TIMED_TRANSITIONS], self._untimed_seconds = 0, self._clock.time_sampling.seconds
 
     def reset(self) -> None:
         """Drops the open episodes. The envs reset before the next step, and are seeded only the first time."""
-        self._needs_reset, self._lengths[:] = True, 0
+        self._cells[_NEEDS_RESET], self._lengths[:] = True, 0
 
     def _cut(self, envs: list[int] | None = None) -> None:
         if isinstance(store := getattr(self._buffer, "store", self._buffer), Store):
@@ -215,8 +243,10 @@ class Sampler:
         self._cut()
         self.envs.reset(self._env_seed)
         self._returns[:], self._lengths[:] = 0, 0
-        self._env_seed, self._needs_reset = None, False
+        self._ended.clear()
+        self._env_seed = self._announced_at = None
         self._refuse_non_finite(after_reset=True)
+        self._cells[_NEEDS_RESET] = False
 
     def step(self) -> Transition:
         """One step of every env. Gives it as it was before the processor saw it."""
@@ -227,8 +257,8 @@ class Sampler:
         self,
         steps: int | None = None,
         episodes: int | None = None,
-        on_step: Callable[[list[Episode]], bool | None] | None = None,
-        on_episodes: Callable[[list[Episode]], bool | None] | None = None,
+        on_step: Listener = None,
+        on_episodes: Listener = None,
     ) -> int:
         """Steps all envs `steps` times, or until `episodes` more have ended. Gives the steps taken.
 
@@ -237,51 +267,80 @@ class Sampler:
         """
         if steps is None and episodes is None and not (on_step or on_episodes):
             raise SettingError("collect needs a number of steps or of episodes.")
-        envs, clock, live, now = self.envs, self._clock, self._live, time.perf_counter
-        counting = envs.reward, envs.stepped, live.reward, self._returns, self._lengths, self._floats
-        last_episode = clock.episodes + episodes if episodes is not None else math.inf
-        taken, first_step, start = 0, clock.steps, now()
+        clock, cells, outer = self._clock, self._cells, self._collection
+        last_episode = math.inf if episodes is None else clock.episodes + episodes
+        self._collection = collection = Collection(on_step, on_episodes, last_episode, episodes == 0)
+        first, start = cells[_TAKEN], time.perf_counter_ns()
+        last = sys.maxsize if steps is None else first + math.ceil(min(steps, sys.maxsize - first))
         try:
-            while (steps is None or taken < steps) and clock.episodes < last_episode and clock.steps < clock.pause_at:
-                if self._needs_reset:
+            while cells[_TAKEN] < last and not collection.is_over and clock.steps < clock.pause_at:
+                if cells[_NEEDS_RESET]:
                     self._reset_now()
-                self._needs_reset = True  # reset the envs next time, unless this step completes
-                for target, source in self._observations:
-                    target[...] = source
-                if self._on_episode_start:
-                    self._announce_episodes(self._on_episode_start)
-                if self._tracker:
-                    self._tracker.track()
-                if self._masks:
-                    self._masks.before_step()
-                self._act()
-                ended = envs.step(live.action)
-                if (count := self._count_step(*counting)) < 0:
-                    self._refuse_non_finite(after_reset=False)
-                if self._masks:
-                    self._masks.after_step(ended)
-                if self._push:
-                    self._push()
-                clock.steps += count
-                taken += 1
-                if self.info_interval and clock.steps % self.info_interval < count:
-                    self._record_infos()
-                finished = [*filter(None, map(self._finish_episode, ended))] if ended else ended
-                self._needs_reset = False
-                if hook := on_step or (on_episodes if ended else None):
-                    paused = now()
-                    stop = hook(finished)  # type: ignore[arg-type]
-                    start += now() - paused
-                    if stop:
-                        break
+                routine = self._routines.get(on_step is not None) or self._wire(on_step is not None)
+                routine.repeat(last - cells[_TAKEN])
         finally:
-            self._seconds += now() - start
-            self._timed_steps += clock.steps - first_step
-        return taken
+            self._collection = outer
+            clock.time_sampling.add_since(start)
+        return cells[_TAKEN] - first
 
-    def _announce_episodes(self, listener: Callable[[int, Any], None]) -> None:
+    def _wire(self, has_step_hook: bool) -> Routine:
+        """The stages of one step. Each kernel leaves to Python what is rare."""
+        from paceline.training.sampling import kernels
+
+        envs, live, masks, clock, ended = self.envs, self._live, self._masks, self._clock, self._ended
+        cells, flatten = np.frombuffer(self._cells, np.int64), envs.observation_layout.flatten
+        pairs = zip(flatten(live.observation), flatten(envs.observation), strict=True)
+        copies = table((target, source, source.nbytes) for target, source in pairs)
+        floats = [x for x in (*flatten(envs.next_observation), *flatten(envs.observation)) if x.dtype.kind == "f"]
+        checked = table((x, x.size, x.itemsize) for x in floats).reshape(-1, 3)
+        counted = cells, envs.reward, envs.stepped, live.reward, self._returns, self._lengths, checked
+        stages = [
+            Stage(None, kernels.start_step, (cells, self._cells[Cell.WIRING], clock, "steps", "pause_at", copies)),
+            self._on_episode_start and Stage(self._announce_episodes, can_stop=True),
+            self._tracker and self._tracker.stage(),
+            masks and masks.before_step,
+            self._actor.stage(),
+            *self._clock.time_in_envs.around(envs.stage(live.action, ended)),
+            Stage(self._refuse_non_finite, kernels.count_step, counted),
+            masks and masks.needs_next and functools.partial(masks.after_step, ended),
+            self._push,
+            Stage(self._finish_step, kernels.finish_step, (cells, clock, "steps", ended, has_step_hook), can_stop=True),
+        ]
+        self._routines[has_step_hook] = Routine(stages)
+        return self._routines[has_step_hook]
+
+    def _rewire(self) -> None:
+        """From the next step on, even within `collect`."""
+        self._routines.clear()
+        self._cells[Cell.WIRING] += 1
+
+    def _finish_step(self) -> bool:
+        """Gives whether to stop."""
+        cells, ended, collection, finished = self._cells, self._ended, self._collection, []
+        if cells[_INFO_INTERVAL] and self._clock.steps % cells[_INFO_INTERVAL] < cells[Cell.TRANSITIONS]:
+            self._record_infos()
+        hook = collection.on_step
+        if ended:
+            finished, hook = [*filter(None, map(self._finish_episode, ended))], hook or collection.on_episodes
+            ended.clear()
+        cells[_NEEDS_RESET] = False
+        if hook:
+            start = time.perf_counter_ns()
+            collection.is_over = bool(hook(finished))
+            self._clock.time_sampling.nanoseconds[0] -= time.perf_counter_ns() - start
+        collection.is_over |= self._clock.episodes >= collection.last_episode
+        return collection.is_over
+
+    def _announce_episodes(self) -> bool:
+        """Gives whether to start the step anew, since the listener has changed the policy or the buffer."""
+        listener, wiring, taken = self._on_episode_start, self._cells[Cell.WIRING], self._cells[_TAKEN]
+        if not listener or 0 not in self._lengths.tolist() or self._announced_at == taken:
+            return False
+        self._announced_at = taken
         for env in np.flatnonzero((self._lengths == 0) & ~self.envs.only_resetting).tolist():
             listener(env, map_tree(lambda part: part[env].copy(), self._live.observation))  # noqa: B023
+        self._cells[_NEEDS_RESET] = is_same = self._cells[Cell.WIRING] == wiring
+        return not is_same
 
     def _finish_episode(self, env: int) -> Episode | None:
         """None if only a life was lost."""
@@ -295,9 +354,8 @@ class Sampler:
         for env in np.flatnonzero(self.envs.stepped).tolist():
             self.info_records.append(InfoRecord(self._clock.steps, env, numbers_in(self.envs.info(env))))
 
-    def _refuse_non_finite(self, after_reset: bool) -> None:
+    def _refuse_non_finite(self, after_reset: bool = False) -> None:
         if complaint := find_non_finite(self.envs, None if after_reset else self._live.reward, self._lengths):
-            self._needs_reset = True
             raise EnvError(
                 f"{complaint}, after {self._clock.steps:,} steps in all. Nothing was learned from it. "
                 "Make the env give finite numbers."
@@ -306,7 +364,7 @@ class Sampler:
     def state_dict(self) -> dict[str, Any]:
         """What `load_state_dict` needs to go on with the open episodes."""
         state = {"generator": self._generator.state_dict(), "env_seed": self._env_seed}
-        if self._needs_reset:
+        if self._cells[_NEEDS_RESET]:
             return state | {"cut": np.flatnonzero(self._lengths).tolist()}
         with self._arrays() as arrays:
             return state | {"envs": self.envs.snapshot(), "arrays": map_tree(np.copy, arrays)}
@@ -314,7 +372,7 @@ class Sampler:
     def load_state_dict(self, state: dict[str, Any]) -> list[int]:
         """Gives the envs whose episode couldn't be repeated. Theirs are cut, and they start anew."""
         self._generator.load_state_dict(map_tree(torch.as_tensor, state["generator"]))
-        self._needs_reset, envs = True, self.envs
+        self._cells[_NEEDS_RESET], envs = True, self.envs
         if "arrays" not in state:
             self._env_seed = state["env_seed"]
             return list(state.get("cut", []))
@@ -322,12 +380,13 @@ class Sampler:
             return list(range(envs.num_envs))
         lost = [env for env, restored in enumerate(envs.restore(state["envs"])) if not restored]
         with self._arrays() as arrays:
-            for name, array in arrays.items():
+            for name, target in arrays.items():
                 saved = state["arrays"].get(name)
-                array[...] = saved if np.shape(saved) == array.shape else 0
-                array[lost] = 0
+                target[...] = saved if np.shape(saved) == target.shape else 0
+                target[lost] = 0
         self._cut(lost)
-        self._env_seed, self._needs_reset = None, False
+        self._ended.clear()
+        self._env_seed, self._cells[_NEEDS_RESET] = None, False
         return lost
 
     @contextlib.contextmanager
@@ -338,4 +397,4 @@ class Sampler:
         counts = {"returns": self._returns, "lengths": self._lengths, "reward": self._live.reward}
         with contextlib.ExitStack() as stack:
             memories = [stack.enter_context(each.memory()) for each in (self._actor, self._tracker) if each]
-            yield counts | flags | {name: array for memory in memories for name, array in memory.items()}
+            yield counts | flags | {name: part for memory in memories for name, part in memory.items()}
