@@ -4,17 +4,15 @@ python benchmarks/guards.py [--turns 15]
 """
 
 import argparse
-import collections
 import statistics
 import time
 import timeit
 from typing import Any
-from unittest import mock
 
 import torch
 
 from paceline import DQN, PPO, SAC
-from paceline.engine.variant import Variant
+from paceline.training.parts import parts_of
 
 
 class CallsSuper(PPO):
@@ -23,15 +21,13 @@ class CallsSuper(PPO):
 
 
 def time_checks(cls: Any, env: str) -> None:
-    """Times what decides whether a tape applies, for the tapes that a short run has used most."""
-    with mock.patch.object(Variant, "run", autospec=True, side_effect=Variant.run) as run:
-        cls("MlpPolicy", env, seed=0).learn(2048 if cls is PPO else 400)
-    counts = collections.Counter(call.args[0] for call in run.call_args_list)
-    for job, takes_a_batch in (("act", False), ("update", True)):
-        variant = max((each for each in counts if bool(each.given.args) == takes_a_batch), key=counts.get)
-        assert variant.applies()
-        seconds = statistics.median(timeit.repeat(variant.applies, number=200, repeat=200)) / 200
-        print(f"| {cls.__name__}, {job} | {len(variant.guards.all):,} | {seconds * 1e6:.1f} |")
+    """Times what decides whether a tape applies, for each much-used tape."""
+    agent = cls("MlpPolicy", env, seed=0).learn(2048 if cls is PPO else 400)
+    for function in parts_of(agent).feed.captured_functions():
+        for variant in [each for each in function._variants if each.runs > 50]:
+            assert variant.applies()  # or the check would end early
+            seconds = statistics.median(timeit.repeat(variant.applies, number=200, repeat=200)) / 200
+            print(f"| {cls.__name__} | {function._name} | {len(variant.guards.all):,} | {seconds * 1e6:.1f} |")
 
 
 def time_override(turns: int) -> None:
@@ -50,7 +46,7 @@ def main() -> None:
     parser.add_argument("--turns", type=int, default=15)
     args = parser.parse_args()
     torch.set_num_threads(1)
-    print("| Tape | Guards | Full check, µs |\n|---|--:|--:|")
+    print("| Agent | Tape | Guards | Full check, µs |\n|---|---|--:|--:|")
     for cls, env in ((PPO, "CartPole-v1"), (DQN, "CartPole-v1"), (SAC, "Pendulum-v1")):
         time_checks(cls, env)
     time_override(args.turns)

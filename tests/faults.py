@@ -26,6 +26,7 @@ STEPS = 24
 KINDS = ("file", "disk", "code")
 """One file operation fails; all that write fail from then on, as on a full disk or after a kill; one call fails."""
 BY_THE_CLOCK = ("seconds", "t", "time/time_elapsed", "time/fps", "time/sampling_fps")
+BY_THE_CLOCK += tuple(f"time/{name}_seconds" for name in ("env", "acting", "updates", "callbacks", "other"))
 
 
 class Injected(Exception):

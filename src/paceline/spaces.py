@@ -70,7 +70,10 @@ class Layout:
         arrays = []
         sizes: set[int | None] = set()
         for (name, leaf), part in zip(self.leaves.items(), self.flatten(value), strict=True):
-            array = np.asarray(part, leaf.dtype)
+            try:
+                array = np.asarray(part, leaf.dtype)
+            except (TypeError, ValueError) as error:
+                raise SpaceError(f"{name} must be an array of shape {leaf.shape}, not {part!r:.100}.") from error
             if array.shape == leaf.shape:
                 array = array[None]
                 sizes.add(None)

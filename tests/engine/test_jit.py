@@ -26,7 +26,7 @@ from paceline.engine.jit import compiled
 def double(x):
     return 2 * x
 
-answer = compiled(double, "int64(int64)", announce="a tiny function")(21)
+answer = compiled(double, "int64(int64)")(21)
 """
 
 
@@ -50,8 +50,9 @@ def cache(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def build(script, cache, capsys):
+def build(script, cache, capsys, monkeypatch):
     def run(expected=42):
+        monkeypatch.setattr(jit.Compiling, "_has_said_so", False)  # as in a new process
         assert runpy.run_path(str(script), run_name="__main__")["answer"] == expected
         return capsys.readouterr().err
 
@@ -64,9 +65,7 @@ def block(folder):
 
 
 def test_it_says_what_it_does_once(build, cache):
-    message = build()
-    assert f"compiling a tiny function once, into {cache}" in message
-    assert "compiled in" in message
+    assert build() == f"paceline: compiling kernels once, into {cache} ...\n"
     assert build() == ""
 
 

@@ -248,11 +248,13 @@ def with_extractor(cls, quirk, **settings):
     ("quirk", "reason"),
     [("item", r"value in Python at test_agent.py:\d+"), ("counter", "calls"), ("numpy noise", "RandomState")],
 )
-def test_an_extractor_that_no_tape_can_stand_for_trains_exactly_as_eager(cls, quirk, reason):
+def test_an_extractor_that_no_tape_can_stand_for_trains_as_eager(cls, quirk, reason):
     steps = 128 if cls is PPO else 40
     expected = weights(with_extractor(cls, quirk, engine="eager").learn(steps))
     with pytest.warns(EagerWarning, match=reason):
-        assert torch.equal(weights(with_extractor(cls, quirk).learn(steps)), expected)
+        found = weights(with_extractor(cls, quirk).learn(steps))
+    # The first call that changes Python state might only be filling a cache, so it runs on kernels.
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-6 if quirk == "counter" else 0)
 
 
 @pytest.mark.parametrize("cls", [PPO, SAC], ids=name_of)

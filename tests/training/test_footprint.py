@@ -26,8 +26,9 @@ def _with_one_gigabyte(monkeypatch):
 def test_networks_that_cannot_fit_are_refused_before_they_are_built(sizes):
     built = []
     hook = torch.nn.modules.module.register_module_parameter_registration_hook
-    with hook(lambda *found: built.append(found[2])), pytest.raises(TooLargeError):
+    with hook(lambda *found: built.append(found[2])), pytest.raises(TooLargeError) as caught:
         SAC("MlpPolicy", "Pendulum-v1", buffer_size=10, policy_kwargs=sizes)
+    assert not isinstance(caught.value.__cause__, MemoryError)
     assert sum(each.nbytes for each in built if each is not None and not each.is_meta) < 50e6
 
 

@@ -211,12 +211,12 @@ def test_records_the_numbers_in_info_at_an_interval():
 
 
 def test_the_rate_counts_sampling_time_alone(monkeypatch):
-    now = [0.0]
+    now = [0]
 
     def spend(seconds):
-        now[0] += seconds
+        now[0] += int(seconds * 1e9)
 
-    monkeypatch.setattr(time, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(time, "perf_counter_ns", lambda: now[0])
     sampler = Sampler([Counter(), Counter()], lambda observation: spend(0.5) or zeros(observation))
     sampler.collect(4, on_step=lambda _: spend(100))
     spend(100)

@@ -29,10 +29,13 @@ def resumable(how: str = "run the same command again") -> Iterator[None]:
 
 
 def report_ending(agent: "Agent", run: Path, modules: list[str]) -> None:
+    from paceline.training.parts import parts_of
+
     if agent.team.rank:
         return
     if not agent.n_updates:
         print("warning: the budget ended before the first update, so the agent is untrained.", file=sys.stderr)
+    print(parts_of(agent).clock.describe_times(), file=sys.stderr)
     early = f", because {agent.stop_reason}" if agent.stop_reason else ""
     print(f"Finished after {agent.num_timesteps:,} steps{early}.\nNext: {command('evaluate', run, allow=modules)}")
 

@@ -291,7 +291,7 @@ class Captured:
 def verify_tapes(functions: Iterable[Captured]) -> None:
     """Records the last call of each much-used tape again, without any effect, and warns if the two differ."""
     for function in functions:
-        function._rehearse()
+        function._rehearse()  # noqa: SLF001
 
 
 def _make_variant(signature: Any, recording: Recording) -> Variant | None:

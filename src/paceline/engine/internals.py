@@ -1,6 +1,6 @@
 """The private parts of PyTorch and Python that the engine needs, so that a new version has one place to check."""
 
-# ruff: noqa: F401
+# ruff: noqa: F401, SLF001
 
 import contextlib
 import operator
@@ -14,10 +14,12 @@ from torch._C import _current_graph_task_id as backward_pass_id
 from torch._C import _DisableAutocast as DisableAutocast
 from torch._C import _DisableTorchDispatch as DisableTorchDispatch
 from torch._C import _dispatch_has_kernel_for_dispatch_key as has_kernel
+from torch._C import _get_mkldnn_enabled as get_mkldnn_enabled
 from torch._C import _increment_version as increment_versions
 from torch._C import _is_any_autocast_enabled as is_any_autocast_enabled
 from torch._C import _len_torch_dispatch_stack as count_dispatch_modes
 from torch._C import _len_torch_function_stack as count_function_modes
+from torch._C import _set_mkldnn_enabled as set_mkldnn_enabled
 from torch._C._functorch import is_functorch_wrapped_tensor
 from torch._ops import OpOverload
 from torch.autograd import _unsafe_preserve_version_counter as preserve_versions
@@ -44,9 +46,9 @@ is_zero_tensor = torch.Tensor._is_zerotensor
 @contextlib.contextmanager
 def without_mkldnn() -> Iterator[None]:
     """`torch.backends.mkldnn.flags` would change other flags too."""
-    was_enabled = torch._C._get_mkldnn_enabled()
-    torch._C._set_mkldnn_enabled(False)
+    was_enabled = get_mkldnn_enabled()
+    set_mkldnn_enabled(False)
     try:
         yield
     finally:
-        torch._C._set_mkldnn_enabled(was_enabled)
+        set_mkldnn_enabled(was_enabled)

@@ -19,13 +19,33 @@ from paceline.errors import SettingError
 _LOCK_SECONDS = 300
 
 
-def compiled(
-    function: Callable[..., Any], signature: str, announce: str = "", nogil: bool = True
-) -> Callable[..., Any]:
+class Compiling:
+    """The time that this process has spent on making machine code, and on loading Numba's from the cache."""
+
+    seconds = 0.0
+    _has_said_so = False
+
+    @classmethod
+    @contextlib.contextmanager
+    def timed(cls) -> Iterator[None]:
+        start = time.perf_counter()
+        try:
+            yield
+        finally:
+            cls.seconds += time.perf_counter() - start
+
+    @classmethod
+    def announce(cls, folder: Path | None) -> None:
+        if not cls._has_said_so:
+            keep = f"once, into {folder}" if folder else "without a cache: set PACELINE_CACHE_DIR"
+            print(f"paceline: compiling kernels {keep} ...", file=sys.stderr, flush=True)
+        cls._has_said_so = True
+
+
+def compiled(function: Callable[..., Any], signature: str, nogil: bool = True) -> Callable[..., Any]:
     """The machine code of `function`, which allocates nothing, and with `nogil` releases the GIL.
 
-    The result checks no types: callers must pass exactly what `signature` says. `announce` names
-    the work on standard error if it has to be compiled.
+    The result checks no types: callers must pass exactly what `signature` says.
     """
     import filelock
     from numba import config
@@ -34,7 +54,7 @@ def compiled(
         raise SettingError(
             "Paceline's kernels need Numba's compiler. Unset the environment variable NUMBA_DISABLE_JIT."
         )
-    build = functools.partial(_build, function, signature, announce=announce, nogil=nogil)
+    build = functools.partial(_build, function, signature, nogil=nogil)
     root = cache_root()
     if root is None:
         return build(None)
@@ -54,7 +74,7 @@ def compiled(
             return build(None)
 
 
-def _build(function: Callable[..., Any], signature: str, folder: Path | None, announce: str, nogil: bool) -> Any:
+def _build(function: Callable[..., Any], signature: str, folder: Path | None, nogil: bool) -> Any:
     import numba
     from numba.core import event
 
@@ -64,19 +84,13 @@ def _build(function: Callable[..., Any], signature: str, folder: Path | None, an
         )(function)
 
     class Announcer(event.Listener):
-        started = 0.0
+        def on_start(self, _: Any) -> None:
+            Compiling.announce(folder and folder.parent)
 
-        def on_start(self, compiling: Any) -> None:
-            if announce and compiling.data["dispatcher"] is dispatcher:
-                keep = f"once, into {folder.parent}" if folder else "without a cache: set PACELINE_CACHE_DIR"
-                print(f"paceline: compiling {announce} {keep} ...", file=sys.stderr, flush=True)
-                self.started = time.perf_counter()
+        def on_end(self, _: Any) -> None:
+            pass
 
-        def on_end(self, compiling: Any) -> None:
-            if announce and compiling.data["dispatcher"] is dispatcher:
-                print(f"paceline: compiled in {time.perf_counter() - self.started:.0f} s", file=sys.stderr)
-
-    with event.install_listener("numba:compile", Announcer()):
+    with event.install_listener("numba:compile", Announcer()), Compiling.timed():
         entry_point = dispatcher.compile(signature)
     (_COMPILATIONS[entry_point],) = dispatcher.overloads.values()
     return entry_point

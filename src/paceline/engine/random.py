@@ -43,8 +43,6 @@ class Generator:
         """As `active`, but PyTorch's own generator makes every number, as it does for SB3's initial weights."""
         return self._stream.lent()
 
-    _lent_to_torch = lent_to_torch
-
     def state_dict(self) -> dict[str, Tensor]:
         return {"stream": self._stream.counter.to("cpu", copy=True), "torch": self._stream.torch_state.clone()}
 
@@ -54,7 +52,7 @@ class Generator:
 
 
 def stream_of(generator: Generator) -> "Stream":
-    return generator._stream
+    return generator._stream  # noqa: SLF001
 
 
 class Stream:

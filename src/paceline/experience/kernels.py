@@ -20,8 +20,8 @@ _INTS, _TABLE, _FLAGS, _FLOATS = "int64[::1]", "int64[:, ::1]", "boolean[::1]", 
 _LINKS, _STREAM, _DOUBLES = "int32[::1]", "uint64[::1]", "float64[::1]"
 
 
-def _compile(result: str, *arguments: str, announce: str = "") -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    return lambda function: compiled(function, f"{result}({', '.join(arguments)})", announce)
+def _compile(result: str, *arguments: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    return lambda function: compiled(function, f"{result}({', '.join(arguments)})")
 
 
 @inline
@@ -32,7 +32,7 @@ def _same_bytes(a: int, b: int, count: int) -> bool:
     return differences == 0
 
 
-@_compile("int64", _INTS, _LINKS, _LINKS, _FLAGS, _TABLE, _TABLE, announce="the kernels that store experience")
+@_compile("int64", _INTS, _LINKS, _LINKS, _FLAGS, _TABLE, _TABLE)
 def push(counters: Array, links: Array, free: Array, stepped: Array, observations: Array, others: Array) -> int:
     """Appends a row. Gives 1, with nothing done, if the pool of final observations might run out, or has moved.
 

@@ -394,8 +394,9 @@ class Agent:
 
     @extensions.wrapped
     def explain(self) -> str:
-        """What runs natively, what goes through PyTorch, and why."""
-        return "\n".join(str(function.explain()) for function in self._parts.feed.captured_functions())
+        """What runs natively, what goes through PyTorch and why, and where training's time has gone."""
+        lines, clock = [str(each.explain()) for each in self._parts.feed.captured_functions()], self._parts.clock
+        return "\n".join([*lines, clock.describe_times()] if any(clock.times().values()) else lines)
 
     # Saving and loading
 

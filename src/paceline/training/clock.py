@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from paceline.engine.driver.stages import Stopwatch
+from paceline.engine.jit import Compiling
 from paceline.reporting.episodes import Episode, Tally
 
 
@@ -45,7 +46,7 @@ class Clock(Tally):
         """The step at which each is due."""
         self.time_sampling, self.time_in_envs, self.time_updating, self.time_in_hooks = (Stopwatch() for _ in range(4))
         """In this process. Sampling includes the envs' time, and none of the hooks'."""
-        self._earlier_seconds = 0.0
+        self._earlier_seconds = self._own_seconds = self._compiling_seconds = self._compiling_at_start = 0.0
         self._started_at: float | None = None
 
     @property
@@ -67,10 +68,35 @@ class Clock(Tally):
     def seconds(self) -> float:
         return self._earlier_seconds + self.seconds_since_start
 
+    @property
+    def compiling_since_start(self) -> float:
+        return Compiling.seconds - self._compiling_at_start if self.is_running else 0.0
+
+    def rate(self, first_step: int) -> float:
+        """Steps a second in this `learn`, without the time spent compiling."""
+        return (self.steps - first_step) / max(self.seconds_since_start - self.compiling_since_start, 1e-9)
+
+    def times(self) -> dict[str, float]:
+        """Where the seconds of training in this process went."""
+        envs = self.time_in_envs.seconds
+        parts = {"env": envs, "acting": self.time_sampling.seconds - envs, "updates": self.time_updating.seconds}
+        parts["callbacks"] = self.time_in_hooks.seconds
+        return parts | {"other": max(0.0, self._own_seconds + self.seconds_since_start - sum(parts.values()))}
+
+    def describe_times(self) -> str:
+        times, compiling = self.times(), self._compiling_seconds + self.compiling_since_start
+        total = sum(times.values())
+        shares = ", ".join(f"{name} {seconds / (total or 1):.0%}" for name, seconds in times.items())
+        among = f" These include {compiling:.0f} s of compiling." if compiling >= 1 else ""
+        return f"Training took {total:.1f} s: {shares}.{among}"
+
     def start(self, budget: Budget) -> None:
         self.budget, self.stop_reason, self._started_at = budget, None, time.perf_counter()
+        self._compiling_at_start = Compiling.seconds
 
     def finish(self) -> None:
+        self._own_seconds += self.seconds_since_start
+        self._compiling_seconds += self.compiling_since_start
         self._earlier_seconds, self._started_at, self.pause_at, self.alarms = self.seconds, None, math.inf, {}
 
     def reset(self) -> None:

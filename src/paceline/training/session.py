@@ -257,7 +257,9 @@ class Session:
     def _fire_alarms(self) -> None:
         clock = self._clock
         for key in sorted(key for key, due in clock.alarms.items() if clock.steps >= due):
+            start = time.perf_counter_ns()
             (callback := self.callbacks[key]).on_interval(self._agent)
+            clock.time_in_hooks.add_since(start)
             if callback.interval:
                 clock.set_alarm(key, callback.interval)
             else:
@@ -290,10 +292,10 @@ class Session:
             "episodes": clock.episodes,
             "iterations": self.iterations,
             "time_elapsed": round(clock.seconds, 3),
-            "fps": round((clock.steps - self._first_step) / clock.seconds_since_start),
+            "fps": round(clock.rate(self._first_step)),
             "sampling_fps": round(sampler.steps_per_second),
         }
-        log.record("time/", times)
+        log.record("time/", times | {f"{name}_seconds": round(x, 3) for name, x in clock.times().items()})
         log.record("rollout/", clock.means() | self._agent.rollout_statistics())
         log.record("info/", {key: mean(values) for key, values in infos.items()})
         self.record_training()

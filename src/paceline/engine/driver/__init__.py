@@ -53,7 +53,8 @@ class Routine:
 
     def follow(self, other: "Routine") -> None:
         """Takes the stages that `other` has now, at less cost than `assign`."""
-        self._head[:], self.repeat.kept = other._head, (self._head, other.repeat.kept[1])
+        self._head[:], kept = other.repeat.kept
+        self.repeat.kept = self._head, kept
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("A routine holds addresses, so it can't be copied.")

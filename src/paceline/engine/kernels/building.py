@@ -108,6 +108,7 @@ def _folder_name() -> str:
     return f"kernels-{hashlib.sha256(repr((*setting, processor.NAME, processor.FEATURES)).encode()).hexdigest()[:16]}"
 
 
+@jit.Compiling.timed()
 def _compile(form: _Form) -> bytes:
     kernel = functools.partial(_KERNELS[form.kernel], **dict(form.options))
     module, machine = binding.parse_assembly(language.write(form.name, kernel, form.dtypes, form.numbers)), _compiler()

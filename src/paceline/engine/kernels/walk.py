@@ -109,4 +109,4 @@ def walk(table: int, rows: int, second_rows: int, desk: int) -> int:
     return result
 
 
-run_rows = compiled(walk, "int64(int64, int64, int64, int64)", announce="the engine's kernels for this processor")
+run_rows = compiled(walk, "int64(int64, int64, int64, int64)")

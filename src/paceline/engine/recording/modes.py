@@ -89,7 +89,7 @@ class _Operations(TorchDispatchMode):
             # Autograd takes `linear` and its like apart, but inference mode and its tensors bypass autograd.
             if schema.is_composite and backward_pass_id() == -1:
                 with self:
-                    return func._op_dk(COMPOSITE, *args, **kwargs)
+                    return func._op_dk(COMPOSITE, *args, **kwargs)  # noqa: SLF001
             return self._recording.dispatch(func, schema, args, kwargs)
 
 

@@ -29,10 +29,11 @@ class Critic(Network):
         super().__init__(policy, shared_extractor, is_critic=True)
         inputs = self.features_dim + policy.actions.continuous
         regularizers = policy.dropout_rate, policy.layer_norm
-        self._names = [f"qf{i}" for i in range(policy.n_critics)]
-        for name in self._names:
+        self._names: list[str] = []
+        for i in range(policy.n_critics):
             layers, width = hidden_layers(inputs, policy.net_arch["qf"], policy.activation_fn, *regularizers)
-            self.add_module(name, nn.Sequential(*layers, nn.Linear(width, outputs)))
+            self._names.append(f"qf{i}")
+            self.add_module(self._names[-1], nn.Sequential(*layers, nn.Linear(width, outputs)))
 
     @property
     def q_networks(self) -> tuple[Any, ...]:

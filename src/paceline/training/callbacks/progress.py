@@ -14,7 +14,7 @@ _SECONDS_BETWEEN_LINES = 30
 
 class Progress(Callback[AgentLike]):
     def on_training_start(self, agent: AgentLike) -> None:
-        self._start = self._shown_at = time.perf_counter()
+        self._shown_at = time.perf_counter()
         self._first_step, self._shown_step, self._tenths = parts_of(agent).clock.steps, -1, 0
         self._bar = None
         if sys.stderr.isatty():
@@ -51,8 +51,7 @@ class Progress(Callback[AgentLike]):
 
     def _show(self, clock: Clock) -> None:
         self._shown_at, self._shown_step = time.perf_counter(), clock.steps
-        rate = (clock.steps - self._first_step) / (self._shown_at - self._start)
-        mean = clock.means().get("ep_rew_mean")
+        rate, mean = clock.rate(self._first_step), clock.means().get("ep_rew_mean")
         text = f"{clock.steps:,} steps  return {'-' if mean is None else f'{mean:.1f}'}  {rate:,.0f} steps/s"
         done = 1 - clock.progress_remaining
         if self._bar:
