@@ -107,6 +107,8 @@ _PACKAGES = (
 # Here the core is joined to the packages above it.
 extensions.FUNCTIONS.update(common.FUNCTIONS, export_onnx="paceline.policies.export.onnx:export")
 extensions.MEMBERS.update(common.MEMBERS)
+extensions.WRAPPERS.update(common.WRAPPERS)
+extensions.WATCHERS.update(common.WATCHERS)
 paths.install()
 _submodule_or_sb3_name = paths.submodule_getter(__name__, paths.TOP_LEVEL)
 

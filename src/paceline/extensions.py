@@ -132,11 +132,13 @@ class _Placeholder:
         return member
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        return self._replace().__get__(instance, owner)
+        member, own = self._replace(), getattr(instance, "__dict__", {})
+        is_hidden = self._name in own and not hasattr(member, "__set__")
+        return own[self._name] if is_hidden else member.__get__(instance, owner)
 
     def __set__(self, instance: Any, value: Any) -> None:
         member = self._replace()
-        if isinstance(member, property):
+        if hasattr(member, "__set__"):
             member.__set__(instance, value)
         else:
             vars(instance)[self._name] = value

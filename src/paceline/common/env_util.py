@@ -10,10 +10,13 @@ import gymnasium as gym
 
 from paceline.common.adapters.monitor import Monitor
 from paceline.common.atari_wrappers import AtariWrapper
+from paceline.common.paths import submodule_getter
 from paceline.common.vec_env.batches import DummyVecEnv
 from paceline.envs.making import make_drawable
 from paceline.envs.wrapping import wrappers_of
 from paceline.errors import EnvError, SettingError
+
+__getattr__ = submodule_getter(__name__)
 
 Arguments = dict[str, Any] | None
 

@@ -10,6 +10,8 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from paceline.common.overrides import overridden
+from paceline.common.paths import submodule_getter
 from paceline.common.vec_env.base import is_vec_env
 from paceline.common.vec_env.view import infos_of
 from paceline.envs import Envs
@@ -24,6 +26,8 @@ from paceline.training import Agent, Evaluation, Sampler
 from paceline.training.evaluation import MAX_EPISODE_STEPS, actor_of, envs_to_evaluate, play_episodes
 from paceline.training.kinds import Whole
 from paceline.training.settings import convert
+
+__getattr__ = submodule_getter(__name__)
 
 StepCallback = Callable[[dict[str, Any], dict[str, Any]], Any]
 _SHAPING = ("RewardWrapper", "NormalizeReward", "EpisodicLifeEnv")
@@ -103,7 +107,8 @@ def play(
 def _sampler_for(model: Any, envs: Envs, **options: Any) -> Iterator[Sampler]:
     """It runs the policy itself, with `predict`'s random numbers, wherever calling `predict` would come to the same."""
     policy, eager = actor_of(model)
-    is_ours = all(getattr(x.predict, "__func__", None) in (Agent.predict, Policy.predict) for x in (model, policy))
+    is_ours = all(isinstance(x, Agent | Policy) and not overridden(x, ["predict"]) for x in (model, policy))
+    is_ours = is_ours and not (vars(policy).get("is_routed") or vars(policy).get("overridden"))
     if not is_ours or (policy.observation_space, policy.action_space) != (envs.observation_space, envs.action_space):
         yield Sampler(envs, SimpleNamespace(predict=model.predict), **options)
         return

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from paceline.common.paths import submodule_getter
 from paceline.errors import SettingError, suggest
 from paceline.reporting import logger
 from paceline.reporting.formats import (
@@ -20,6 +21,8 @@ from paceline.reporting.formats import (
 )
 from paceline.reporting.logger import DEBUG, DISABLED, ERROR, INFO, WARN
 from paceline.reporting.media import Figure, HParam, Image, Video
+
+__getattr__ = submodule_getter(__name__)
 
 __all__ = [
     "DEBUG",

@@ -5,9 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from paceline.common.adapters.monitor import EXTENSION, Monitor, ResultsWriter
+from paceline.common.paths import submodule_getter
 from paceline.errors import FileError, MissingExtraError
 from paceline.reporting.monitor import start_time
 from paceline.reporting.tables import not_a_number, number, read_header, read_rows
+
+__getattr__ = submodule_getter(__name__)
 
 __all__ = ["LoadMonitorResultsError", "Monitor", "ResultsWriter", "get_monitor_files", "load_results"]
 

@@ -6,9 +6,12 @@ from typing import Any
 import numpy as np
 from gymnasium import Space, spaces
 
+from paceline.common.paths import submodule_getter
 from paceline.errors import SpaceError
 from paceline.policies.networks.preprocessing import Preprocessor
 from paceline.spaces import Layout, Tree, is_image
+
+__getattr__ = submodule_getter(__name__)
 
 
 def is_image_space(observation_space: Any, check_channels: bool = False, normalized_image: bool = False) -> bool:

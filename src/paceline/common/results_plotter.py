@@ -7,7 +7,10 @@ from typing import Any
 import numpy as np
 
 from paceline.common.monitor import load_results
+from paceline.common.paths import submodule_getter
 from paceline.errors import FileError, MissingExtraError, SettingError
+
+__getattr__ = submodule_getter(__name__)
 
 X_TIMESTEPS, X_EPISODES, X_WALLTIME = POSSIBLE_X_AXES = ["timesteps", "episodes", "walltime_hrs"]
 EPISODES_WINDOW = 100

@@ -5,12 +5,15 @@ from typing import Any
 
 from torch import nn
 
+from paceline.common.paths import submodule_getter
 from paceline.common.unsupported import stand_in
 from paceline.common.utils import get_device
 from paceline.policies import BaseFeaturesExtractor, CombinedExtractor, FlattenExtractor, NatureCNN
 from paceline.policies.arguments import split_net_arch
 from paceline.policies.families import actor_critic
 from paceline.policies.networks.encoders import Activation
+
+__getattr__ = submodule_getter(__name__)
 
 __all__ = [
     "BaseFeaturesExtractor",

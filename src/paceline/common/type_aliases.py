@@ -2,16 +2,20 @@
 
 import enum
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import gymnasium as gym
 import numpy as np
 from torch import Tensor
 
-from paceline.common.adapters.rollout_buffer import RolloutBufferSamples
+from paceline.common.adapters.arguments import RolloutReturn, TrainFreq, TrainFrequencyUnit  # noqa: F401
+from paceline.common.adapters.array_buffers import RolloutBufferSamples
 from paceline.common.adapters.store_names import ReplayBufferSamples
 from paceline.common.callbacks import BaseCallback
+from paceline.common.paths import submodule_getter
 from paceline.common.vec_env.base import VecEnv
+
+__getattr__ = submodule_getter(__name__)
 
 GymEnv = gym.Env | VecEnv
 GymObs = tuple[Any, ...] | dict[str, Any] | np.ndarray | int
@@ -23,22 +27,6 @@ OptimizerStateDict = dict[str, Any]
 MaybeCallback = Callable[..., Any] | list[BaseCallback] | BaseCallback | None
 Schedule = Callable[[float], float]
 DictReplayBufferSamples, DictRolloutBufferSamples = ReplayBufferSamples, RolloutBufferSamples
-
-
-class TrainFrequencyUnit(enum.StrEnum):
-    STEP = "step"
-    EPISODE = "episode"
-
-
-class TrainFreq(NamedTuple):
-    frequency: int
-    unit: TrainFrequencyUnit
-
-
-class RolloutReturn(NamedTuple):
-    episode_timesteps: int
-    n_episodes: int
-    continue_training: bool
 
 
 class GoalSelectionStrategy(enum.StrEnum):

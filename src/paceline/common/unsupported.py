@@ -4,25 +4,17 @@ from typing import Any, NoReturn
 
 from paceline.errors import SettingError
 
-_DISTRIBUTION = (
-    "model.policy.get_distribution(obs) gives a policy's, and paceline.policies.distributions has the classes"
-)
 _FILES = "Use model.save and load, get_parameters and set_parameters, or save_replay_buffer and load_replay_buffer"
 _REPLACEMENTS = {
     "ARS": "For a small, quick learner, use PPO with policy_kwargs=dict(net_arch=[])",
     "CrossQ": "For learning from few steps, use DroQ or TQC",
     "HER": "Pass replay_buffer_class=HerReplayBuffer to SAC, TQC, TD3, DDPG or DQN",
     "AsyncEval": "Use evaluate_policy on a SubprocVecEnv",
-    "BaseBuffer": "Subclass paceline.Replay",
-    "BaseModel": "Subclass torch.nn.Module, or paceline.Policy for something that acts",
     "BatchRenorm1d": "Use torch.nn.BatchNorm1d or torch.nn.LayerNorm",
     "CloudpickleWrapper": "SubprocVecEnv takes lambdas as they are",
-    "quantile_huber_loss": "QRDQN's and TQC's losses are in paceline.algorithms",
-    "should_collect_more_steps": "Assign model.train_freq, or gather steps with paceline.Sampler",
     **dict.fromkeys(("conjugate_gradient_solver", "flat_grad"), "TRPO's steps are in paceline.algorithms.trpo"),
     "RNNStates": "predict takes and gives the state, so keep what it returns",
-    **dict.fromkeys(("load_from_pkl", "load_from_zip_file", "save_to_pkl", "save_to_zip_file"), _FILES),
-    **dict.fromkeys(("kl_divergence", "make_proba_distribution"), _DISTRIBUTION),
+    **dict.fromkeys(("load_from_pkl", "save_to_pkl", "save_to_zip_file"), _FILES),
 }
 
 
@@ -47,11 +39,10 @@ class _Refusing(type):
 
 
 def stand_in(name: str) -> Any:
-    replacement = _DISTRIBUTION if name.endswith("Distribution") else _REPLACEMENTS[name]
-    return _Refusing(name, (), {"_message": f"Paceline has no {name}. {replacement}."})
+    return _Refusing(name, (), {"_message": f"Paceline has no {name}. {_REPLACEMENTS[name]}."})
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _REPLACEMENTS and not name.endswith("Distribution"):
+    if name not in _REPLACEMENTS:
         raise AttributeError(name)
     return globals().setdefault(name, stand_in(name))

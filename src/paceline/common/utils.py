@@ -11,6 +11,7 @@ from gymnasium import Space
 from torch import Tensor, nn
 
 from paceline.common.logger import Logger, configure
+from paceline.common.paths import submodule_getter
 from paceline.common.unsupported import stand_in
 from paceline.reporting.logger import latest_run, run_folder_in
 from paceline.reporting.system import get_system_info  # noqa: F401
@@ -20,8 +21,9 @@ from paceline.training.learning import hardware
 from paceline.training.learning.learner import seed_globally
 from paceline.training.settings import Settings
 
+__getattr__ = submodule_getter(__name__)
+
 conjugate_gradient_solver, flat_grad = stand_in("conjugate_gradient_solver"), stand_in("flat_grad")
-quantile_huber_loss, should_collect_more_steps = stand_in("quantile_huber_loss"), stand_in("should_collect_more_steps")
 
 
 def set_random_seed(seed: int, using_cuda: bool = False) -> None:
@@ -93,6 +95,34 @@ def is_vectorized_observation(observation: Tree, observation_space: Space) -> bo
     return Layout(observation_space, "observation").as_batch(observation)[1]
 
 
+def check_shape_equal(space1: Any, space2: Any) -> None:
+    shapes = [{name: leaf.shape for name, leaf in Layout(each, "space").leaves.items()} for each in (space1, space2)]
+    if shapes[0] != shapes[1]:
+        raise AssertionError(f"The spaces differ in shape: {shapes[0]} and {shapes[1]}.")
+
+
+def should_collect_more_steps(train_freq: Any, num_collected_steps: int, num_collected_episodes: int) -> bool:
+    count, unit = train_freq if isinstance(train_freq, tuple) else (train_freq, "step")
+    return (num_collected_steps if unit == "step" else num_collected_episodes) < count
+
+
+def quantile_huber_loss(
+    current_quantiles: Tensor, target_quantiles: Tensor, cum_prob: Tensor | None = None, sum_over_quantiles: bool = True
+) -> Tensor:
+    """Dabney et al. (2018), equation 10. `cum_prob` has the quantiles' levels, by default evenly spaced."""
+    errors, count = target_quantiles.unsqueeze(-2) - current_quantiles.unsqueeze(-1), current_quantiles.shape[-1]
+    levels = (torch.arange(count, device=errors.device)[:, None] + 0.5) / count if cum_prob is None else cum_prob
+    losses = torch.where(errors < 0, 1 - levels, levels) * nn.functional.huber_loss(
+        errors, torch.zeros_like(errors), reduction="none"
+    )
+    return losses.mean() * (count if sum_over_quantiles else 1)
+
+
+is_vectorized_box_observation = is_vectorized_discrete_observation = is_vectorized_observation
+is_vectorized_multidiscrete_observation = is_vectorized_multibinary_observation = is_vectorized_observation
+is_vectorized_dict_observation = is_vectorized_observation
+
+
 def get_parameters_by_name(model: nn.Module, included_names: Iterable[str]) -> list[Tensor]:
     parts = list(included_names)
     return [tensor for name, tensor in model.state_dict().items() if any(part in name for part in parts)]
@@ -104,8 +134,8 @@ def zip_strict(*iterables: Iterable[Any]) -> Iterable[tuple[Any, ...]]:
 
 @torch.no_grad()
 def polyak_update(params: Iterable[Tensor], target_params: Iterable[Tensor], tau: float) -> None:
-    for source, target in zip(params, target_params, strict=True):
-        target.lerp_(source, tau)
+    if pairs := [*zip(target_params, params, strict=True)]:
+        torch._foreach_lerp_(*map(list, zip(*pairs, strict=True)), tau)  # type: ignore[call-overload]
 
 
 def obs_as_tensor(obs: Tree, device: Any) -> Tree:

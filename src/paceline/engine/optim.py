@@ -211,7 +211,7 @@ class RMSprop(CapturableOptimizer):
         primitives.rmsprop_(*tensors)
 
 
-_EQUIVALENTS: dict[type, type[Optimizer]] = {
+EQUIVALENTS: dict[type, type[Optimizer]] = {
     torch.optim.Adam: Adam,
     torch.optim.AdamW: AdamW,
     torch.optim.RMSprop: RMSprop,
@@ -220,7 +220,7 @@ _EQUIVALENTS: dict[type, type[Optimizer]] = {
 
 def make_optimizer(optimizer_class: type[Optimizer], params: Iterable[Any], **settings: Any) -> Optimizer:
     """The capturable equivalent of `optimizer_class` if there is one for these settings, else the class itself."""
-    equivalent = _EQUIVALENTS.get(optimizer_class)
+    equivalent = EQUIVALENTS.get(optimizer_class)
     if equivalent and settings.keys() <= inspect.signature(equivalent).parameters.keys():
         optimizer_class = equivalent
     return optimizer_class(params, **settings)

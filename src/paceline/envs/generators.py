@@ -14,12 +14,17 @@ GLOBALS: dict[str, Any] = {"numpy.random": np.random, "random": random}
 _TWISTER_BYTES = 625 * 4  # its words and its position
 
 
+def spaces_of(env: gym.Env) -> dict[str, Any]:
+    """The innermost ones. Behind an adapter, such as PettingZoo's, the innermost object may be no Gymnasium env."""
+    inner = env.unwrapped if isinstance(env.unwrapped, gym.Env) else env
+    return {"observation_space.": inner.observation_space, "action_space.": inner.action_space}
+
+
 def generators_of(env: gym.Env) -> dict[str, Any]:
     """The random generators that the env or its spaces keep as attributes."""
-    inner, found = env.unwrapped, {}
-    owners = {"": inner, "observation_space.": inner.observation_space, "action_space.": inner.action_space}
-    for prefix, owner in owners.items():
-        attributes = vars(owner)
+    found = {}
+    for prefix, owner in ({"": env.unwrapped} | spaces_of(env)).items():
+        attributes = getattr(owner, "__dict__", {})
         for position in _generators_among(*map(type, attributes.values())):
             name = [*attributes][position]
             found[prefix + name] = attributes[name]

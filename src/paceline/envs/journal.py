@@ -23,12 +23,12 @@ class Journal:
 
     def before_reset(self, seed: int | None) -> None:
         inner = self._env.unwrapped
-        inner.np_random  # noqa: B018 (made on first use, which must not be within the reset)
-        self._seed, self._states = seed, generators.get_states(self._generators(inner))
+        getattr(inner, "np_random", None)  # made on first use, which must not be within the reset
+        self._seed, self._states = seed, generators.get_states(self._generators())
         self.actions.clear()
 
-    def _generators(self, inner: gym.Env) -> dict[str, Any]:
-        return generators.generators_of(inner) | (generators.GLOBALS if self._owns_globals else {})
+    def _generators(self) -> dict[str, Any]:
+        return generators.generators_of(self._env) | (generators.GLOBALS if self._owns_globals else {})
 
     def _wrappers(self) -> list[Any]:
         """Paceline's own wrappers that count episodes."""
@@ -47,8 +47,8 @@ class Journal:
     def rewind(self, state: dict[str, Any]) -> None:
         """Prepares the env, so that its next reset with the saved seed is the one that began the episode."""
         self._env.reset(seed=0)  # some envs make their generators only then
-        for space in (self._env.unwrapped.observation_space, self._env.unwrapped.action_space):
+        for space in generators.spaces_of(self._env).values():
             space.np_random  # noqa: B018
-        generators.set_states(self._generators(self._env.unwrapped), state["generators"])
+        generators.set_states(self._generators(), state["generators"])
         for wrapper, saved in zip(self._wrappers(), state["wrappers"], strict=False):
             wrapper.load_state_dict(saved)

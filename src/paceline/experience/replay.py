@@ -86,7 +86,7 @@ class Replay:
     rewards: Any
     dones: Any
     timeouts: Any
-    _from_sb3: Any
+    _add_step: Any
 
     n_steps, gamma, beta = _number(0, int), _number(1, float), _number(2, float)
 
@@ -194,8 +194,9 @@ class Replay:
     def add(self, transition: Any = None, *more: Any, **named: Any) -> None:
         """Adds one step of the envs: a `Transition`, as a `Sampler` does, or the six arguments of SB3's `add`."""
         if more or named:
-            transition = self._from_sb3(*[] if transition is None else [transition, *more], **named)
-        self.store.add(transition)
+            self._add_step(*[] if transition is None else [transition, *more], **named)
+        else:
+            self.store.add(transition)
 
     def extend(
         self,

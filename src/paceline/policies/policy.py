@@ -151,7 +151,11 @@ class Policy(nn.Module, recipes.Recipe):
 
     def _decide(self, observation: Tree, carry: Carry, deterministic: bool, masks: Tensor | None) -> tuple[Tree, Carry]:
         with torch.no_grad():
-            return self.act(observation if masks is None else Situation(observation, masks), carry, deterministic)[:2]
+            situation = observation if masks is None else Situation(observation, masks)
+            return self._act_for_predict(situation, carry, deterministic)[:2]
+
+    def _act_for_predict(self, observation: Tree, carry: Carry, deterministic: bool) -> Decision:
+        return self.act(observation, carry, deterministic)
 
     def _decide_on_device(self, observation: Tree, carry: Any, deterministic: bool, masks: Any) -> tuple[Tree, Carry]:
         send = functools.partial(torch.tensor, device=self.device)

@@ -142,6 +142,7 @@ class Agent:
     start_time: Any
     collect_rollouts: Any
     exploration_schedule: Any
+    policy_aliases: Any
 
     def __init_subclass__(cls) -> None:
         for name in cls.Settings.kinds():
@@ -155,17 +156,14 @@ class Agent:
         self,
         policy: Any,
         env: EnvLike | None = None,
-        *learning_rate: Any,
+        *,
         n_envs: int | None = None,
         observation_space: Space | None = None,
         action_space: Space | None = None,
         **settings: Any,
     ) -> None:
-        if len(learning_rate) + ("learning_rate" in settings) > 1:
-            raise TypeError(f"{type(self).__name__} takes only policy, env and learning_rate by position.")
-        settings.update(zip(["learning_rate"], learning_rate, strict=False))
-        settings = extensions.adapt_arguments(settings | {"policy": policy}, False)
-        policy, n_envs = settings.pop("policy"), convert("n_envs", n_envs, Either(NONE, Whole(1, MAX_ENVS)))
+        settings = extensions.adapt_arguments(settings, False)
+        n_envs = convert("n_envs", n_envs, Either(NONE, Whole(1, MAX_ENVS)))
         checked = self.Settings.create(type(self).__name__, settings)
         entropy = seed_globally(checked.seed)
         envs = None if env is None else monitored_envs(env, n_envs)

@@ -1,37 +1,64 @@
 """What SB3's scripts read from a model, set on it and call, beyond an agent's own interface."""
 
+import contextlib
 import copy
+import dataclasses
 import math
 import time
 from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 from torch import nn
+from torch.optim import Optimizer
 
 from paceline import archive
+from paceline.common import overrides
 from paceline.common.adapters.arguments import as_callable
-from paceline.common.adapters.monitor import promote
-from paceline.common.adapters.rollout_buffer import RolloutBuffer
-from paceline.common.vec_env.base import VecEnv, normalizer_of
+from paceline.common.adapters.callbacks import is_sb3_callback
+from paceline.common.adapters.monitor import Monitor, promote
+from paceline.common.callbacks import CallbackList, ConvertCallback, ProgressBarCallback
+from paceline.common.overrides import overridden
+from paceline.common.policies import aliases_of
+from paceline.common.save_util import name_of_optimizer, recursive_getattr
+from paceline.common.subclassing import building
+from paceline.common.subclassing.feeds import sb3_feed
+from paceline.common.subclassing.session import Sb3Session, close_any
+from paceline.common.vec_env.base import CUT, VecEnv, is_vec_env, normalizer_of
 from paceline.common.vec_env.batches import DummyVecEnv
-from paceline.common.vec_env.view import EnvsView
+from paceline.common.vec_env.view import EnvsView, copied
 from paceline.envs.image_layout import as_given
 from paceline.envs.serial import SerialEnvs
 from paceline.errors import SettingError, suggest
 from paceline.extensions import is_a
+from paceline.reporting.episodes import Episode, success_in
 from paceline.reporting.logger import Logger
+from paceline.reporting.monitor import monitored_envs
 from paceline.schedules import ScheduleFunction
-from paceline.spaces import map_tree
-from paceline.training import Agent, model_file
+from paceline.training import Agent, Callback, OffPolicyAgent, model_file
+from paceline.training.callbacks.base import as_list
+from paceline.training.callbacks.progress import Progress
 
 
-def _refused(name: str, cure: str) -> property:
-    def refuse(*_: Any) -> None:
-        raise AttributeError(f"Paceline has no {name}. {cure}.")
+class _Aliases:
+    def __get__(self, agent: Any, owner: type) -> dict[str, Any]:
+        return overrides.aliases(owner, aliases_of)
 
-    return property(refuse, refuse)
+
+class _Prepared(CallbackList):
+    """Holds what an overridden `_init_callback` has initialised."""
+
+    def _init_callback(self) -> None:
+        pass
+
+
+def _of_the_position(part: str) -> property:
+    """Scripts set these when they have stepped or reset the env, or want that done."""
+    return property(lambda self: self._position(part), lambda self, x: sb3_feed(self).move(**{part: x}))
+
+
+def _of_the_clock(name: str) -> property:
+    return property(lambda self: getattr(self._parts.clock, name), lambda self, x: setattr(self._parts.clock, name, x))
 
 
 class _Sb3Logger(Logger):
@@ -78,7 +105,117 @@ class Sb3Agent(Agent):
         batch.vec_env = batch.vec_env or EnvsView(batch)
         return batch.vec_env
 
-    env = property(get_env, lambda self, env: self.set_env(env))
+    def _assign_env(self, env: Any) -> None:
+        if (draft := building.draft_of(self)) is not None:
+            draft.envs = None if env is None else monitored_envs(env, None)
+        elif env is not None:
+            self.set_env(env)
+        elif self._parts.session is None:
+            self._parts.feed.disconnect()
+        else:
+            raise SettingError("The env can't be taken from an agent during learn.")
+
+    env = property(get_env, _assign_env, lambda self: setattr(self, "env", None))
+
+    @staticmethod
+    def _wrap_env(env: Any, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
+        return env if is_vec_env(env) else DummyVecEnv([lambda: Monitor(env) if monitor_wrapper else env])
+
+    policy_aliases: Any = _Aliases()
+
+    def _get_policy_from_name(self, policy_name: str) -> Any:
+        if policy_name not in self.policy_aliases:
+            raise SettingError(f"There is no policy {policy_name!r}. {suggest(policy_name, self.policy_aliases)}")
+        return self.policy_aliases[policy_name]
+
+    def _setup_model(self: Any) -> None:
+        """Builds the policy, the optimisers and the buffer from the settings."""
+        own, was_built = overridden(self, overrides.IN_BUILDING), building.draft_of(self) is None
+        for name, arguments in {"_setup_lr_schedule": (), "set_random_seed": (self.seed,)}.items():
+            if name in own:
+                getattr(self, name)(*arguments)
+        building.build(self)
+        for name in ("_convert_train_freq", "_create_aliases", "_maybe_recommend_cpu"):
+            if name in own and hasattr(overrides.own_class(type(self)), name):
+                getattr(self, name)()
+        if was_built:
+            building.finish(self)
+
+    def _setup_learn(
+        self: Any,
+        total_timesteps: int,
+        callback: Any = None,
+        reset_num_timesteps: bool = True,
+        tb_log_name: str = "run",
+        progress_bar: bool = False,
+    ) -> tuple[Any, Any]:
+        """Starts the clock and the log. Gives the step to end at, and one callback that stands for all."""
+        close_any(self)
+        feed = sb3_feed(self)
+        arguments, built_in, episodes = feed.opening or ({"log_interval": None}, [Progress()] * progress_bar, None)
+        given, prepared = as_list(callback), _Prepared([])
+        if initialises := overridden(self, ["_init_callback"]):
+            callback = [*(each for each in given if isinstance(each, Callback)), prepared]
+        arguments = arguments | {"total_timesteps": total_timesteps, "callback": callback, "tb_log_name": tb_log_name}
+        arguments |= {"reset_num_timesteps": reset_num_timesteps, "progress_bar": progress_bar}
+        if overridden(self, ["logger"]) and is_a(self.logger, "Logger") and self.logger is not self._parts.log.logger:
+            self.set_logger(self.logger)
+        with contextlib.ExitStack() as stack:
+            session = stack.enter_context(self._opened(Sb3Session, arguments, built_in, episodes))
+            if initialises:
+                others = [each for each in given if not isinstance(each, Callback)]
+                prepared.callbacks.append(self._init_callback(others[0] if len(others) == 1 else others or None, False))
+            session.opened = stack.pop_all()
+        feed.steps_at_start = self.num_timesteps
+        if feed.is_by_hand:
+            feed.mark()
+        return (int(steps) if (steps := self.budget.steps) < math.inf else None), session.handle
+
+    def _init_callback(self, callback: Any, progress_bar: bool = False) -> Any:
+        given = [each if is_sb3_callback(each) else ConvertCallback(each) for each in as_list(callback)]
+        given += [ProgressBarCallback()] * progress_bar
+        (one := given[0] if len(given) == 1 else CallbackList(given)).init_callback(self)
+        return one
+
+    def _update_learning_rate(self, optimizers: Any) -> None:
+        self.logger.record("train/learning_rate", rate := self.lr_schedule(self._current_progress_remaining))
+        critics = self.numbers.get("critic_learning_rate")
+        for optimizer in optimizers if isinstance(optimizers, list) else [optimizers]:
+            is_critics = critics is not None and optimizer is self.optimizers.get("critic")
+            for group in optimizer.param_groups:
+                group["lr"] = critics if is_critics or (critics is not None and "setting" in group) else rate
+
+    def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: float) -> None:
+        clock = self._parts.clock
+        is_as_counted = (num_timesteps, total_timesteps) == (clock.steps, clock.budget.steps)
+        self._current_progress_remaining = None if is_as_counted else 1 - num_timesteps / total_timesteps
+
+    @property
+    def _current_progress_remaining(self) -> Any:
+        own = getattr(self._parts.feed, "progress", None)
+        return self.progress_remaining if own is None else own
+
+    @_current_progress_remaining.setter
+    def _current_progress_remaining(self, progress: float | None) -> None:
+        sb3_feed(self).progress = progress
+
+    def _update_info_buffer(self, infos: Any, dones: Any = None) -> None:
+        """Notes the episodes that a Monitor has reported. SB3's off-policy loop counts them for itself."""
+        clock, session = self._parts.clock, self._parts.session
+        for i, info in enumerate(infos):
+            if isinstance(info.get("episode"), Mapping):
+                count, is_cut = clock.episodes, bool(info.get(CUT))
+                episode = clock.add(Episode(0.0, 0, i, not is_cut, is_cut, success_in(info)), info, False)
+                if isinstance(session, Sb3Session) and episode is not None:
+                    session.note_episode(episode)
+                clock.episodes = count if isinstance(self, OffPolicyAgent) else clock.episodes
+
+    def _excluded_save_params(self) -> list[str]:
+        return ["policy", "device", "env", "replay_buffer", "rollout_buffer", "_vec_normalize_env", "_logger"]
+
+    def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
+        """The parts that have a `state_dict`, and the trained tensors outside those."""
+        return ["policy", *map(name_of_optimizer, self.optimizers)], [*self.variables.keys() & {"log_ent_coef"}]
 
     def get_vec_normalize_env(self) -> Any:
         return normalizer_of(self.envs and self.envs.vec_env)
@@ -92,15 +229,19 @@ class Sb3Agent(Agent):
                 raise SettingError(f"set_logger needs what paceline.common.logger.configure gives, not {logger!r}.")
             is_plain = type(logger).__module__.startswith("stable_baselines3.") and "dump" not in vars(logger)
             logger = _Sb3Logger(logger) if is_plain else _Sb3LoggerSubclass(logger)
-        self.logger, self._parts.log.has_users_logger = logger, True
+        self._parts.log.logger, self._parts.log.has_users_logger = logger, True
 
-    _logger = property(lambda self: self.logger, set_logger)
+    _logger = property(lambda self: self._parts.log.logger, set_logger)
+    _custom_logger = property(
+        lambda self: self._parts.log.has_users_logger, lambda self, x: setattr(self._parts.log, "has_users_logger", x)
+    )
 
-    def dump_logs(self) -> None:
-        if self._parts.session is None:
+    def dump_logs(self, iteration: int = 0) -> None:
+        if (session := self._parts.session) is None:
             self.logger.dump(self.num_timesteps)
         else:
-            self._parts.session.write_row()
+            session.iterations = iteration or session.iterations
+            session.write_row()
 
     _dump_logs = dump_logs
 
@@ -112,9 +253,26 @@ class Sb3Agent(Agent):
         records.extendleft({"r": each.total_reward, "l": each.length} for each in reversed(loaded))
         return records
 
+    @ep_info_buffer.setter
+    def ep_info_buffer(self, records: Any) -> None:
+        """Scripts assign an empty one to forget the episodes, or to keep more."""
+        clock, records = (
+            self._parts.clock,
+            records if isinstance(records, deque) else deque(records or (), self.stats_window_size),
+        )
+        episodes = (Episode(each["r"], each["l"], 0, True, False, None) for each in records)
+        clock.records, clock.recent = records, deque(episodes, records.maxlen)
+
     @property
     def ep_success_buffer(self) -> deque[bool]:
         return deque(each.success for each in self._parts.clock.recent if each.success is not None)
+
+    @ep_success_buffer.setter
+    def ep_success_buffer(self, successes: Any) -> None:
+        if successes:
+            raise SettingError("ep_success_buffer follows the episodes, so only an empty one can be assigned.")
+        recent = self._parts.clock.recent
+        self._parts.clock.recent = deque((each._replace(success=None) for each in recent), recent.maxlen)
 
     @property
     def lr_schedule(self) -> ScheduleFunction:
@@ -128,38 +286,24 @@ class Sb3Agent(Agent):
         """Scripts call it after assigning `learning_rate`."""
         self._parts.feed.sync()
 
-    @property
-    def rollout_buffer(self) -> RolloutBuffer:
-        if not hasattr(self, "rollout"):
-            raise AttributeError(f"Only an on-policy agent with an env has a rollout_buffer, and {self!r} doesn't.")
-        return RolloutBuffer(self._parts.feed)
-
-    @property
-    def _last_obs(self) -> Any:
-        """Within a callback's step, the observation that was acted on."""
-        if self.envs is None or not self.num_timesteps:
+    def _position(self, part: str) -> Any:
+        """Within a callback's step, that of the observation that was acted on."""
+        feed, session = self._parts.feed, self._parts.session
+        if session is not None and session.in_step and part == "observation":
+            return copied(feed.sampler.live.observation)
+        if self.envs is None or (session is None and not self.num_timesteps):
             return None
-        in_step = self._parts.session is not None and self._parts.session.in_step
-        return map_tree(np.copy, (self._parts.feed.sampler.live if in_step else self.envs).observation)
+        return getattr(sb3_feed(self).peek(is_stepping=session is not None), part)
 
-    @_last_obs.setter
-    def _last_obs(self, observation: Any) -> None:
-        """Scripts set it when they have reset the env, or want that done."""
-        self._parts.feed.forget_position()
-        if self.envs is not None:
-            self.sampler.reset()
-
-    _current_progress_remaining = property(lambda self: self.progress_remaining)
-    _total_timesteps = property(lambda self: int(steps) if (steps := self.budget.steps) < math.inf else 0)
-    _episode_num = property(lambda self: self._parts.clock.episodes)
-    _n_updates = property(lambda self: self.n_updates)
-    start_time = property(lambda self: time.time_ns() - int(1e9 * self._parts.clock.seconds_since_start))
-    exploration_schedule = _refused(
-        "exploration_schedule", "Set exploration_initial_eps, exploration_final_eps and exploration_fraction"
+    _last_obs, _last_episode_starts, _last_original_obs = map(_of_the_position, ("observation", "starts", "original"))
+    _total_timesteps = property(
+        lambda self: int(steps) if (steps := self.budget.steps) < math.inf else 0,
+        lambda self, steps: setattr(self, "budget", dataclasses.replace(self.budget, steps=steps)),
     )
-    collect_rollouts = _refused("collect_rollouts", "Call learn, or gather steps with paceline.Sampler")
-    _setup_learn = _refused("_setup_learn", "Call learn; model.logger works before it")
-    _setup_model = _refused("_setup_model", "Assigning a setting is enough, and load takes the fixed ones")
+    _episode_num, _n_updates = _of_the_clock("episodes"), _of_the_clock("n_updates")
+    _num_timesteps_at_start = property(lambda self: getattr(self._parts.feed, "steps_at_start", 0))
+    _stats_window_size = property(lambda self: self.stats_window_size)
+    start_time = property(lambda self: time.time_ns() - int(1e9 * self._parts.clock.seconds_since_start))
 
     def set_random_seed(self, seed: int | None = None) -> None:
         """Starts all random streams anew, and seeds the envs at their next reset."""
@@ -194,15 +338,18 @@ class Sb3Agent(Agent):
 
 def _trained_parts(agent: Agent) -> dict[str, Any]:
     """The policy, the modules that `setup` has added, and the optimisers, under SB3's names."""
-    names = {name: "ent_coef_optimizer" if name == "ent_coef" else f"{name}.optimizer" for name in agent.optimizers}
     own = {*agent.policy.modules()}
     added = {name: x for name, x in vars(agent).items() if isinstance(x, nn.Module) and x not in own}
-    return {"policy": agent.policy, **added} | {names[name]: each for name, each in agent.optimizers.items()}
+    if overridden(agent, ["_get_torch_save_params"]):
+        return {name: recursive_getattr(agent, name) for name in agent._get_torch_save_params()[0]}  # type: ignore[attr-defined]  # noqa: SLF001
+    return {"policy": agent.policy, **added} | {name_of_optimizer(name): x for name, x in agent.optimizers.items()}
 
 
 def _load_parts(parts: dict[str, Any], states: dict[str, Any], strict: bool) -> None:
     for name, state in states.items():
         if isinstance(part := parts[name], nn.Module):
             part.load_state_dict(state, strict)
+        elif not isinstance(part, Optimizer):
+            part.load_state_dict(state)
         else:  # its rate and other settings stay the agent's
             part.load_state_dict(part.state_dict() | {"state": copy.deepcopy(state["state"])})

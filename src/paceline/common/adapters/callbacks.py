@@ -112,6 +112,12 @@ class Locals(dict[str, Any]):
             self.pop(key, None)
         self.made.clear()
 
+    def show(self, variables: dict[str, Any]) -> None:
+        """Takes those of a loop in Python, in place of any that would be made from the sampler."""
+        self._makers = _FROM_THE_START
+        self.update(variables)
+        self.made.update(dict.fromkeys(variables.keys() & self._all_makers.keys()))
+
     def __missing__(self, key: str) -> Any:
         if key not in self._makers:
             raise KeyError(f"{key!r} isn't among a callback's locals here. They are: {', '.join(self)}")
@@ -212,23 +218,36 @@ class Sb3Callbacks(LiveCallback[Agent], saved_states.CallbackGroup):
             each.on_rollout_start()
 
     def on_step(self, agent: Agent, step: object) -> None:
-        variables, go_on = self._locals, True
+        variables = self._locals
         variables.next_step()
         for each in self._watch_locals:
             each.update_locals(variables)
-        for each in self._objects:
-            if (answer := each.on_step()) is not True:
-                go_on &= goes_on(answer, each)
-        for function in self._functions:
-            answer = function(variables, self._globals)
-            go_on &= answer is None or bool(answer)
+        go_on = self.step()
         if (rewards := variables.made.get("rewards")) is not None:
             _store_if_changed(rewards, parts_of(agent).feed.sampler)
         if not go_on:
             session_of(agent).stop_at_once()
 
+    def show(self, variables: dict[str, Any]) -> dict[str, Any]:
+        """Gives the callbacks the local variables of a loop in Python."""
+        self._locals.show(variables)
+        for each in self._watch_locals:
+            each.update_locals(self._locals)
+        return self._locals
+
+    def step(self) -> bool:
+        """Gives whether all want training to go on."""
+        go_on = True
+        for each in self._objects:
+            if (answer := each.on_step()) is not True:
+                go_on &= goes_on(answer, each)
+        for function in self._functions:
+            answer = function(self._locals, self._globals)
+            go_on &= answer is None or bool(answer)
+        return go_on
+
     def on_rollout_end(self, agent: Agent) -> None:
-        if isinstance(feed := parts_of(agent).feed, RolloutFeed):
+        if isinstance(feed := parts_of(agent).feed, RolloutFeed) and feed.clock.rollout:
             feed.sync()
             feed.estimate_advantages()
             for key in ("values", "n_steps"):  # a step's are of before it

@@ -13,6 +13,9 @@ from paceline.common.callbacks.periodic import (
     ProgressBarCallback,
     StopTrainingOnMaxEpisodes,
 )
+from paceline.common.paths import submodule_getter
+
+__getattr__ = submodule_getter(__name__)
 
 __all__ = [
     "BaseCallback",

@@ -3,6 +3,9 @@
 from typing import Any
 
 from paceline.common.callbacks import EvalCallback
+from paceline.common.paths import submodule_getter
+
+__getattr__ = submodule_getter(__name__)
 
 
 class MaskableEvalCallback(EvalCallback):

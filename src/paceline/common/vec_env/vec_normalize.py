@@ -9,11 +9,14 @@ import numpy as np
 from gymnasium import spaces
 
 from paceline import archive
+from paceline.common.paths import submodule_getter
 from paceline.common.running_mean_std import RunningMeanStd
 from paceline.common.vec_env.base import FINAL, VecEnvStepReturn, VecEnvWrapper
 from paceline.common.vec_env.normalization import FLAGS, NUMBERS, describe_normalizer, restore_statistics
 from paceline.errors import SettingError, SpaceError, suggest
 from paceline.spaces import Tree, map_tree
+
+__getattr__ = submodule_getter(__name__)
 
 
 class VecNormalize(VecEnvWrapper):

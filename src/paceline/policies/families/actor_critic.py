@@ -20,7 +20,7 @@ from paceline.policies.actions import actions_for, is_bounded
 from paceline.policies.arguments import number_in, split_net_arch
 from paceline.policies.distributions import Distribution, Gaussian
 from paceline.policies.exploration.sde import StateDependentNoise
-from paceline.policies.networks.base import NetworkPolicy
+from paceline.policies.networks.base import NetworkPolicy, extractor_for
 from paceline.policies.networks.encoders import Activation, ImpalaCNN, NatureCNN, hidden_layers
 from paceline.policies.networks.memory import Memory
 from paceline.policies.policy import Carry, Decision
@@ -28,7 +28,6 @@ from paceline.schedules import Schedule
 from paceline.spaces import Tree
 
 Noise = Mapping[str, Tensor]
-_UNUSED_IN_TRAINING = ("forward", "evaluate_actions", "extract_features", "_predict", "_build")
 
 
 class MlpExtractor(nn.Module):
@@ -83,7 +82,6 @@ class ActorCriticPolicy(NetworkPolicy):
         **common: Any,
     ) -> None:
         super().__init__(observation_space, action_space, activation_fn=activation_fn, **common)
-        self._refuse_idle_overrides()
         if squash_output and not (use_sde and is_bounded(action_space)):
             raise SettingError("squash_output needs use_sde and a bounded Box of floats.")
         self.squash_output = squash_output
@@ -92,7 +90,7 @@ class ActorCriticPolicy(NetworkPolicy):
         )
         self.share_features_extractor = share_features_extractor and not self.critic_only_keys
         self.features_extractor = self.make_features_extractor()
-        self.vf_features_extractor = None if self.share_features_extractor else self.make_features_extractor(True)
+        self.vf_features_extractor = None if self.share_features_extractor else extractor_for(self, True)
         self.features_dim = self.features_extractor.features_dim
         self._critic_dim = (self.vf_features_extractor or self.features_extractor).features_dim
         self._build_memories(shared_lstm, enable_critic_lstm)
@@ -113,14 +111,6 @@ class ActorCriticPolicy(NetworkPolicy):
             args = (*args[:2], rate, *args[3:]) if len(args) > 2 and inspect.isroutine(args[2]) else args
             self._arguments = args, kwargs | ({"lr_schedule": rate} if "lr_schedule" in kwargs else {})
         super()._finish()
-
-    def _refuse_idle_overrides(self) -> None:
-        for cls in type(self).__mro__[: type(self).__mro__.index(ActorCriticPolicy)]:
-            for name in vars(cls).keys() & {*_UNUSED_IN_TRAINING, "_get_action_dist_from_latent"}:
-                raise SettingError(
-                    f"{cls.__name__} overrides {name}, which training never calls. Put the change in a feature "
-                    "extractor, or override _build_mlp_extractor or _build_heads."
-                )
 
     def _build_memories(self, shared: bool, separate: bool | None) -> None:
         plan = self._memory_plan

@@ -141,6 +141,12 @@ def _checked_keys(keys: Sequence[str], space: Space) -> tuple[str, ...]:
     return keys
 
 
+def extractor_for(policy: NetworkPolicy, is_critic: bool) -> Any:
+    """An override of `make_features_extractor` needs to take an argument only if the critic sees more."""
+    sees_more = is_critic and policy.critic_only_keys
+    return policy.make_features_extractor(True) if sees_more else policy.make_features_extractor()
+
+
 def has_memory(policy: nn.Module) -> bool:
     return any(isinstance(module, Memory) for module in policy.modules())
 
@@ -159,13 +165,15 @@ class Network(nn.Module):
         super().__init__()
         self._prepare, plan = policy._pipeline()  # noqa: SLF001
         self._is_critic, self._shares_extractor, self._is_target = is_critic, features_extractor is not None, False
-        extractor: Any = features_extractor or policy.make_features_extractor(is_critic)
+        extractor: Any = features_extractor or extractor_for(policy, is_critic)
         self.features_extractor, features = extractor, extractor.features_dim
         self.memory = plan.make(features) if plan else None
         self.features_dim = plan.size if plan else features
 
-    def extract_features(self, observation: Tree | Situation) -> Tensor:
+    def extract_features(self, observation: Tree | Situation, features_extractor: nn.Module | None = None) -> Tensor:
         situation = Situation.of(observation)
+        if features_extractor is not None and features_extractor is not self.features_extractor:
+            return features_extractor(self._prepare(situation.observation, self._is_critic))
         if self.memory is None:
             return self._encode(situation.observation)
         return self.memory.recall(self._encode, situation)

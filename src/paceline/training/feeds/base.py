@@ -65,6 +65,10 @@ class Feed:
         self._sampler, self.n_envs = new, envs.num_envs
         self._interrupt()
 
+    def disconnect(self) -> None:
+        """Lets go of the envs, without closing them."""
+        self._sampler, self.clock.rollout = None, None
+
     def check_policy(self, policy: Any) -> None:
         """Refuses a policy that can't take the place of the learner's."""
 

@@ -35,11 +35,11 @@ class Attributes:
 
     @contextlib.contextmanager
     def leaving_out(self, names: Collection[str]) -> Iterator[None]:
-        self._left_out = names
+        before, self._left_out = self._left_out, {*self._left_out, *names}
         try:
             yield
         finally:
-            self._left_out = ()
+            self._left_out = before
 
     def finish_setup(self, device: torch.device) -> None:
         self._after_setup = {

@@ -58,14 +58,16 @@ class Blueprint:
         for name in (name for name in kwargs.keys() & options.keys() if kwargs[name] != options[name]):
             raise SettingError(f"{name} is a setting of {self.algorithm} itself. Move it out of policy_kwargs.")
         kwargs = {name: value for name, value in options.items() if value} | kwargs
-        schedule = inspect.signature(cls.__init__).parameters.get("lr_schedule")
-        if schedule and schedule.default is schedule.empty:  # a subclass written for SB3
-            rate = settings.learning_rate
-            kwargs["lr_schedule"] = Schedule([(0.0, rate(1.0) if callable(rate) else rate)])
-        policy = cls(self.observation_space, self.action_space, **kwargs)
+        policy = self.instantiate(cls, kwargs, settings)
         for name in () if has_memory(policy) else {"sequence_length", "burn_in"} & settings.changed().keys():
             raise SettingError(f'{name} needs a policy with memory, such as "MlpLstmPolicy".')
         return policy
+
+    def instantiate(self, cls: Any, kwargs: dict[str, Any], settings: Any) -> NetworkPolicy:
+        schedule = inspect.signature(cls.__init__).parameters.get("lr_schedule")
+        if schedule and schedule.default is schedule.empty:  # a subclass written for SB3
+            kwargs = kwargs | {"lr_schedule": first_rate(settings)}
+        return cls(self.observation_space, self.action_space, **kwargs)
 
     @staticmethod
     def of_optimizer(settings: Any) -> dict[str, Any]:
@@ -78,6 +80,11 @@ class Blueprint:
         if not (isinstance(cls, type) and issubclass(cls, Optimizer)):
             raise SettingError(f"optimizer_class must be a class such as torch.optim.Adam, not {cls!r}.")
         return cls, kwargs if kwargs is not None else default[1] if cls is default[0] else {}
+
+
+def first_rate(settings: Any) -> Schedule:
+    rate = settings.learning_rate
+    return Schedule([(0.0, rate(1.0) if callable(rate) else rate)])
 
 
 def make_optimizer(choice: OptimizerChoice | None, parameters: Any, rate: float) -> Optimizer:
