@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from paceline import common, extensions
 from paceline.common import paths
+from paceline.common.patching import patch_sb3
 from paceline.version import __version__
 
 if TYPE_CHECKING:
@@ -85,6 +86,7 @@ __all__ = [
     "grow",
     "make_atari",
     "make_wrapped",
+    "patch_sb3",
     "resume",
     "sweep",
     "tune",

@@ -16,6 +16,7 @@ from paceline.cli.export import export
 from paceline.cli.play import play
 from paceline.cli.report import report
 from paceline.cli.resume import resume
+from paceline.cli.run import PASSES_ARGUMENTS_ON, run
 from paceline.cli.sweep import sweep
 from paceline.cli.train import train
 from paceline.cli.tune import tune
@@ -31,6 +32,7 @@ app = typer.Typer(
 )
 for _command in (train, resume, evaluate, play, sweep, tune, report, convert, export):
     app.command()(_command)
+app.command(context_settings=PASSES_ARGUMENTS_ON)(run)
 app.command("compile")(compile_kernels)
 
 

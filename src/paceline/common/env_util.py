@@ -12,7 +12,7 @@ from paceline.common.adapters.monitor import Monitor
 from paceline.common.atari_wrappers import AtariWrapper
 from paceline.common.paths import submodule_getter
 from paceline.common.vec_env.batches import DummyVecEnv
-from paceline.envs.making import make_drawable
+from paceline.envs.making import make_drawable, make_one
 from paceline.envs.wrapping import wrappers_of
 from paceline.errors import EnvError, SettingError
 
@@ -39,7 +39,7 @@ class _Maker:
 
     def make(self, rank: int, seed: int | None) -> gym.Env:
         source, folder = self.source, self.monitor_dir
-        env = make_drawable(source, self.env_kwargs) if isinstance(source, str) else source(**self.env_kwargs)
+        env = (make_drawable if isinstance(source, str) else make_one)(source, self.env_kwargs)  # type: ignore[arg-type]
         env = Monitor(
             env, None if folder is None else os.path.join(folder, f"{rank}.{Monitor.EXT}"), **self.monitor_kwargs
         )

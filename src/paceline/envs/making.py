@@ -9,6 +9,7 @@ from gymnasium.vector import SyncVectorEnv, VectorEnv
 
 from paceline import extensions
 from paceline.envs import ids
+from paceline.envs.old_gym import as_gymnasium
 from paceline.envs.protocol import Envs
 from paceline.envs.serial import SerialEnvs
 from paceline.envs.vector import VectorEnvs
@@ -56,10 +57,8 @@ def _adapt(env: Any) -> Envs:
         return VectorEnvs(env)
     if hasattr(env, "step_wait") and (envs := extensions.adapt_env(env)) is not None:
         return envs
-    if any(cls.__module__ == "gym.core" for cls in type(env).__mro__):
-        raise EnvError("This env is written for the old gym. Port it to Gymnasium, or wrap it with the package shimmy.")
     parts = env if isinstance(env, list | tuple) else [env]
-    envs = [make_one(part) if isinstance(part, str) or callable(part) else part for part in parts]
+    envs = [make_one(part) if isinstance(part, str) or callable(part) else as_gymnasium(part) for part in parts]
     if not envs or not all(isinstance(each, gym.Env) for each in envs):
         raise EnvError(
             f"{env!r:.100} is not an environment. Pass an id, a gymnasium.Env, a function that makes one, "
@@ -82,7 +81,7 @@ def make_drawable(env_id: str, kwargs: dict[str, Any] | None = None) -> Any:
 def make_one(source: Any, kwargs: dict[str, Any] | None = None) -> Any:
     kwargs = kwargs or {}
     if not isinstance(source, str):
-        return source(**kwargs)
+        return as_gymnasium(source(**kwargs))
     ids.register(source)
     try:
         return gym.make(source, **kwargs)

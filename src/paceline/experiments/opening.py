@@ -34,7 +34,8 @@ def open_policy(run_or_file: Path, stats: Path | None = None, no_stats: bool = F
                 warnings.warn(
                     f"Observations are normalised as in {source}. --no-stats would leave it out.", stacklevel=1
                 )
-    policy.was_normalized = False  # that is settled, one way or the other
+    if statistics or no_stats:
+        policy.was_normalized = False  # that is settled, one way or the other
     return file, policy
 
 
@@ -68,16 +69,14 @@ def statistics_for(
 
 def _require_no_statistics(file: Path, content: dict[str, Any]) -> None:
     """An agent without its statistics acts badly, and nothing else would show why."""
-    was_normalized = tells_of_vec_normalize(content)
-    cannot_tell = "origin" in content and content.get("was_normalized") is None
-    if not (was_normalized or cannot_tell):
+    if (was_normalized := tells_of_vec_normalize(content)) is False:
         return
     nearby = next((each for each in sorted(file.parent.glob("*.pkl")) if _holds_statistics(each)), None)
     guess = f" Perhaps they are in {nearby}." if nearby else ""
     cure = f"Name their file with --stats, or go without them with --no-stats.{guess}"
     if was_normalized:
         raise FileError(f"{file} was trained under VecNormalize, and lacks the statistics. {cure}")
-    if nearby:
+    if nearby and "origin" in content:
         raise FileError(f"{file} doesn't tell whether it needs the statistics of a VecNormalize. {cure}")
 
 

@@ -45,7 +45,7 @@ class Policy(nn.Module, recipes.Recipe):
     takes_masks: ClassVar[bool] = False
     """Whether `act` can be given a `Situation` with action masks in place of the observations."""
     use_masking = False
-    was_normalized = False
+    was_normalized: bool | None = False
     """Whether it expects observations that a `VecNormalize` has normalised, since it was trained under one."""
     critic_only_keys: tuple[str, ...] = ()
     _here: Tensor
@@ -266,10 +266,12 @@ def load_weights(policy: Policy, saved: dict[str, Any]) -> None:
     restore_values(policy, saved.get("changed", {}))
 
 
-def tells_of_vec_normalize(content: dict[str, Any]) -> bool:
-    """Whether a file, ours or an old one, shows that its policy expects normalised observations."""
-    statistics = content.get("wrapper_statistics") or {}
-    return bool(content["policy"].get("was_normalized") or content.get("was_normalized") or statistics.get("norm_obs"))
+def tells_of_vec_normalize(content: dict[str, Any]) -> bool | None:
+    """Whether a file's policy expects normalised observations. None if it comes from an old file that can't tell."""
+    statistics, own = content.get("wrapper_statistics") or {}, content["policy"].get("was_normalized", False)
+    if own or content.get("was_normalized") or statistics.get("norm_obs"):
+        return True
+    return None if own is None or ("origin" in content and content.get("was_normalized") is None) else False
 
 
 def _fitted(layout: Layout, observation: Tree) -> tuple[Tree, bool]:

@@ -13,6 +13,7 @@ import gymnasium as gym
 
 from paceline.envs import EnvLike, Envs, make_envs
 from paceline.envs.making import make_drawable
+from paceline.envs.old_gym import as_gymnasium
 from paceline.envs.protocol import as_number
 from paceline.envs.wrapping import wrappers_of
 from paceline.extensions import is_a
@@ -119,7 +120,7 @@ class Monitor(gym.Wrapper):
 
 def monitored_envs(env: EnvLike, n_envs: int | None) -> Envs:
     """As `make_envs`. One bare env is made to be drawn, and gets a Monitor, as scripts for SB3 expect."""
-    if n_envs not in (None, 1) or not isinstance(env, str | gym.Env):
+    if n_envs not in (None, 1) or not isinstance(env := as_gymnasium(env), str | gym.Env):
         return make_envs(env, n_envs)
     one = make_drawable(env) if isinstance(env, str) else env
     if not any(is_a(wrapper, "Monitor", "RecordEpisodeStatistics") for wrapper in wrappers_of(one)):

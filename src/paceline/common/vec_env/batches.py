@@ -12,6 +12,7 @@ import gymnasium as gym
 
 from paceline.common.vec_env.base import VecEnvIndices
 from paceline.common.vec_env.view import EnvsView
+from paceline.envs.making import make_one
 from paceline.envs.protocol import Envs
 from paceline.envs.recipe import recipe_of
 from paceline.envs.serial import SerialEnvs
@@ -95,7 +96,7 @@ class DummyVecEnv(_OwnBatch):
     """Envs in this process, stepped one after another. One that is replaced in `envs` takes over at the next reset."""
 
     def __init__(self, env_fns: Sequence[Factory]) -> None:
-        self.envs = [make() for make in _checked(env_fns)]
+        self.envs = [make_one(make) for make in _checked(env_fns)]
         super().__init__(SerialEnvs([_Handle(env) for env in self.envs]))
 
     @classmethod
@@ -154,7 +155,7 @@ def _pickled_registry() -> dict[str, bytes]:
 def _make_in_worker(make: Factory, specs: dict[str, bytes]) -> _Handle:
     """An id that only the main script registered is registered here too."""
     try:
-        return _Handle(make())
+        return _Handle(make_one(make))
     except (gym.error.UnregisteredEnv, EnvError) as error:
         if not isinstance(error.__cause__ or error, gym.error.UnregisteredEnv):
             raise
@@ -164,4 +165,4 @@ def _make_in_worker(make: Factory, specs: dict[str, bytes]) -> _Handle:
         gym.registry[name] = spec
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*Overriding environment")  # its package may register it again
-        return _Handle(make())
+        return _Handle(make_one(make))

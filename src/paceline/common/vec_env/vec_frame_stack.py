@@ -8,7 +8,7 @@ from gymnasium import spaces
 
 from paceline.common.vec_env.base import FINAL, VecEnvStepReturn, VecEnvWrapper
 from paceline.errors import SettingError, SpaceError
-from paceline.spaces import Layout, Tree, is_channels_last, is_image
+from paceline.spaces import Tree, is_channels_last, is_image
 
 ChannelsOrder = str | Mapping[str, str | None] | None
 
@@ -24,54 +24,71 @@ class StackedObservations:
     ) -> None:
         if n_stack < 1:
             raise SettingError(f"n_stack must be at least 1, not {n_stack}.")
-        self.n_stack, self._layout = n_stack, Layout(observation_space, "observation")
-        boxes: Any = observation_space.spaces if isinstance(observation_space, spaces.Dict) else {"": observation_space}
+        self.n_stack, self.observation_space = n_stack, (space := observation_space)
+        is_dict = isinstance(space, spaces.Dict)
+        boxes: Any = space.spaces if is_dict else {"": space}
         orders = channels_order if isinstance(channels_order, Mapping) else dict.fromkeys(boxes, channels_order)
         if not all(isinstance(box, spaces.Box) and box.shape for box in boxes.values()):
-            raise SpaceError(f"Stacking needs a Box, or a Dict of them, not {observation_space}.")
+            raise SpaceError(f"Stacking needs a Box, or a Dict of them, not {space}.")
         if orders.keys() != boxes.keys() or not set(orders.values()) <= {"first", "last", None}:
             raise SettingError(f"channels_order must be 'first', 'last' or None, for all or by key: {channels_order}")
-        self._axes = [_axis(box, orders[key]) for key, box in boxes.items()]
-        # The bounds repeat in SB3's order, so that the space equals the one in its files.
-        stacked = {
-            key: spaces.Box(box.low.repeat(n_stack, axis), box.high.repeat(n_stack, axis), dtype=box.dtype)
-            for (key, box), axis in zip(boxes.items(), self._axes, strict=True)
+        self.sub_stacked_observations = parts = {
+            key: StackedObservations(num_envs, n_stack, box, orders[key]) for key, box in boxes.items() if is_dict
         }
-        self.stacked_observation_space = stacked.get("") or spaces.Dict(list(stacked.items()))
-        self._stacks = [np.zeros((num_envs, *box.shape), box.dtype) for box in stacked.values()]
+        self.stacked_observation_space: Any
+        if is_dict:
+            self.stacked_observation_space = spaces.Dict([(key, x.stacked_observation_space) for key, x in parts.items()])
+            return
+        stacking = self.compute_stacking(n_stack, space, orders[""])
+        self.channels_first, self.stack_dimension, self.stacked_shape, self.repeat_axis = stacking
+        # The bounds repeat in SB3's order, so that the space equals the one in its files.
+        low, high = (bound.repeat(n_stack, self.repeat_axis) for bound in (space.low, space.high))
+        self.stacked_observation_space = spaces.Box(low, high, dtype=space.dtype)
+        self.stacked_obs = np.zeros((num_envs, *self.stacked_shape), space.dtype)
+
+    @staticmethod
+    def compute_stacking(
+        n_stack: int, observation_space: Any, channels_order: str | None = None
+    ) -> tuple[bool, int, tuple[int, ...], int]:
+        """Whether the first axis grows, that axis in a batch, the shape of a stack, and that axis in a stack."""
+        space, shape = observation_space, [*observation_space.shape]
+        is_first = channels_order == "first" if channels_order else is_image(space) and not is_channels_last(space)
+        shape[axis := 0 if is_first else -1] *= n_stack
+        return is_first, 1 if is_first else -1, tuple(shape), axis
 
     def reset(self, observation: Tree) -> Tree:
-        for stack in self._stacks:
-            stack[:] = 0
-        return self._advance(observation)
+        if parts := self.sub_stacked_observations:
+            return {key: part.reset(observation[key]) for key, part in parts.items()}
+        self.stacked_obs = self._pushed(np.zeros_like(self.stacked_obs), observation)
+        return self.stacked_obs.copy()
 
     def update(self, observations: Tree, dones: np.ndarray, infos: Any) -> tuple[Tree, Any]:
-        for i in np.nonzero(dones)[0].tolist():
+        ended = np.nonzero(dones)[0].tolist()
+        if self.sub_stacked_observations:
+            return self._update_parts(observations, dones, infos, [i for i in ended if FINAL in infos[i]]), infos
+        for i in ended:
             if FINAL in infos[i]:
-                infos[i][FINAL] = self._layout.nest(self._pushed([stack[i] for stack in self._stacks], infos[i][FINAL]))
-            for stack in self._stacks:
-                stack[i] = 0
-        return self._advance(observations), infos
+                infos[i][FINAL] = self._pushed(self.stacked_obs[i : i + 1], np.asarray(infos[i][FINAL])[None])[0]
+            self.stacked_obs[i] = 0
+        self.stacked_obs = self._pushed(self.stacked_obs, observations)
+        return self.stacked_obs.copy(), infos
 
-    def _advance(self, observations: Tree) -> Tree:
-        self._stacks = self._pushed(self._stacks, observations)
-        if type(observations) is np.ndarray:
-            return self._stacks[0].copy()
-        return self._layout.nest(stack.copy() for stack in self._stacks)
+    def _update_parts(self, observations: Tree, dones: np.ndarray, infos: Any, ended: list[int]) -> Tree:
+        stacks, finals = {}, {i: dict[str, Any]() for i in ended}
+        for key, part in self.sub_stacked_observations.items():
+            own = [{FINAL: infos[i][FINAL][key]} if i in finals else {} for i in range(len(dones))]
+            stacks[key], own = part.update(observations[key], dones, own)
+            for i, final in finals.items():
+                final[key] = own[i][FINAL]
+        for i, final in finals.items():
+            infos[i][FINAL] = final
+        return stacks
 
-    def _pushed(self, stacks: list[Any], frames: Tree) -> list[np.ndarray]:
+    def _pushed(self, stacks: np.ndarray, frames: np.ndarray) -> np.ndarray:
         """Each stack without its oldest frame, and with the new one at its end."""
-        pushed = []
-        for stack, frame, axis in zip(stacks, self._layout.flatten(frames), self._axes, strict=True):
-            kept = stack[..., stack.shape[axis] // self.n_stack :, *[slice(None)] * (-1 - axis)]
-            pushed.append(np.concatenate([kept, frame], axis, dtype=stack.dtype, casting="unsafe"))
-        return pushed
-
-
-def _axis(box: spaces.Box, order: str | None) -> int:
-    """Counted from the end, so that it also serves a batch."""
-    is_first = is_image(box) and not is_channels_last(box) if order is None else order == "first"
-    return -len(box.shape) if is_first else -1
+        size = stacks.shape[self.stack_dimension] // self.n_stack
+        kept = stacks[:, size:] if self.channels_first else stacks[..., size:]
+        return np.concatenate([kept, frames], self.stack_dimension, dtype=stacks.dtype, casting="unsafe")
 
 
 class VecFrameStack(VecEnvWrapper):

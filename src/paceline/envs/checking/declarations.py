@@ -8,6 +8,7 @@ from gymnasium import spaces
 from gymnasium.vector import VectorEnv
 
 from paceline.envs.checking.findings import Findings
+from paceline.envs.old_gym import is_for_old_gym
 from paceline.envs.protocol import Envs
 from paceline.errors import SpaceError
 from paceline.spaces import Layout, is_image
@@ -22,7 +23,7 @@ def check_declarations(env: Any, findings: Findings, strict: bool) -> bool:
         findings.mistake("batch", "It is a batch of envs. Give check_env a single one.")
         return False
     if not isinstance(env, gym.Env):
-        is_old = any(base.__module__.startswith("gym.") for base in type(env).__mro__)
+        is_old = is_for_old_gym(env)
         cure = "Replace `import gym` by `import gymnasium as gym`" if is_old else "Make it a subclass"
         findings.mistake("class", f"It doesn't inherit from gymnasium.Env. {cure}.")
     observations, actions = (_layout(env, kind, findings) for kind in ("observation", "action"))
@@ -45,7 +46,7 @@ def _layout(env: Any, kind: str, findings: Findings) -> Layout | None:
         try:
             return Layout(space, kind)
         except SpaceError as error:
-            findings.mistake(kind, str(error))
+            findings.advise(kind, f"{error} No agent takes it as it is, so its values aren't checked.")
     return None
 
 

@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -50,10 +51,17 @@ def export(
 
 def _with_statistics(policy: Policy, stats: Any) -> Policy:
     """Neither choice is a safe default: the caller may feed the file raw observations, or normalise them first."""
-    if stats is None and any(getattr(part, "was_normalized", False) for part in policy.modules()):
+    answers = {getattr(part, "was_normalized", False) for part in policy.modules()} if stats is None else set()
+    if True in answers:
         raise SettingError(
             "This policy was trained under VecNormalize, whose statistics it doesn't hold. Pass that wrapper or its "
             "file as stats= to put them in the ONNX file, or stats=False if you will normalise the observations."
+        )
+    if None in answers:
+        warnings.warn(
+            "This policy comes from a file that doesn't tell whether it was trained under VecNormalize. If it was, "
+            "pass the statistics as stats= or --stats. If not, stats=False or --no-stats says so.",
+            stacklevel=1,
         )
     if stats is None or stats is False:
         return policy
