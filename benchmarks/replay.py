@@ -22,6 +22,7 @@ from gymnasium import spaces
 from stable_baselines3.common.buffers import ReplayBuffer
 
 from paceline import RandomAccessQueue, Replay
+from paceline.common import buffers
 
 BATCH, EPISODE, BLOCKS = 64, 200, 9
 Round = Callable[[], Any]
@@ -74,13 +75,14 @@ def with_cpprb(shape: tuple[int, ...], actions: int, capacity: int, prioritized:
     return filled_rounds(append, draw, episode(shape, actions), capacity)
 
 
-def with_sb3(shape: tuple[int, ...], actions: int, capacity: int, prioritized: bool) -> Round:
-    buffer, infos = ReplayBuffer(capacity, spaces.Box(0, 1, shape), spaces.Box(0, 1, (actions,)), device="cpu"), [{}]
+def with_sb3(shape: tuple[int, ...], actions: int, capacity: int, prioritized: bool, cls: Any = ReplayBuffer) -> Round:
+    buffer, infos = cls(capacity, spaces.Box(0, 1, shape), spaces.Box(0, 1, (actions,)), device="cpu"), [{}]
 
     def append(observation: Any, action: Any, reward: Any, successor: Any, ended: Any) -> None:
         buffer.add(observation, successor, action, reward, ended, infos)
 
-    return filled_rounds(append, lambda: buffer.sample(BATCH), episode(shape, actions), capacity)
+    steps = [tuple(np.array(part)[None] for part in step) for step in episode(shape, actions)]  # as a VecEnv gives them
+    return filled_rounds(append, lambda: buffer.sample(BATCH), steps, capacity)
 
 
 def microseconds(contenders: list[Round], rounds: int) -> list[float]:
@@ -110,6 +112,12 @@ def main() -> None:
         draw = "prioritised" if prioritized else "uniform"
         print(f"| {'x'.join(map(str, shape))} | {capacity:,} | {draw} | {mine:.1f} | {' | '.join(cells)} |", flush=True)
         del contenders
+
+    print("\n| Capacity | Paceline's ReplayBuffer, µs | SB3's, µs |\n|--:|--:|--:|")
+    for shape, actions, capacity in CASES[:3]:
+        contenders = [with_sb3(shape, actions, capacity, False, cls) for cls in (buffers.ReplayBuffer, ReplayBuffer)]
+        mine, other = microseconds(contenders, rounds=2000)
+        print(f"| {capacity:,} | {mine:.1f} | {other:.0f} ({other / mine:.1f}x) |")
 
     print("\n| Length | RandomAccessQueue, µs | deque and random.sample, µs |\n|--:|--:|--:|")
     for length in (10_000, 100_000, 1_000_000):

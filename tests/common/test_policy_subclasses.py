@@ -89,7 +89,8 @@ def test_a_pasted_actor_critic_learns_on_tapes(name, space):
         (
             "PPO",
             "common.policies.ActorCriticPolicy",
-            "forward evaluate_actions extract_features predict_values _build init_weights make_features_extractor set_training_mode obs_to_tensor",
+            "forward evaluate_actions extract_features predict_values _build init_weights "
+            "make_features_extractor set_training_mode obs_to_tensor",
         ),
         ("TRPO", "common.policies.ActorCriticPolicy", "get_distribution"),
         ("DQN", "dqn.policies.DQNPolicy", "_predict predict _build _update_features_extractor"),

@@ -10,7 +10,6 @@ from gymnasium import spaces
 
 import paceline
 from paceline import PPO, SAC, BaseFeaturesExtractor, MaskablePPO, archive
-from paceline.common.buffers import ReplayBuffer, RolloutBuffer
 from paceline.common.callbacks import BaseCallback, CallbackList, EvalCallback, EveryNTimesteps
 from paceline.common.env_util import make_vec_env
 from paceline.common.envs import InvalidActionEnvDiscrete
@@ -19,7 +18,7 @@ from paceline.common.logger import configure
 from paceline.common.vec_env import DummyVecEnv, VecNormalize
 from paceline.errors import EnvError, MissingFileError, SettingError, UnknownSettingError
 from paceline.reporting.tables import read_numbers
-from tests.probes import UNIT, Counter, Sampled, Steady, small, weights
+from tests.probes import Counter, Sampled, Steady, small, weights
 
 
 def quick(cls=PPO, env="CartPole-v1", **settings):
@@ -177,25 +176,17 @@ def test_events_do_not_drift_with_the_number_of_envs():
     assert steps == [12, 21, 30, 42]
 
 
-class Prioritized(ReplayBuffer):
-    def sample(self, batch_size, env=None): ...
-
-
 @pytest.mark.parametrize(
     ("mistake", "cure"),
     [
         (lambda: paceline.ARS("MlpPolicy", "Pendulum-v1"), "use PPO"),
+        (lambda: paceline.common.save_util.load_from_pkl("old"), "load_replay_buffer"),
         (lambda: paceline.CrossQ.load("old"), "DroQ"),
-        (lambda: paceline.common.save_util.load_from_zip_file("old"), "get_parameters"),
-        (lambda: type("Mine", (paceline.common.buffers.BaseBuffer,), {}), "paceline.Replay"),
-        (lambda: isinstance(1, paceline.common.distributions.DiagGaussianDistribution), "get_distribution"),
-        (lambda: type("Mine", (PPO,), {"train": lambda self: None}), "Override update"),
-        (lambda: type("Mine", (SAC,), {"collect_rollouts": None}), "callback"),
-        (lambda: RolloutBuffer(8, UNIT, UNIT), "Sampler"),
-        (lambda: quick(SAC, "Pendulum-v1", replay_buffer_class=Prioritized), "prioritized_replay"),
         (lambda: quick(SAC, "Pendulum-v1", replay_buffer_kwargs={"copy_info_dict": True}), "in the goal"),
-        (lambda: setattr(quick(), "exploration_schedule", None), "exploration_fraction"),
-        (lambda: quick(_init_setup_model=False), "set_parameters"),
+        (
+            lambda: setattr(quick(paceline.DQN), "exploration_schedule", None),
+            "exploration_fraction",
+        ),
         (lambda: quick().save("unused", include=["replay_buffer"]), "save_replay_buffer"),
         (lambda: quick().set_env("CartPole-v1", force_reset=False), "Leave out"),
         (lambda: quick(env=VecNormalize(make_vec_env(Counter)), normalize=True), "twice"),

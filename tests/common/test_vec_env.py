@@ -271,3 +271,17 @@ def test_envs_are_drawn_side_by_side_and_in_a_window(monkeypatch):
     env.close()
     with pytest.warns(UserWarning, match="Pass render_mode="):
         make_vec_env(Counter).render()
+
+
+@pytest.mark.parametrize("order", [None, "first", "last"])
+@pytest.mark.parametrize("space", [spaces.Box(0, 255, (1, 5, 6), np.uint8), spaces.Box(-1, 1, (2, 3))])
+def test_stacked_observations_have_sb3s_members(space, order):
+    def members(lib):
+        stacks = lib.StackedObservations(2, 3, spaces.Dict(a=space), order).sub_stacked_observations["a"]
+        stacks.reset(np.ones((2, *space.shape), space.dtype))
+        stacks.stacked_obs = stacks.stacked_obs * 2
+        stacks.update(np.zeros((2, *space.shape), space.dtype), np.zeros(2, bool), [{}, {}])
+        form = stacks.channels_first, stacks.stack_dimension, stacks.stacked_shape, stacks.repeat_axis
+        return form, stacks.compute_stacking(4, space, order), stacks.observation_space, stacks.stacked_obs.tolist()
+
+    assert members(ours) == members(sb3)

@@ -29,20 +29,25 @@ def threads(count):
 
 def second_lane_first(table):
     """Walks a table alone, each row of the second lane as early as it may."""
-    rows, first_rows = table._cells, table._walk.args[1]
+    rows, first_rows = table._cells, table._layout[1]
     order = np.argsort(
         [*np.arange(first_rows) + 0.5, *np.maximum.accumulate(rows[first_rows:, AFTER_CELL])], stable=True
     )
     merged = rows[order]
     merged[:, AFTER_CELL] = 0
-    if table._walk.func(merged.ctypes.data, len(merged), 0, 0) >= 0:
+    if table._walk(merged.ctypes.data, len(merged), 0, 0) >= 0:
+        raise DivergedError
+
+
+def walk_with(table, helper):
+    if table._walk(*table._layout, helper) >= 0:
         raise DivergedError
 
 
 WALKS = {
     "second lane early": second_lane_first,
-    "second lane late": Table._run,
-    "with a helper": lambda table: table._run(helpers.invite(1)),
+    "second lane late": lambda table: walk_with(table, 0),
+    "with a helper": lambda table: walk_with(table, helpers.invite(1)),
 }
 
 

@@ -78,7 +78,6 @@ GOAL = spaces.Dict(goal=spaces.Tuple([spaces.Discrete(2, start=5), spaces.MultiB
 MISTAKES = {
     "no observation_space": walk(observation_space=None),
     "is a builtins.int": walk(action_space=3),
-    "isn't supported": showing("a", spaces.Text(3)),
     "no finite bounds": walk(action_space=spaces.Box(-np.inf, np.inf, (1,))),
     "is of type list": showing([0.0, 0.0]),
     "has dtype float64": showing(np.zeros(2)),
@@ -127,6 +126,8 @@ def own_generator(self):
 
 
 ADVICE = {
+    "its values aren't checked": showing("a", spaces.Text(3)),
+    "Sequence": showing((1, 0), spaces.Sequence(spaces.Discrete(2))),
     "aren't symmetric": walk(action_space=spaces.Box(0, 5)),
     "far from ±1": walk(action_space=spaces.Dict(push=spaces.Box(-500, 500))),
     "looks like an image": showing(np.zeros((40, 40, 3), np.float32), spaces.Box(0, 1, (40, 40, 3))),

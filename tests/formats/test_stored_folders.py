@@ -26,10 +26,14 @@ class Notes(paceline.Callback):
 
 def test_a_run_resumes_with_its_logs_and_its_callbacks_state(unpack):
     run = unpack("run")
-    before = {file: file.read_bytes() for file in [*run.glob("*.csv"), run / "progress.jsonl"]}
+    before = {name: (run / name).read_bytes() for name in ("monitor.csv", "evaluations.csv", "progress.jsonl")}
+    rows = read_table(run / "progress.csv")  # which gains columns
     agent = paceline.resume(run, total_timesteps=48, callback=(notes := Notes()))
     assert (agent.num_timesteps, notes.count, agent.best_model) == (48, 4, run / "best_model.zip")
-    assert all(file.read_bytes().startswith(data) and file.read_bytes() != data for file, data in before.items())
+    assert all((now := (run / name).read_bytes()).startswith(data) and now != data for name, data in before.items())
+    after = read_table(run / "progress.csv")
+    assert len(after) > len(rows)
+    assert all(old.items() <= new.items() for old, new in zip(rows, after, strict=False))
     assert read_table(run / "progress.csv")[0]["note|text"] == '=row 1; "a", b'
     assert read_numbers(run / "evaluations.csv")["step"] == [16, 32, 48]
 

@@ -3,6 +3,7 @@
 import io
 import json
 import pickle
+import warnings
 from pathlib import Path
 
 import gymnasium as gym
@@ -84,6 +85,21 @@ def test_a_file_that_cannot_tell_asks_about_statistics_beside_it(tmp_path):
     wrapper.save(tmp_path / "stats.pkl")
     with pytest.raises(FileError, match=r"doesn't tell.*stats\.pkl"):
         opening.open_policy(file)
+
+
+def test_a_file_that_cannot_tell_is_exported_with_a_warning(tmp_path, monkeypatch):
+    monkeypatch.setattr("paceline.policies.export.onnx.trace", lambda flat: 1 / 0)  # which would take seconds
+    made_by_sb3(sb3.SAC, gym.make("Pendulum-v1")).save(file := tmp_path / "old.zip")
+    saved_again = old_files.saved(Policy.load(file))
+
+    def warnings_of(policy, **options):
+        with warnings.catch_warnings(record=True, action="always") as caught, pytest.raises(ZeroDivisionError):
+            policy.export(tmp_path / "policy.onnx", **options)
+        return ["VecNormalize" in str(each.message) for each in caught if each.category is UserWarning]
+
+    for policy in (Policy.load(file), Policy.load(saved_again), opening.open_policy(file)[1]):
+        assert warnings_of(policy) == [True]
+    assert warnings_of(Policy.load(file), stats=False) == warnings_of(opening.open_policy(file, no_stats=True)[1]) == []
 
 
 def test_an_old_wrapper_loads_and_a_model_saved_under_it_keeps_a_snapshot(tmp_path):

@@ -36,7 +36,7 @@ def in_python():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Session, "_compose", lambda self: None)
         patch.setattr(SerialEnvs, "stage", Envs.stage)
-        patch.setattr(Captured, "as_stage", lambda self, *args: Stage(functools.partial(self, *args)))
+        patch.setattr(Captured, "_as_stage", lambda self, *args: Stage(functools.partial(self, *args)))
         yield
 
 

@@ -46,10 +46,10 @@ WATCHERS = {
 _OF_AN_AGENT = """
     env _assign_env get_env get_vec_normalize_env _vec_normalize_env get_parameters set_parameters set_random_seed
     set_logger _logger _custom_logger dump_logs _dump_logs ep_info_buffer ep_success_buffer lr_schedule start_time
-    _position _last_obs _last_episode_starts _last_original_obs _current_progress_remaining _total_timesteps _episode_num
-    _n_updates _num_timesteps_at_start _stats_window_size policy_aliases _get_policy_from_name _wrap_env _setup_model
-    _setup_lr_schedule _setup_learn _init_callback _update_learning_rate _update_current_progress_remaining
-    _update_info_buffer _excluded_save_params _get_torch_save_params
+    _position _last_obs _last_episode_starts _last_original_obs _current_progress_remaining _total_timesteps
+    _episode_num _n_updates _num_timesteps_at_start _stats_window_size policy_aliases _get_policy_from_name _wrap_env
+    _setup_model _setup_lr_schedule _setup_learn _init_callback _update_learning_rate
+    _update_current_progress_remaining _update_info_buffer _excluded_save_params _get_torch_save_params
 """
 _ON_POLICY = "rollout_buffer collect_rollouts _maybe_recommend_cpu _decided _valued"
 _OFF_POLICY = """

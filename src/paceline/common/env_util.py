@@ -21,6 +21,10 @@ __getattr__ = submodule_getter(__name__)
 Arguments = dict[str, Any] | None
 
 
+def maybe_make_env(env: Any, verbose: int = 0) -> Any:
+    return make_drawable(env) if isinstance(env, str) else env
+
+
 def unwrap_wrapper(env: gym.Env, wrapper_class: type) -> Any:
     return next((each for each in wrappers_of(env) if isinstance(each, wrapper_class)), None)
 

@@ -55,6 +55,10 @@ _FORMATS: dict[str, tuple[Any, str]] = {
 }
 
 
+class FormatUnsupportedError(NotImplementedError):
+    """For scripts that catch it. A text format here leaves out what it can't show."""
+
+
 class _AnyOfOurs(type):
     def __instancecheck__(cls, instance: Any) -> bool:
         """An agent's own logger has the same interface."""

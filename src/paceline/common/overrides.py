@@ -53,7 +53,7 @@ _NEVER_CALLED = {
     "HerReplayBuffer": dict.fromkeys(
         _names("""
             set_env truncate_last_trajectory reset to_torch _compute_episode_length _get_samples _get_real_samples
-            _get_virtual_samples _sample_goals _normalize_obs _normalize_reward
+            _get_virtual_samples _sample_goals _normalize_obs _normalize_reward _maybe_cast_dtype
         """),
         "Use goal_selection_strategy and compute_reward, or override add or sample",
     ),

@@ -9,6 +9,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from paceline.common import unsupported
+
 _Names = dict[str, str]
 """Where each name of a module comes from, as "module:name" within Paceline."""
 
@@ -67,11 +69,11 @@ MODULES: dict[str, _Names] = {
     **_algorithm("sac", _from("algorithms", "SAC"), _off_policy("SAC", **_SOFT)),
     **_algorithm("tqc", _from("algorithms", "TQC"), _off_policy("TQC", Critic="QuantileCritic", **_SOFT)),
     **_algorithm("ars", _missing("ARS"), _from("common.unsupported", MlpPolicy="ARS", LinearPolicy="ARS")),
-    **_algorithm("crossq", _missing("CrossQ"), _from("common.unsupported", MlpPolicy="CrossQ")),
+    **_algorithm("crossq", _missing("CrossQ"), _from("common.unsupported", MlpPolicy="CrossQ", Actor="CrossQ")),
     "her": _HER,
     "her.her_replay_buffer": _HER,
     "her.goal_selection_strategy": _HER,
-    "common.base_class": _from("training", BaseAlgorithm="Agent"),
+    "common.base_class": _from("training", BaseAlgorithm="Agent") | _from("common.env_util", "maybe_make_env"),
     "common.on_policy_algorithm": _from("training", OnPolicyAlgorithm="OnPolicyAgent"),
     "common.off_policy_algorithm": _from("training", OffPolicyAlgorithm="OffPolicyAgent"),
     "common.env_checker": _from("envs", "check_env"),
@@ -81,7 +83,9 @@ MODULES: dict[str, _Names] = {
     ),
     "common.sb2_compat": {},
     "common.sb2_compat.rmsprop_tf_like": _from("common.rmsprop_tf_like", "RMSpropTFLike"),
-    "common.vec_env.base_vec_env": _from("common.vec_env.base", _VEC_BASE) | _missing("CloudpickleWrapper"),
+    "common.vec_env.base_vec_env": _from("common.vec_env.base", _VEC_BASE),
+    "common.vec_env.async_eval": {},
+    "common.vec_env.patch_gym": _from("envs.old_gym", _patch_env="as_gymnasium"),
     **{f"common.vec_env.{module}": _from("common.vec_env", name) for module, name in _VEC_MODULES.items()},
     "common.maskable.evaluation": _from("common.evaluation", "evaluate_policy"),
     "common.maskable.policies": _from("common.policies", " ".join(_MASKABLE)),
@@ -96,7 +100,7 @@ MODULES: dict[str, _Names] = {
     "common.recurrent.buffers": _from(
         "common.buffers", RecurrentRolloutBuffer="RolloutBuffer", RecurrentDictRolloutBuffer="RolloutBuffer"
     ),
-    "common.recurrent.type_aliases": _missing("RNNStates"),
+    "common.recurrent.type_aliases": {},
     "common.wrappers.action_masker": _from("common.wrappers", "ActionMasker"),
     "common.wrappers.time_feature": _from("common.wrappers", "TimeFeatureWrapper"),
     "common.envs.bit_flipping_env": _from("common.envs", "BitFlippingEnv"),
@@ -134,12 +138,13 @@ _IMPORTED = {
     **_from("common.save_util", "load_from_zip_file recursive_getattr recursive_setattr"),
     **_from(
         "common.torch_layers",
-        "BaseFeaturesExtractor CombinedExtractor FlattenExtractor MlpExtractor NatureCNN create_mlp get_actor_critic_arch",
+        """BaseFeaturesExtractor CombinedExtractor FlattenExtractor MlpExtractor NatureCNN create_mlp
+        get_actor_critic_arch""",
     ),
     **_from(
         "common.type_aliases",
-        """DictReplayBufferSamples DictRolloutBufferSamples ReplayBufferSamples RolloutBufferSamples GymEnv GymStepReturn
-        MaybeCallback PyTorchObs RolloutReturn Schedule TensorDict TrainFreq TrainFrequencyUnit""",
+        """DictReplayBufferSamples DictRolloutBufferSamples ReplayBufferSamples RolloutBufferSamples GymEnv
+        GymStepReturn MaybeCallback PyTorchObs RolloutReturn Schedule TensorDict TrainFreq TrainFrequencyUnit""",
     ),
     **_from(
         "common.utils",
@@ -154,7 +159,7 @@ _IMPORTED = {
     ),
     **_from("experience", "HerReplayBuffer"),
 }
-"""What SB3's modules import from one another. Scripts import a name from wherever they saw it, so each module has all."""
+"""What SB3's modules import from one another. Scripts import a name from wherever they saw it, so each has all."""
 _OF_OTHERS = {
     **{name: name for name in ("os", "sys", "time", "warnings", "torch")},
     **{name: f"typing:{name}" for name in ("Any", "ClassVar", "Optional", "TypeVar", "Union")},
@@ -186,6 +191,8 @@ def submodule_getter(package: str, names: _Names | None = None) -> Callable[[str
     def get(name: str) -> Any:
         if names and name in names:
             return resolve(names[name])
+        if name in unsupported.REPLACEMENTS:
+            return getattr(unsupported, name)
         is_imported = name in _IMPORTED or name in _OF_OTHERS or name == "tqdm"
         is_at_home = _IMPORTED.get(name, "").startswith(f"{package.removeprefix('paceline.')}:")
         if is_imported and not is_at_home and package not in ("paceline", "paceline.common"):

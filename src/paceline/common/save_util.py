@@ -10,7 +10,6 @@ import torch
 
 from paceline import archive
 from paceline.common.paths import submodule_getter
-from paceline.common.unsupported import stand_in
 from paceline.common.utils import get_device
 from paceline.errors import FileError, SettingError
 from paceline.policies import recipes
@@ -18,8 +17,6 @@ from paceline.reporting.system import get_system_info
 from paceline.spaces import rebuild
 
 __getattr__ = submodule_getter(__name__)
-
-load_from_pkl, save_to_pkl, save_to_zip_file = map(stand_in, ("load_from_pkl", "save_to_pkl", "save_to_zip_file"))
 
 
 def recursive_getattr(obj: Any, attr: str, *default: Any) -> Any:
@@ -89,7 +86,7 @@ def _optimizer_state(content: dict[str, Any], name: str) -> dict[str, Any]:
 
 
 def _data(content: dict[str, Any], custom_objects: dict[str, Any]) -> dict[str, Any]:
-    data = {name: rebuild(content[name]) for name in ("observation_space", "action_space")}
+    data: dict[str, Any] = {name: rebuild(content[name]) for name in ("observation_space", "action_space")}
     data |= {
         "num_timesteps": content["tally"]["steps"],
         "n_envs": content["n_envs"],

@@ -4,17 +4,27 @@ from typing import Any, NoReturn
 
 from paceline.errors import SettingError
 
+
+def _all(names: str, replacement: str) -> dict[str, str]:
+    return dict.fromkeys(names.split(), replacement)
+
+
 _FILES = "Use model.save and load, get_parameters and set_parameters, or save_replay_buffer and load_replay_buffer"
-_REPLACEMENTS = {
-    "ARS": "For a small, quick learner, use PPO with policy_kwargs=dict(net_arch=[])",
-    "CrossQ": "For learning from few steps, use DroQ or TQC",
+REPLACEMENTS = {
+    **_all("ARS ARSPolicy ARSLinearPolicy", "For a small, quick learner, use PPO with policy_kwargs=dict(net_arch=[])"),
+    **_all("CrossQ CrossQPolicy CrossQCritic", "For learning from few steps, use DroQ or TQC"),
     "HER": "Pass replay_buffer_class=HerReplayBuffer to SAC, TQC, TD3, DDPG or DQN",
     "AsyncEval": "Use evaluate_policy on a SubprocVecEnv",
-    "BatchRenorm1d": "Use torch.nn.BatchNorm1d or torch.nn.LayerNorm",
+    **_all("BatchRenorm BatchRenorm1d", "Use torch.nn.BatchNorm1d or torch.nn.LayerNorm"),
     "CloudpickleWrapper": "SubprocVecEnv takes lambdas as they are",
-    **dict.fromkeys(("conjugate_gradient_solver", "flat_grad"), "TRPO's steps are in paceline.algorithms.trpo"),
+    **_all("conjugate_gradient_solver flat_grad", "TRPO's steps are in paceline.algorithms.trpo"),
     "RNNStates": "predict takes and gives the state, so keep what it returns",
-    **dict.fromkeys(("load_from_pkl", "save_to_pkl", "save_to_zip_file"), _FILES),
+    **_all("load_from_pkl save_to_pkl save_to_zip_file data_to_json json_to_data is_json_serializable", _FILES),
+    **_all("open_path_str open_path_pathlib", "Use open_path"),
+    **_all(
+        "pad pad_and_flatten create_sequencers RecurrentRolloutBufferSamples RecurrentDictRolloutBufferSamples",
+        "Its recurrent batches need no padding. To change their loss, override a method such as value_loss",
+    ),
 }
 
 
@@ -39,10 +49,10 @@ class _Refusing(type):
 
 
 def stand_in(name: str) -> Any:
-    return _Refusing(name, (), {"_message": f"Paceline has no {name}. {_REPLACEMENTS[name]}."})
+    return _Refusing(name, (), {"_message": f"Paceline has no {name}. {REPLACEMENTS[name]}."})
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _REPLACEMENTS:
+    if name not in REPLACEMENTS:
         raise AttributeError(name)
     return globals().setdefault(name, stand_in(name))

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from paceline.common.logger import Logger, configure
 from paceline.common.paths import submodule_getter
-from paceline.common.unsupported import stand_in
 from paceline.reporting.logger import latest_run, run_folder_in
 from paceline.reporting.system import get_system_info  # noqa: F401
 from paceline.schedules import Schedule, ScheduleFunction
@@ -22,8 +21,6 @@ from paceline.training.learning.learner import seed_globally
 from paceline.training.settings import Settings
 
 __getattr__ = submodule_getter(__name__)
-
-conjugate_gradient_solver, flat_grad = stand_in("conjugate_gradient_solver"), stand_in("flat_grad")
 
 
 def set_random_seed(seed: int, using_cuda: bool = False) -> None:

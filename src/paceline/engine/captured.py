@@ -134,12 +134,7 @@ class Captured:
             result = self._call_with_globals(signature, inputs, args, kwargs)
         return self._run_eagerly(args, kwargs) if result is _EAGERLY else result
 
-    def as_stage(self, *args: Any) -> Stage:
-        """A call, for a routine. Once there is a tape, the routine checks its guards and runs it without Python.
-
-        That takes no lock, so no other thread may call this function meanwhile.
-        """
-
+    def _as_stage(self, *args: Any) -> Stage:
         def call_and_bind() -> None:
             self(*args)
             if latest := self._latest.get((*map(id, args),)):
@@ -148,8 +143,7 @@ class Captured:
         self._bound.add(bound := Routine())
         return bound.as_stage(call_and_bind)
 
-    def open(self, *args: Any) -> OpenTape | None:
-        """The tape that applies to these arguments, if one does."""
+    def _open(self, *args: Any) -> OpenTape | None:
         signature = arguments.signature(args, {}, [])
         with self._lock:
             if (variant := self._variant_for(signature)) is None or self._always_eager is not None:
@@ -286,6 +280,19 @@ class Captured:
             code = getattr(self.__wrapped__, "__code__", None)
             filename, line = (code.co_filename, code.co_firstlineno) if code else ("paceline", 0)
             warnings.warn_explicit(f"{self._name} {message}.", EagerWarning, filename, line)
+
+
+def stage_of(function: Captured, *args: Any) -> Stage:
+    """A call, for a routine. Once there is a tape, the routine checks its guards and runs it without Python.
+
+    That takes no lock, so no other thread may call the function meanwhile.
+    """
+    return function._as_stage(*args)  # noqa: SLF001
+
+
+def open_tape(function: Captured, *args: Any) -> OpenTape | None:
+    """The tape that applies to these arguments, if one does."""
+    return function._open(*args)  # noqa: SLF001
 
 
 def verify_tapes(functions: Iterable[Captured]) -> None:

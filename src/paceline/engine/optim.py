@@ -159,9 +159,7 @@ class Adam(CapturableOptimizer):
         """On a GPU, PyTorch's fused kernel takes the whole group. Only the rate is a tensor to it."""
         decoupled = bool(group.get("decoupled_weight_decay", self._decoupled))
         if settings.is_cpu or not rows:
-            for row in rows:
-                primitives.adam_(*row, settings, decoupled)
-            return
+            return primitives.adam_steps(rows, settings, decoupled)
         weights, means, squares, steps, grads = map(list, zip(*rows, strict=True))
         (beta1, beta2), eps, decay = group["betas"], group["eps"], group["weight_decay"]
         options = {"beta1": beta1, "beta2": beta2, "eps": eps, "weight_decay": decay, "amsgrad": False}

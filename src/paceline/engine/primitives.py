@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -73,17 +73,33 @@ def _uniform_on_device(out: Tensor, stream: Tensor) -> None:
 def adam_(
     weights: Tensor, means: Tensor, squares: Tensor, step: Tensor, grads: Tensor, settings: Tensor, decoupled: bool
 ) -> None:
+    _adam([(weights, means, squares, step, grads)], settings, decoupled)
+
+
+def adam_steps(rows: Sequence[tuple[Tensor, ...]], settings: Tensor, decoupled: bool) -> None:
+    """Each row has the tensors of `adam_`. Outside a recording they go together, which spares most dispatching."""
+    if rows and state.recording is None:
+        return _adam(rows, settings, decoupled)
+    for row in rows:
+        adam_(*row, settings, decoupled)
+
+
+def _adam(rows: Sequence[tuple[Tensor, ...]], settings: Tensor, decoupled: bool) -> None:
     """Kingma and Ba (2015), with the weight decay of Loshchilov and Hutter (2019) if `decoupled`."""
     rate, beta1, beta2, eps, decay = settings.tolist()
-    steps = step.add_(1).item()
+    weights, means, squares, steps, grads = zip(*rows, strict=True)
+    counts = [step.add_(1).item() for step in steps]
     if decay and decoupled:
-        weights.mul_(1 - rate * decay)
+        torch._foreach_mul_(weights, 1 - rate * decay)
     elif decay:
-        grads = grads.add(weights, alpha=decay)
-    means.lerp_(grads, 1 - beta1)
-    squares.mul_(beta2).addcmul_(grads, grads, value=1 - beta2)
-    scale = squares.sqrt().div_(math.sqrt(1 - beta2**steps)).add_(eps)
-    weights.addcdiv_(means, scale, value=-rate / (1 - beta1**steps))
+        grads = tuple(grad.add(x, alpha=decay) for grad, x in zip(grads, weights, strict=True))
+    torch._foreach_lerp_(means, grads, 1 - beta1)
+    torch._foreach_mul_(squares, beta2)
+    torch._foreach_addcmul_(squares, grads, grads, 1 - beta2)
+    scales = [each.sqrt() for each in squares]
+    torch._foreach_div_(scales, [math.sqrt(1 - beta2**count) for count in counts])
+    torch._foreach_add_(scales, eps)
+    torch._foreach_addcdiv_(weights, means, scales, [-rate / (1 - beta1**count) for count in counts])
 
 
 @_primitive("Tensor(a!) weights, Tensor(b!) squares, Tensor(c!) step, Tensor grads, Tensor settings")

@@ -262,7 +262,10 @@ class Replay:
         """A batch of NumPy arrays that are the caller's to keep. A VecNormalize as `env` applies to SB3's names."""
         if not isinstance(batch_size, int | np.integer) or batch_size < 1:
             raise SettingError(f"batch_size must be a whole number of at least 1, not {batch_size!r}.")
-        sample = self._draw_batch(batch_size).arrays.copy(Sample)
+        return self._kept(self._draw_batch(batch_size).arrays, env)
+
+    def _kept(self, arrays: Batch, env: Any) -> Sample:
+        sample = arrays.copy(Sample)
         sample.source = self, env
         return sample
 

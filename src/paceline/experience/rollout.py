@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from gymnasium import Space
 
-from paceline.engine import Captured
+from paceline.engine.captured import Captured, stage_of
 from paceline.engine.devices import CPU
 from paceline.engine.driver import Routine, Stage
 from paceline.errors import SpaceError
@@ -117,7 +117,7 @@ class Rollout:
             stages = [Stage(None, kernels.next_chunk, (index, *slots)), reader.read.as_stage()]
             stages += [reader.looking_ahead(self._horizon), reads_successors and reader.read_successors.as_stage()]
             if reader.shares_memory and isinstance(function, Captured):
-                stages.append(function.as_stage(reader.tensors))
+                stages.append(stage_of(function, reader.tensors))
             else:
                 stages.append(functools.partial(_call_and_fetch, function, reader))
             stages += (Stage(None, kernels.scatter, (to, index, x)) for to, x in zip(columns, results, strict=False))

@@ -15,6 +15,7 @@ from gymnasium.spaces import Dict
 from torch import Tensor, nn
 
 from paceline import archive, engine, extensions
+from paceline.engine.captured import open_tape
 from paceline.envs.masks import MaskLayout
 from paceline.errors import FileError, SettingError, SpaceError, suggest
 from paceline.experience.situation import Situation
@@ -139,7 +140,7 @@ class Policy(nn.Module, recipes.Recipe):
         if (
             not shapes
             and self._shortcuts.is_due(key)
-            and (tape := self._decide_captured.open(batch, carry, key[0], masks))
+            and (tape := open_tape(self._decide_captured, batch, carry, key[0], masks))
         ):
             layout = None if masks is None else self._mask_layout
             if is_plain(tape, parts if masks is None else [*parts, masks]):

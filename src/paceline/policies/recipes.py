@@ -24,7 +24,7 @@ from paceline.schedules import Schedule
 OF_ANY_MODULE = frozenset(vars(nn.Module()))
 
 
-class _RecordsArguments(type):
+class RecordsArguments(type):
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         check_keywords(cls, kwargs)
         instance = super().__call__(*args, **kwargs)
@@ -38,7 +38,7 @@ class _RecordsArguments(type):
         return signature.replace(parameters=[*signature.parameters.values()][1:])
 
 
-class Recipe(metaclass=_RecordsArguments):
+class Recipe(metaclass=RecordsArguments):
     """An object that a file may ask for, because calling its class with saved arguments makes it again."""
 
     _arguments: tuple[tuple[Any, ...], dict[str, Any]]

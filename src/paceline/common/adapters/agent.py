@@ -152,7 +152,11 @@ class Sb3Agent(Agent):
         """Starts the clock and the log. Gives the step to end at, and one callback that stands for all."""
         close_any(self)
         feed = sb3_feed(self)
-        arguments, built_in, episodes = feed.opening or ({"log_interval": None}, [Progress()] * progress_bar, None)
+        arguments, built_in, episodes = feed.opening or (
+            {"log_interval": None},
+            list[Callback]([Progress()] * progress_bar),
+            None,
+        )
         given, prepared = as_list(callback), _Prepared([])
         if initialises := overridden(self, ["_init_callback"]):
             callback = [*(each for each in given if isinstance(each, Callback)), prepared]
@@ -258,7 +262,7 @@ class Sb3Agent(Agent):
         """Scripts assign an empty one to forget the episodes, or to keep more."""
         clock, records = (
             self._parts.clock,
-            records if isinstance(records, deque) else deque(records or (), self.stats_window_size),
+            records if isinstance(records, deque) else deque(records or (), self.settings.stats_window_size),
         )
         episodes = (Episode(each["r"], each["l"], 0, True, False, None) for each in records)
         clock.records, clock.recent = records, deque(episodes, records.maxlen)
@@ -302,7 +306,7 @@ class Sb3Agent(Agent):
     )
     _episode_num, _n_updates = _of_the_clock("episodes"), _of_the_clock("n_updates")
     _num_timesteps_at_start = property(lambda self: getattr(self._parts.feed, "steps_at_start", 0))
-    _stats_window_size = property(lambda self: self.stats_window_size)
+    _stats_window_size = property(lambda self: self.settings.stats_window_size)
     start_time = property(lambda self: time.time_ns() - int(1e9 * self._parts.clock.seconds_since_start))
 
     def set_random_seed(self, seed: int | None = None) -> None:

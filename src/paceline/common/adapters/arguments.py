@@ -117,7 +117,7 @@ def adapt_algorithm(cls: Any) -> None:
 
 
 def by_name(agent: Any, more: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
-    """The constructor's arguments after `env`. What only SB3's base classes take becomes an attribute, or is met anyway."""
+    """The arguments after `env`. What only SB3's base classes take becomes an attribute, or is met anyway."""
     cls = type(agent)
     names = ["learning_rate", *_POSITIONAL.get(own_class(cls).__name__, "").split()]
     if len(more) > len(names) or named.keys() & names[: len(more)]:

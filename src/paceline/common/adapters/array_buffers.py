@@ -31,9 +31,14 @@ class RolloutBufferSamples(NamedTuple):
     returns: Tensor
 
 
-MaskableRolloutBufferSamples = NamedTuple(  # type: ignore[misc]
-    "MaskableRolloutBufferSamples", [*RolloutBufferSamples.__annotations__.items(), ("action_masks", Tensor)]
-)
+class MaskableRolloutBufferSamples(NamedTuple):
+    observations: Any
+    actions: Tensor
+    old_values: Tensor
+    old_log_prob: Tensor
+    advantages: Tensor
+    returns: Tensor
+    action_masks: Tensor
 
 
 class _AnyReplay(abc.ABCMeta):

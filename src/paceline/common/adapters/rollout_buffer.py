@@ -51,13 +51,14 @@ def _setting(name: str) -> Any:
     return property(lambda self: self._agent.numbers[name], lambda self, value: self._assign(name, value))
 
 
-class RolloutView(StoreNames, RolloutBuffer):  # type: ignore[misc]
+class RolloutView(StoreNames, RolloutBuffer):  # type: ignore[override]
     """Changes to `advantages` and `returns` at a rollout's end are learned from.
 
     Code that calls `reset` means to fill it for itself, so from then on it is a `RolloutBuffer` of plain arrays.
     """
 
     generator_ready = False
+    _feed: Any
 
     def __init__(self, agent: Any) -> None:
         self._agent, self._feed = agent, parts_of(agent).feed
@@ -70,10 +71,10 @@ class RolloutView(StoreNames, RolloutBuffer):  # type: ignore[misc]
             raise AttributeError("An agent without an env has no rollout. Pass env= to load, or call set_env.")
         return self._feed.rollout.store
 
-    n_envs = property(lambda self: self._feed.n_envs)  # type: ignore[assignment]
-    pos = property(lambda self: self.store.written)  # type: ignore[assignment]
+    n_envs = property(lambda self: self._feed.n_envs)
+    pos = property(lambda self: self.store.written)
     obs_shape = property(lambda self: get_obs_shape(self.observation_space))
-    action_dim = property(lambda self: get_action_dim(self.action_space))  # type: ignore[assignment]
+    action_dim = property(lambda self: get_action_dim(self.action_space))
     gamma, gae_lambda = _setting("gamma"), _setting("gae_lambda")
     values, advantages, returns = _estimate("value"), _estimate("advantage"), _estimate("target")
     rewards = StoreNames.rewards.setter(lambda self, value: _fill(self.rewards, value))  # type: ignore[attr-defined]
@@ -140,15 +141,17 @@ class RolloutView(StoreNames, RolloutBuffer):  # type: ignore[misc]
     def reset(self) -> None:
         agent: Any = self._agent
         arguments = agent.n_steps, self.observation_space, self.action_space, self.device, self.gae_lambda, self.gamma
-        plain = (MaskableRolloutBuffer if agent.policy.use_masking else RolloutBuffer)(*arguments, n_envs=self.n_envs)
+        plain: Any = (MaskableRolloutBuffer if agent.policy.use_masking else RolloutBuffer)(
+            *arguments, n_envs=self.n_envs
+        )
         self.__class__ = type(plain)
         del self._agent, self._feed
         vars(self).update(vars(plain))
 
 
-class MaskableRolloutView(RolloutView, MaskableRolloutBuffer):  # type: ignore[misc]
-    mask_dims = property(lambda self: self.store.columns[MASK].shape[1])  # type: ignore[assignment]
+class MaskableRolloutView(RolloutView, MaskableRolloutBuffer):  # type: ignore[override]
+    mask_dims = property(lambda self: self.store.columns[MASK].shape[1])
 
     @property
-    def action_masks(self) -> np.ndarray:  # type: ignore[override]
+    def action_masks(self) -> np.ndarray:
         return by_time(self.store, lambda slots: self.store.columns[MASK][slots].astype(np.float32))

@@ -173,11 +173,13 @@ class _Adapter:
         self._append = store.attach(self._step, np.ones(store.n_envs, bool))
         trees = self._step.observation, self._step.next_observation, self._step.action
         self._layouts = store.observations, store.observations, store.actions
-        self._targets = [x for layout, tree in zip(self._layouts, trees, strict=True) for x in layout.flatten(tree)]
+        targets = [x for layout, tree in zip(self._layouts, trees, strict=True) for x in layout.flatten(tree)]
+        self._targets = [(x, x.shape) for x in (*targets, self._step.reward, self._step.terminated)]
+        self._views: tuple[Any, ...] = (None,)
         self._is_flat = all(isinstance(tree, np.ndarray) for tree in trees)
         self._centre = self._radius = None
         if _is_scaled(space) and not ((space.low == -1) & (space.high == 1)).all():
-            self._centre, self._radius = (space.high + space.low) / 2, (space.high - space.low) / 2
+            self._centre, self._radius = (space.high + space.low)[None] / 2, (space.high - space.low)[None] / 2
 
     def add(self, obs: Tree, next_obs: Tree, action: Tree, reward: Any, done: Any, infos: Any) -> None:
         step, sources = self._step, (obs, next_obs, action)
@@ -186,14 +188,8 @@ class _Adapter:
         if not self._is_flat:
             sources = [x for layout, tree in zip(self._layouts, sources, strict=True) for x in layout.flatten(tree)]  # type: ignore[assignment]
         try:
-            for target, source in zip(self._targets, sources, strict=True):
-                target[...] = (
-                    source if getattr(source, "shape", None) == target.shape else np.reshape(source, target.shape)
-                )
-            for target, source in ((step.reward, reward), (step.terminated, done)):
-                target[...] = (
-                    source if getattr(source, "shape", None) == target.shape else np.reshape(source, target.shape)
-                )
+            for (target, shape), source in zip(self._targets, (*sources, reward, done), strict=True):
+                target[...] = source if getattr(source, "shape", None) == shape else np.reshape(source, shape)
         except ValueError as error:
             raise SpaceError(f"add needs one of each value for each of the {len(step)} envs: {error}") from None
         if self._radius is not None:
@@ -206,6 +202,22 @@ class _Adapter:
                 if ended[i] and info.get(CUT):
                     step.terminated[i], step.truncated[i] = False, True
         self._append()
+
+    def copied(self, batch: Any) -> ReplayBufferSamples | None:
+        """As `samples`, in half the time, from the arrays of a reader. None unless the case is the usual one."""
+        replay = self._replay
+        if not (self._is_flat and replay.gamma and replay.n_steps == 1 and replay.device.type == "cpu"):
+            return None
+        if self._views[0] is not batch:
+            action = flat_rows(batch.action)
+            # NumPy is slow to broadcast short rows.
+            scaling = [np.tile(x.ravel(), (len(action), 1)) for x in (self._centre, self._radius) if x is not None]
+            shaped = map(with_width, (batch.observation, batch.next_observation, batch.discount, batch.reward))
+            self._views = batch, action, scaling, *shaped
+        _, action, scaling, before, after, discounts, rewards = self._views
+        action = _as_action((action - scaling[0]) / scaling[1] if scaling else action.copy())
+        arrays = before.copy(), action, after.copy(), np.logical_not(discounts).astype(np.float32), rewards.copy()
+        return ReplayBufferSamples(*map(torch.from_numpy, arrays))
 
     def samples(self, batch: Any, dones: np.ndarray, discounts: Any, env: Any) -> ReplayBufferSamples:
         """`batch` has arrays that the samples may keep."""
@@ -248,7 +260,7 @@ def as_sb3_samples(sample: Sample) -> ReplayBufferSamples:
 
 
 class StoredBuffer(Replay):
-    """What SB3's `ReplayBuffer` makes: a `Replay` with its arguments. Each observation is stored once, whatever is asked.
+    """What SB3's `ReplayBuffer` makes: a `Replay` with its arguments. It always stores each observation once.
 
     Without `handle_timeout_termination`, every `done` that is added counts as a termination.
     """
@@ -270,7 +282,10 @@ class StoredBuffer(Replay):
         self.device = get_device(device)
 
     def sample(self, batch_size: int, env: Any = None) -> Any:
-        return as_sb3_samples(super().sample(batch_size, env))
+        if env is not None or type(batch_size) is not int or batch_size < 1:
+            return as_sb3_samples(super().sample(batch_size, env))
+        batch = self._draw_batch(batch_size).arrays
+        return _adapter_of(self).copied(batch) or as_sb3_samples(self._kept(batch, None))
 
     def reset(self) -> None:
         self._take_over(Replay(1, self.observation_space, self.action_space))

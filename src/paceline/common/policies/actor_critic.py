@@ -32,7 +32,7 @@ _Schedule = Callable[[float], float] | None
 
 
 @patchable(OF_POLICIES)
-class ActorCriticPolicy(BasePolicy, policies.ActorCriticPolicy):  # type: ignore[misc]
+class ActorCriticPolicy(BasePolicy, policies.ActorCriticPolicy):
     """It also takes the arguments of `paceline.policies.ActorCriticPolicy`."""
 
     stands_for = _counterpart = policies.ActorCriticPolicy
@@ -241,13 +241,15 @@ class ActorCriticPolicy(BasePolicy, policies.ActorCriticPolicy):  # type: ignore
         return extractor.forward_actor(actor), extractor.forward_critic(critic)
 
     def _get_action_dist_from_latent(self, latent_pi: Tensor) -> Any:
-        distribution, output = self.action_dist, self.action_net(latent_pi)
+        distribution: Any = self.action_dist
+        output = self.action_net(latent_pi)
         if isinstance(distribution, distributions.StateDependentNoiseDistribution):
             return distribution.proba_distribution(output, self.log_std, latent_pi)
         if not isinstance(distribution, distributions.DiagGaussianDistribution):
-            return distribution.proba_distribution(output)  # type: ignore[operator,union-attr]
+            return distribution.proba_distribution(output)
         if self._is_stretched and not self.squash_output:  # its outputs are for [-1, 1], and SB3's actions aren't
-            centre, radius = self._scaling.centre.float(), self._scaling.radius.float()  # type: ignore[operator]
+            scaling: Any = self._scaling
+            centre, radius = scaling.centre.float(), scaling.radius.float()
             return distribution.proba_distribution(output * radius + centre, self.log_std + radius.log())
         return distribution.proba_distribution(output, self.log_std)
 

@@ -31,6 +31,7 @@ from paceline.policies.actions import Actions, actions_for, is_bounded, is_discr
 from paceline.policies.families.q_values import epsilon_greedy
 from paceline.policies.networks.base import has_memory
 from paceline.policies.policy import Carry, in_mode
+from paceline.policies.recipes import RecordsArguments
 from paceline.schedules import Schedule
 from paceline.spaces import Tree
 
@@ -39,7 +40,7 @@ ACTED_VALUE = "acted_value"
 _KNOWN_DISTRIBUTIONS = ("paceline.common.distributions", "paceline.common.maskable.distributions")
 
 
-class _Sb3Class(type(Policy), abc.ABCMeta):  # type: ignore[misc]
+class _Sb3Class(RecordsArguments, abc.ABCMeta):
     def __instancecheck__(cls, instance: Any) -> bool:
         """A plain agent's policy and networks count, since they become SB3's when a script needs that."""
         return isinstance(instance, vars(cls).get("_counterpart", ())) or cls in type(instance).__mro__
@@ -148,7 +149,7 @@ def _saveable(name: str, value: Any) -> Any:
 class BasePolicy(BaseModel):
     """A subclass writes `_predict`. For PPO and A2C it adds `forward`, `evaluate_actions` and `predict_values`."""
 
-    _counterpart = Policy | Network
+    _counterpart: ClassVar[Any] = Policy | Network
     _squash_output = False
     _lr_schedule: Any = None
     sde: Any = None
@@ -162,12 +163,11 @@ class BasePolicy(BaseModel):
         super().__init__(*args, **kwargs)
         self._squash_output = squash_output
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(f"_{name}" if name == "squash_output" else name, value)
+    squash_output: Any = property(lambda self: self._squash_output)
 
-    @property
-    def squash_output(self) -> bool:
-        return self._squash_output
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Not a setter, which a subclass's own `squash_output` would lack."""
+        super().__setattr__(f"_{name}" if name == "squash_output" else name, value)
 
     @staticmethod
     def _dummy_schedule(progress_remaining: float) -> float:
@@ -344,8 +344,10 @@ class BasePolicy(BaseModel):
     ) -> tuple[Any, Any]:
         if (distribution := self._action_dist()) is not None:
             forget_last_call(distribution)
-        if self.overridden.isdisjoint(_CONVERSIONS) or self.obstacle():
+        if not (conversions := self.overridden & _CONVERSIONS):
             return super().predict(observation, state, episode_start, deterministic, action_masks)
+        if obstacle := self.obstacle():
+            raise overrides.refuse(self, min(conversions), f" {obstacle}", "Put the change in a wrapper of the env")
         with in_mode(self, training=False):
             return predict_in_python(self, observation, deterministic, action_masks), state
 

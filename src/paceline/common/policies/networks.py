@@ -251,5 +251,5 @@ class QuantileCritic(ContinuousCritic):
         leading = observation_space, action_space, net_arch, features_extractor, features_dim, activation_fn
         super().__init__(*leading, normalize_images, n_critics, share_features_extractor)
 
-    def forward(self, obs: Tree, action: Tensor) -> Tensor:  # type: ignore[override]
+    def forward(self, obs: Tree, action: Tensor) -> Tensor:
         return torch.stack(super().forward(obs, action), dim=1)

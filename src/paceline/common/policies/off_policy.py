@@ -12,6 +12,7 @@ from paceline.common.overrides import OF_POLICIES, patchable
 from paceline.common.policies import networks
 from paceline.common.policies.base import STOCK, BaseModel, BasePolicy
 from paceline.common.policies.stock import promote_networks
+from paceline.engine.primitives import allow_eager
 from paceline.experience.situation import Situation
 from paceline.policies import ImpalaCNN, NatureCNN, Network, recipes
 from paceline.policies.actions import is_discrete
@@ -95,19 +96,21 @@ class _OffPolicy(BasePolicy):
         return self._predict(obs, deterministic=deterministic)
 
     def set_training_mode(self, mode: bool) -> None:
-        super().set_training_mode(mode)
+        if self.is_routed:
+            allow_eager()
+        self.training = mode
         for name, part in self.named_children():
             if name.endswith("_target"):
                 part.train(mode and isinstance(part, Network))  # ours know which of their layers a target keeps still
-            elif hasattr(part, "set_training_mode"):
-                part.set_training_mode(mode)  # type: ignore[operator]
+            else:
+                getattr(part, "set_training_mode", part.train)(mode)
 
 
 @patchable(OF_POLICIES)
 class DQNPolicy(_OffPolicy, policies.DQNPolicy):  # type: ignore[misc]
     stands_for: ClassVar[Any] = policies.DQNPolicy
-    _counterpart = policies.DQNPolicy
-    positional = ("net_arch", "activation_fn", *_EXTRACTOR, *_OPTIMIZER)
+    _counterpart: ClassVar[Any] = policies.DQNPolicy
+    positional: ClassVar[tuple[str, ...]] = ("net_arch", "activation_fn", *_EXTRACTOR, *_OPTIMIZER)
 
     def _describe_networks(self) -> None:
         super()._describe_networks()
@@ -131,7 +134,7 @@ class DQNPolicy(_OffPolicy, policies.DQNPolicy):  # type: ignore[misc]
         observation = situation.observation if situation.action_mask is None else situation
         return self._predict(observation, deterministic=deterministic)
 
-    def _predict(self, obs: Tree, deterministic: bool = True) -> Tensor:  # type: ignore[override]
+    def _predict(self, obs: Tree, deterministic: bool = True) -> Tensor:
         if not hasattr(self.q_net, "_predict"):
             return policies.DQNPolicy.forward(self, obs)
         return self.q_net._predict(obs, deterministic=deterministic)  # noqa: SLF001
@@ -155,7 +158,7 @@ class QRDQNPolicy(networks.QuantileNames, DQNPolicy, policies.QRDQNPolicy):  # t
         return networks.QuantileNetwork(**self._update_features_extractor(self.net_args))
 
 
-class _WithCritic(_OffPolicy, policies.CriticPolicy):  # type: ignore[misc]
+class _WithCritic(_OffPolicy, policies.CriticPolicy):
     _squash_output = True
     _actor_class: ClassVar[Any]
     _critic_class: ClassVar[Any] = networks.ContinuousCritic
@@ -188,7 +191,7 @@ class _WithCritic(_OffPolicy, policies.CriticPolicy):  # type: ignore[misc]
 
 
 @patchable(OF_POLICIES)
-class TD3Policy(_WithCritic, policies.TD3Policy):  # type: ignore[misc]
+class TD3Policy(_WithCritic, policies.TD3Policy):
     stands_for = _counterpart = policies.TD3Policy
     positional = (*DQNPolicy.positional, "n_critics", "share_features_extractor")
     _actor_class = networks.TD3Actor
@@ -198,10 +201,10 @@ class TD3Policy(_WithCritic, policies.TD3Policy):  # type: ignore[misc]
 
 
 @patchable(OF_POLICIES)
-class SACPolicy(_WithCritic, policies.SACPolicy):  # type: ignore[misc]
+class SACPolicy(_WithCritic, policies.SACPolicy):
     stands_for: ClassVar[Any] = policies.SACPolicy
-    _counterpart = policies.SACPolicy
-    positional = ("net_arch", "activation_fn", *_SDE, *TD3Policy.positional[2:])
+    _counterpart: ClassVar[Any] = policies.SACPolicy
+    positional: ClassVar[tuple[str, ...]] = ("net_arch", "activation_fn", *_SDE, *TD3Policy.positional[2:])
     _actor_class = networks.SACActor
     sde = policies.SACPolicy.sde
 
@@ -214,7 +217,7 @@ class SACPolicy(_WithCritic, policies.SACPolicy):  # type: ignore[misc]
 
 
 @patchable(OF_POLICIES)
-class TQCPolicy(SACPolicy, policies.TQCPolicy):  # type: ignore[misc]
+class TQCPolicy(SACPolicy, policies.TQCPolicy):
     stands_for = _counterpart = policies.TQCPolicy
     positional = (*SACPolicy.positional[:-2], "n_quantiles", *SACPolicy.positional[-2:])
     _critic_class = networks.QuantileCritic

@@ -78,10 +78,10 @@ def promote_networks(policy: Any) -> None:
     for network in (each for each in policy.children() if type(each) in _PROMOTED):
         network.__class__ = _PROMOTED[type(network)]
         if isinstance(network, SoftActor) and network.log_std is not None:
-            network.use_sde, use_expln = network.sde is not None, policy.actor_kwargs["use_expln"]
-            distribution = networks.soft_distribution(policy.actions.size, network.use_sde, True, use_expln)
-            vars(network)["action_dist"] = distribution
-            if network.use_sde:
+            use_sde, use_expln = network.sde is not None, policy.actor_kwargs["use_expln"]
+            distribution = networks.soft_distribution(policy.actions.size, use_sde, True, use_expln)
+            vars(network).update(use_sde=use_sde, action_dist=distribution)
+            if use_sde:
                 distribution.latent_sde_dim = len(network.log_std)
                 with torch.random.fork_rng(devices=[]):
                     network.reset_noise()

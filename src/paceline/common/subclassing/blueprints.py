@@ -1,4 +1,4 @@
-"""Builds a policy of one of SB3's classes with the arguments that SB3 gives it, and trains it with its own optimisers."""
+"""Builds a policy of one of SB3's classes with SB3's arguments, and trains it with its own optimisers."""
 
 import dataclasses
 import inspect
@@ -44,7 +44,7 @@ class _Sb3Blueprint(Blueprint):
         offered = {} if is_usual(chosen, options) else {"optimizer_class": chosen, "optimizer_kwargs": options}
         offered |= self.of_optimizer(settings)
         is_told = offered.keys() <= known
-        leading = [self.observation_space, self.action_space]
+        leading: list[Any] = [self.observation_space, self.action_space]
         if _needs_third_argument(cls, kwargs):
             leading.append(schedule.pop("lr_schedule"))
         policy = cls(*leading, **schedule if "lr_schedule" in known else {}, **kwargs, **offered if is_told else {})
@@ -71,8 +71,8 @@ def for_agent(agent: Any, plain: Blueprint) -> Blueprint:
     if BasePolicy not in cls.__mro__:
         return dataclasses.replace(plain, choice=choice if made is None else made)
     family = plain.family if any(base in STOCK for base in cls.__mro__) else NetworkPolicy
-    own = {"optimizer": agent.default_optimizer(), "made": made, "is_for_dqn": issubclass(plain.family, DQNPolicy)}
-    return _Sb3Blueprint(**vars(plain) | {"choice": choice, "family": family}, **own)
+    fields: dict[str, Any] = vars(plain) | {"choice": choice, "family": family, "made": made}
+    return _Sb3Blueprint(**fields, optimizer=agent.default_optimizer(), is_for_dqn=issubclass(plain.family, DQNPolicy))
 
 
 def ready_optimizer(agent: Any, name: str) -> Optimizer | None:

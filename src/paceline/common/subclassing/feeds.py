@@ -84,9 +84,8 @@ class Sb3Feed(Feed):
         self.review()
         if (session := parts_of(self._algorithm).session) is not None and self.is_altered:
             if not hasattr(session, "handle"):
-                raise SettingError(
-                    f"Within learn, {min(self.overridden, default='a buffer')} can be assigned only from a BaseCallback."
-                )
+                name = min(self.overridden, default="a buffer")
+                raise SettingError(f"Within learn, {name} can be assigned only from a BaseCallback.")
             self.clock.pause()
 
     def _review_policy(self, policy: Any) -> None:
@@ -155,7 +154,7 @@ class Sb3Feed(Feed):
         return self.position
 
     def move(self, **parts: Any) -> None:
-        """Other code has stepped or reset the envs. Only a loop in Python goes on from there: the sampler resets them."""
+        """Other code has stepped or reset the envs. A loop in Python goes on from there. The sampler resets them."""
         is_lost = "observation" in parts and parts["observation"] is None
         if (self.position or self.marked) and not is_lost:
             vars(self.hold_position()).update(parts)
@@ -245,7 +244,8 @@ class _Drawing:
 class Sb3RolloutFeed(Sb3Feed, RolloutFeed):
     _made_with: Any = None
     """The class, steps and envs that `buffer` was made for. None if it was assigned."""
-    _discounts: Any = None
+    _buffers_discounts: Any = None
+    """The settings as they were when `buffer` last got them."""
 
     @property
     def rollout_buffer(self) -> Any:
@@ -257,14 +257,14 @@ class Sb3RolloutFeed(Sb3Feed, RolloutFeed):
     def rollout_buffer(self, buffer: Any) -> None:
         if not all(hasattr(buffer, name) for name in ("reset", "add", "get")):
             raise SettingError(f"rollout_buffer must be a RolloutBuffer, not {buffer!r:.100}.")
-        self.buffer, self._made_with, self._discounts = buffer, None, self._settings_discounts()
+        self.buffer, self._made_with, self._buffers_discounts = buffer, None, self._settings_discounts()
 
     def _settings_discounts(self) -> dict[str, float]:
         return {name: self.learner.numbers[name] for name in ("gamma", "gae_lambda")}
 
     def _make_buffer(self) -> None:
         learner, settings = self.learner, self.learner.settings
-        self._made_with, self._discounts = (settings.n_steps, self.n_envs), self._settings_discounts()
+        self._made_with, self._buffers_discounts = (settings.n_steps, self.n_envs), self._settings_discounts()
         if settings.rollout_buffer_class is None and not settings.rollout_buffer_kwargs:
             self.buffer = (MaskableRolloutView if learner.policy.use_masking else RolloutView)(self._algorithm)
             return
@@ -272,7 +272,7 @@ class Sb3RolloutFeed(Sb3Feed, RolloutFeed):
         options = {
             "device": learner.device,
             "n_envs": self.n_envs,
-            **self._discounts,
+            **self._buffers_discounts,
             **(settings.rollout_buffer_kwargs or {}),
         }
         self.buffer = cls(settings.n_steps, learner.observation_space, learner.action_space, **options)
@@ -284,9 +284,9 @@ class Sb3RolloutFeed(Sb3Feed, RolloutFeed):
         self.sync()
         if self._made_with not in (None, (self.learner.settings.n_steps, self.n_envs)):
             self._make_buffer()
-        for name, value in self._settings_discounts().items() - self._discounts.items():
+        for name, value in self._settings_discounts().items() - self._buffers_discounts.items():
             setattr(self.buffer, name, value)
-            self._discounts[name] = value
+            self._buffers_discounts[name] = value
 
     @property
     def is_viewed(self) -> bool:
@@ -302,7 +302,11 @@ class Sb3RolloutFeed(Sb3Feed, RolloutFeed):
 
     def _causes_of_steps(self) -> list[str]:
         policy = self.learner.policy
-        own = getattr(policy, "overridden", frozenset()) & {"obs_to_tensor", "unscale_action", "reset_noise"}
+        own: frozenset[str] = getattr(policy, "overridden", frozenset()) & {
+            "obs_to_tensor",
+            "unscale_action",
+            "reset_noise",
+        }
         return ["rollout buffer"] * self._has_own_buffer() + sorted(own)
 
     def _own_features(self) -> dict[str, bool]:
@@ -451,7 +455,8 @@ class Sb3ReplayFeed(Sb3Feed, ReplayFeed):
             promote(policy)
         super().review()
         if hasattr(type(policy), "is_greedy"):
-            has_own = self.overridden & {"predict", "_sample_action"} or "predict" in policy.overridden
+            has_own = self.overridden & {"predict", "_sample_action"}
+            has_own |= policy.overridden & {"predict", "is_vectorized_observation"}
             policy.is_greedy = bool(has_own) and "exploration_rate" in policy._buffers  # noqa: SLF001
         self._fit_entropy_optimizer()
 

@@ -42,7 +42,7 @@ def _statistics(name: str, *networks: str) -> Any:
     def find(agent: Any) -> list[Tensor]:
         network = next((getattr(agent.policy, each) for each in networks if hasattr(agent.policy, each)), None)
         found = [] if network is None else [x for key, x in network.named_buffers() if "running_" in key]
-        return found and get_parameters_by_name(network, ["running_"])  # type: ignore[arg-type,return-value]
+        return found and get_parameters_by_name(network, ["running_"])  # type: ignore[arg-type]
 
     return unless_assigned(name, find)
 
@@ -236,7 +236,7 @@ class OffPolicySteps(OffPolicyAgent):
         if normalizer is not None:
             before, after, reward = position.original, normalizer.get_original_obs(), normalizer.get_original_reward()
         successor = copy.deepcopy(after) if isinstance(after, dict | tuple) else np.array(after)
-        for i in np.flatnonzero(dones):
+        for i in np.flatnonzero(dones).tolist():
             if (final := infos[i].get(FINAL)) is not None:
                 _put_row(successor, i, final if normalizer is None else normalizer.unnormalize_obs(final))
         replay_buffer.add(before, successor, buffer_action, reward, dones, infos)

@@ -37,7 +37,9 @@ class StackedObservations:
         }
         self.stacked_observation_space: Any
         if is_dict:
-            self.stacked_observation_space = spaces.Dict([(key, x.stacked_observation_space) for key, x in parts.items()])
+            self.stacked_observation_space = spaces.Dict(
+                [(key, x.stacked_observation_space) for key, x in parts.items()]
+            )
             return
         stacking = self.compute_stacking(n_stack, space, orders[""])
         self.channels_first, self.stack_dimension, self.stacked_shape, self.repeat_axis = stacking

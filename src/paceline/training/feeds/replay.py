@@ -11,6 +11,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from paceline import engine
+from paceline.engine.captured import stage_of
 from paceline.engine.driver import Routine
 from paceline.engine.driver.stages import Watch, assign, attributes, increment, resolving
 from paceline.envs import Envs
@@ -272,7 +273,7 @@ class ReplayFeed(Feed):
         update: Any = functools.partial(operator.methodcaller("update", reader.tensors), self._algorithm)
         if isinstance(tape := without_samples(self._algorithm.update), engine.Captured):
             key = next(key for key, each in learner.tapes.items() if each is tape)
-            update, reads = tape.as_stage(reader.tensors), [*reads, functools.partial(learner.tapes.get, key)]
+            update, reads = stage_of(tape, reader.tensors), [*reads, functools.partial(learner.tapes.get, key)]
         step = [draws.drawing(reader), update, increment(self.clock, "n_updates")]
         if self._is_prioritized:
             step += self._prioritizing(reader, draws)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from paceline import engine
+from paceline.engine.captured import stage_of
 from paceline.engine.devices import Mirror
 from paceline.engine.driver import Stage
 from paceline.envs import Envs
@@ -46,7 +47,7 @@ class _OnEnvTensors:
         self._remembered: dict[str, np.ndarray] = {}
 
     def stage(self) -> Stage:
-        return Stage(self._run_on_device) if self._inputs.is_apart else self.function.as_stage()
+        return Stage(self._run_on_device) if self._inputs.is_apart else stage_of(self.function)
 
     def _run_on_device(self) -> None:
         self._inputs.upload()
