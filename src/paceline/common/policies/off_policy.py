@@ -99,11 +99,13 @@ class _OffPolicy(BasePolicy):
         if self.is_routed:
             allow_eager()
         self.training = mode
+        # As in SB3, a target stays in eval mode, except for the dropout that DroQ wants there.
+        trains_targets = mode and bool(vars(self).get("dropout_rate"))
         for name, part in self.named_children():
-            if name.endswith("_target"):
-                part.train(mode and isinstance(part, Network))  # ours know which of their layers a target keeps still
-            else:
+            if not name.endswith("_target"):
                 getattr(part, "set_training_mode", part.train)(mode)
+            elif part.training != (wanted := trains_targets and isinstance(part, Network)):
+                part.train(wanted)
 
 
 @patchable(OF_POLICIES)
