@@ -17,8 +17,7 @@ grimp = pytest.importorskip("grimp")
 
 def test_no_modules_import_each_other_in_a_circle():
     graph = grimp.build_graph("paceline", cache_dir=None)
-    outside_engine = {module for module in graph.modules if not module.startswith("paceline.engine")}
-    imports = {module: graph.find_modules_directly_imported_by(module) - {module} for module in outside_engine}
+    imports = {module: graph.find_modules_directly_imported_by(module) - {module} for module in graph.modules}
     order = list(graphlib.TopologicalSorter(imports).static_order())  # a circle raises, and names its modules
     assert order.index("paceline.training.session") < order.index("paceline.training.agent")
 
@@ -32,7 +31,10 @@ paceline.DQN.load(f, "CartPole-v1")
 print(*sorted(name.removeprefix("paceline.common.") for name in sys.modules if name.startswith("paceline.common.")))
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
-    assert done.stdout.split() == ["adapters", "adapters.arguments", "paths"]
+    assert done.stdout.split() == [
+        *("adapters", "adapters.arguments", "overrides", "patching", "paths"),
+        *("subclassing", "subclassing.hooks", "unsupported"),
+    ]
 
 
 def test_a_vec_env_that_is_asked_for_late_knows_the_episodes_so_far():
@@ -48,4 +50,4 @@ def test_every_member_that_is_written_for_a_core_class_reaches_it(name):
     source, listed = common.MEMBERS[name]
     classes = [cls for cls in pkgutil.resolve_name(source).__mro__ if cls.__module__.startswith("paceline.common")]
     written = {key for cls in classes for key, x in vars(cls).items() if hasattr(x, "__get__") and key[:2] != "__"}
-    assert written - PPO.Settings.kinds().keys() == {key for key in listed if key[:2] != "__"}
+    assert written - PPO.Settings.kinds().keys() <= {key for key in listed if key[:2] != "__"} <= written

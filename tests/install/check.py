@@ -23,7 +23,7 @@ from typing import NamedTuple
 ROOT = Path(__file__).resolve().parents[2]
 USES = Path(__file__).with_name("uses.py")
 OPTIONAL = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]["optional-dependencies"]
-EXTRAS = [name for name in OPTIONAL if name != "dev"]
+EXTRAS = [name for name in OPTIONAL if name not in ("dev", "gym")]  # the latter needs a user's own old gym
 TESTED_TORCH = next(each for each in OPTIONAL["dev"] if each.startswith("torch=="))
 LEARNED_RETURN = 100  # on CartPole, where random actions get 22
 

@@ -33,7 +33,7 @@ class Cell(IntEnum):
     COUNT = 72
 
 
-class Desk(IntEnum):
+class Shared(IntEnum):
     """The memory through which threads share a run, as byte offsets. What different threads write lies apart."""
 
     FREE = 0

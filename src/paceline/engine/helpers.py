@@ -7,7 +7,7 @@ import threading
 import numpy as np
 import torch
 
-from paceline.engine.codes import Desk
+from paceline.engine.codes import Shared
 
 _MOST_THREADS = 8 if os.name == "posix" else 1  # elsewhere the kernels have no way to offer a core while they wait
 _SPELL_SECONDS, _SPELL_RUNS = 0.008, 3  # at least, for one timing
@@ -24,16 +24,16 @@ class _Helpers:
         self.forget()
 
     def forget(self) -> None:
-        self._desk = np.zeros(Desk.SIZE // 8, np.int64)
-        self._desk[Desk.FREE // 8] = 1
-        self._address = self._desk.ctypes.data
+        self._shared = np.zeros(Shared.SIZE // 8, np.int64)
+        self._shared[Shared.FREE // 8] = 1
+        self._address = self._shared.ctypes.data
         self._invitations: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._invited: list[None] = []
-        """An item for each helper that is at the desk, or on its way there."""
+        """An item for each helper that is looking for work, or about to."""
 
     def invite(self, wanted: int) -> int:
-        """Gives the address of the desk at which they look for work. They may come late, or never."""
+        """Gives the address of the shared memory in which they look for work. They may come late, or never."""
         while len(self._invited) < wanted and (len(self._threads) > len(self._invited) or self._hire()):
             self._invited.append(None)
             self._invitations.put(None)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import Space
 
+from paceline.engine.driver import Stage
 from paceline.errors import SettingError
 from paceline.experience.draws import Prioritized, random_numbers
 from paceline.experience.replay import Replay
@@ -39,9 +40,11 @@ class EpisodicReplay(Replay):
         # An env's episode k lasts from the time _starts[k % rows, env] up to _stops[k % rows, env].
         self._starts, self._stops = np.zeros((2, store.rows, store.n_envs), np.int64)
         self._episode_numbers = np.zeros(len(store.links), np.int64)
-        self._oldest, self._counts = np.zeros((2, store.n_envs), np.int64)
+        self._oldest, self._counts = held = np.zeros((2, store.n_envs), np.int64)
         self._envs = np.arange(store.n_envs)
-        store.after_push = self._after_push
+        ends = store.links, store.columns["terminated"], store.columns["truncated"]
+        self._numbering = self._episode_numbers, self._starts, self._stops, held, *ends, store.counters
+        store.after_push = [Stage(self._evict, kernels.number_episodes, (*self._numbering, 1))]
 
     @property
     def n_episodes(self) -> int:
@@ -102,24 +105,11 @@ class EpisodicReplay(Replay):
     def _finished_counts(self) -> np.ndarray:
         return self._counts - self._oldest - self._is_open()
 
-    def _after_push(self) -> None:
-        self._number_episodes(self.store.written - 1)
-        if self.store.written > self.store.length:
-            self._evict()
-
-    def _number_episodes(self, first_time: int) -> None:
-        store = self.store
-        index = self._episode_numbers, self._starts, self._stops, self._counts
-        ends = store.links, store.columns["terminated"], store.columns["truncated"]
-        self._kernels.number_episodes(*index, *ends, first_time, store.written)
-
     def _evict(self) -> None:
         """Drops what is left of each finished episode whose first step the ring has overwritten."""
         store = self.store
         entries = self._oldest % store.rows
         beheaded = (self._starts[entries, self._envs] < store.written - store.length) & (self._oldest < self._counts)
-        if not beheaded.any():
-            return
         for env in np.flatnonzero(beheaded & (self._finished_counts() > 0)).tolist():
             start, stop = self._starts[entries[env], env], self._stops[entries[env], env]
             if stop - start > store.length:
@@ -141,7 +131,7 @@ class EpisodicReplay(Replay):
         store = self.store
         self._oldest[:] = self._counts[:] = 0
         first_time = max(store.written - store.length, 0)
-        self._number_episodes(first_time)
+        self._kernels.number_episodes(*self._numbering, store.written - first_time)
         if "oldest_starts" in state:
             self._starts[0] = np.minimum(self._starts[0], state["oldest_starts"])
         elif first_time:  # from a plain replay, whose oldest episodes may have lost their beginnings

@@ -9,7 +9,7 @@ from gymnasium import Space, spaces
 
 from paceline.envs import Envs
 from paceline.errors import EnvError, SettingError, SpaceError, suggest
-from paceline.experience.draws import Prioritized, random_numbers
+from paceline.experience.draws import Prioritized
 from paceline.experience.energy import trajectory_energy
 from paceline.experience.episodic import EpisodicReplay
 from paceline.experience.reader import Reader
@@ -66,10 +66,11 @@ class HerReplayBuffer(EpisodicReplay):
             "energy_based": energy_based,
             "max_transition_energy": max_transition_energy,
         }
-        self._relabelled_share, self._strategy = n_sampled_goal / (n_sampled_goal + 1), strategy
+        self._choice = n_sampled_goal / (n_sampled_goal + 1), _STRATEGIES.index(strategy)
         self._energy_based = energy_based
         if energy_based:
             self._draw = Prioritized(self.store, self._stream, alpha=1.0, new_priority=_ENERGY_FLOOR)
+            self.store.after_push.append(self._weigh_ended)
         self._given = compute_reward, compute_terminated
         self._use(compute_reward, compute_terminated)
 
@@ -83,12 +84,10 @@ class HerReplayBuffer(EpisodicReplay):
             raise EnvError(f"Hindsight replay needs {envs.name} to have compute_reward(achieved, desired, info).")
         self._use(reward, self._given[1] or envs.method("compute_terminated"))
 
-    def _after_push(self) -> None:
-        super()._after_push()
-        if self._energy_based:
-            newest = self.store.slot_at(self.store.written - 1, self._envs)
-            for slot in newest[self.store.is_filled(newest) & ~self._is_open()]:
-                self._weigh_episode(slot)
+    def _weigh_ended(self) -> None:
+        newest = self.store.slot_at(self.store.written - 1, self._envs)
+        for slot in newest[self.store.is_filled(newest) & ~self._is_open()]:
+            self._weigh_episode(slot)
 
     def _weigh_episode(self, slot: int) -> None:
         store = self.store
@@ -118,40 +117,35 @@ class HerReplayBuffer(EpisodicReplay):
         beta = np.zeros(1) if self._energy_based else self._numbers[2:]
         picking = self._draw.picking(reader.arrays.index, reader.arrays.weight, beta)
         reading = reader.read.as_stage(), reader.looking_ahead(self._numbers)
-        return [*picking, *reading, functools.partial(self._relabel_share, reader)]
+        picks = np.zeros((2, len(reader.last)), np.int64)
+        return [*picking, *reading, functools.partial(self._relabel_share, reader, picks)]
 
-    def _relabel_share(self, reader: Reader) -> None:
+    def _relabel_share(self, reader: Reader, picks: np.ndarray) -> None:
         if self._reward is None:
             raise SettingError("HerReplayBuffer needs compute_reward, unless an agent supplies its env's.")
-        batch = reader.arrays
-        # The picks come in random order, so the first are as good as any. Rounding is random too.
-        count = int(self._relabelled_share * len(batch.index) + random_numbers(self._stream, 1)[0])
-        goals = self._relabel(reader, count) if count else None
+        batch, episodes = reader.arrays, (self._episode_numbers, self._starts, self._stops, self.store.counters)
+        # The transitions come in random order, so the first are as good as any.
+        count = self._kernels.pick_goals(picks, batch.index, *episodes, self._stream, *self._choice)
+        goals = self.store.successors(_ACHIEVED, picks[0, :count])
+        if count:
+            self._look_ahead(reader, goals, picks[1, :count])
         reader.read_successors()
-        if goals is not None:
-            batch.observation["desired_goal"][:count] = batch.next_observation["desired_goal"][:count] = goals
+        batch.observation["desired_goal"][:count] = batch.next_observation["desired_goal"][:count] = goals
 
-    def _relabel(self, reader: Reader, count: int) -> np.ndarray:
-        """Picks goals for the first `count` transitions, and works out their n steps again under those."""
-        store, batch, slots = self.store, reader.arrays, reader.arrays.index[:count]
-        times, starts, stops = self._span(slots)
-        earliest = {"future": times, "final": stops - 1, "episode": starts}[self._strategy]
-        goals = store.successors(_ACHIEVED, store.after(slots, earliest + self._below(stops - earliest) - times))
-
-        total, going = np.zeros(count), np.arange(count)
-        for step in range(self.n_steps):
-            now = store.after(slots[going], step)
-            achieved = store.successors(_ACHIEVED, now)
-            total[going] += self.gamma**step * self._reward(achieved, goals[going])  # type: ignore[misc]
-            ended = (
-                self._terminated(achieved, goals[going]) > 0 if self._terminated else store.columns["terminated"][now]
-            )
-            reader.last[going], batch.discount[going] = now, np.where(ended, 0.0, self.gamma ** (step + 1))
-            going = going[~ended & (times[going] + step + 1 < stops[going])]
-            if not len(going):
+    def _look_ahead(self, reader: Reader, goals: np.ndarray, steps_left: np.ndarray) -> None:
+        """Works out the n steps of the first transitions again, under their new goals."""
+        store, batch, count, gamma, n_steps = self.store, reader.arrays, len(goals), self.gamma, self.n_steps
+        total, now = np.zeros(count), batch.index[:count]
+        going: Any = slice(count)
+        for step in range(1, n_steps + 1):
+            achieved, desired = store.successors(_ACHIEVED, now), goals[going]
+            total[going] += gamma ** (step - 1) * self._reward(achieved, desired)  # type: ignore[misc]
+            ended = self._terminated(achieved, desired) > 0 if self._terminated else store.columns["terminated"][now]
+            reader.last[going], batch.discount[going] = now, np.where(ended, 0.0, gamma**step)
+            if step == n_steps or not (goes_on := ~ended & (step < steps_left[going])).any():
                 break
+            going, now = np.arange(count)[going][goes_on], store.after(now[goes_on])
         batch.reward[:count] = total
-        return goals
 
 
 class _Batched:

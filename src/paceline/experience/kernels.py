@@ -384,31 +384,64 @@ def set_priorities(tree: Array, state: Array, slots: Array, priorities: Array, m
     return 0
 
 
-@_compile("void", _INTS, _TABLE, _TABLE, _INTS, _LINKS, _FLAGS, _FLAGS, "int64", "int64")
+@_compile("int64", _INTS, _TABLE, _TABLE, _TABLE, _LINKS, _FLAGS, _FLAGS, _INTS, "int64")
 def number_episodes(
     numbers: Array,
     starts: Array,
     stops: Array,
-    counts: Array,
+    held: Array,
     links: Array,
     terminated: Array,
     truncated: Array,
-    first_time: int,
-    written: int,
-) -> None:
-    """Numbers the episodes of each env in the rows from `first_time` on. Time counts rows ever written.
+    counters: Array,
+    newest: int,
+) -> int:
+    """Numbers the episodes in the `newest` rows. Gives 1 if an env's oldest one has lost its first step.
 
-    Episode k of an env covers the times from `starts[k % rows, env]` up to `stops[k % rows, env]`.
+    Episode k of an env covers the times from `starts[k % rows, env]` up to `stops[k % rows, env]`. Time counts rows
+    ever written. The store has those from `held[0, env]` up to `held[1, env]`.
     """
-    rows, n_envs = starts.shape
-    for time in range(first_time, written):
+    (rows, n_envs), written = starts.shape, counters[0]
+    for time in range(written - newest, written):
         for env in range(n_envs):
             slot, before = time % rows * n_envs + env, (time + rows - 1) % rows * n_envs + env
             if links[slot] == EMPTY:
                 continue
-            is_open = counts[env] > 0 and stops[(counts[env] - 1) % rows, env] == time
+            is_open = held[1, env] > 0 and stops[(held[1, env] - 1) % rows, env] == time
             if not is_open or _next_in_episode(before, links, terminated, truncated, n_envs) < 0:
-                starts[counts[env] % rows, env] = time
-                counts[env] += 1
-            numbers[slot] = counts[env] - 1
+                starts[held[1, env] % rows, env] = time
+                held[1, env] += 1
+            numbers[slot] = held[1, env] - 1
             stops[numbers[slot] % rows, env] = time + 1
+    is_beheaded = False
+    for env in range(n_envs):
+        is_beheaded |= held[0, env] < held[1, env] and starts[held[0, env] % rows, env] <= written - rows
+    return is_beheaded
+
+
+@_compile("int64", _TABLE, _INTS, _INTS, _TABLE, _TABLE, _INTS, _STREAM, "float64", "int64")
+def pick_goals(
+    picks: Array,
+    slots: Array,
+    numbers: Array,
+    starts: Array,
+    stops: Array,
+    counters: Array,
+    stream: Array,
+    share: float,
+    strategy: int,
+) -> int:
+    """For a `share` of the `slots`, from the first on, picks a step of the same episode. Gives their count.
+
+    `picks` gets that step's slot, and how many steps the episode has from the given slot on. The `strategy` is 0 for
+    a step from there on, 1 for the last, and 2 for any. The other arrays are those of `number_episodes`.
+    """
+    (rows, n_envs), count = starts.shape, np.int64(share * len(slots) + _random(stream))
+    for i in range(count):
+        env, entry = slots[i] % n_envs, numbers[slots[i]] % rows
+        start, stop = max(starts[entry, env], counters[0] - rows + 1), stops[entry, env]
+        time = start + (slots[i] // n_envs - start) % rows
+        earliest = time if strategy == 0 else stop - 1 if strategy == 1 else start
+        picks[0, i] = (earliest + np.int64(_random(stream) * (stop - earliest))) % rows * n_envs + env
+        picks[1, i] = stop - time
+    return int(count)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -71,7 +71,7 @@ class Store:
         self.links = np.full(slots, EMPTY, np.int32)
         self.pool = {name: self.columns[name][:0].copy() for name in self.observations.leaves}
         self.clearings = 0
-        self.after_push: Callable[[], None] | None = None
+        self.after_push: list[Any] = []
         """To be set before the first push."""
         self._free = np.zeros(0, np.int32)
         self.counters = np.zeros(4, np.int64)
@@ -155,7 +155,7 @@ class Store:
                 self._grow_pool()
             lines = zip(columns, self.pool.values(), map(slot_bytes, columns), *sources, strict=False)
             arguments = self.counters, self.links, self._free, stepped, table(lines), others
-            routine.assign([Stage(None, self._kernels.push, arguments), self.after_push])
+            routine.assign([Stage(None, self._kernels.push, arguments), *self.after_push])
             routine()
 
         numbering = [functools.partial(self._number_frames, stepped, *each) for each in stacks]
@@ -231,7 +231,8 @@ class Store:
 
     def stored_successors(self, name: str, slots: np.ndarray) -> np.ndarray:
         result, links = self.columns[name][self.after(slots)], self.links[slots]
-        result[links >= 0] = self.pool[name][links[links >= 0]]
+        in_pool = (links >= 0).nonzero()
+        result[in_pool] = self.pool[name][links[in_pool]]
         return result
 
     def values(self, name: str, slots: np.ndarray) -> np.ndarray:

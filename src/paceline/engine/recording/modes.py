@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -19,10 +19,7 @@ from paceline.engine.internals import (
 )
 from paceline.engine.primitives import state
 from paceline.engine.random import BACKWARD, run_within
-from paceline.engine.schema import COMPOSITE, schema_of
-
-if TYPE_CHECKING:
-    from paceline.engine.recording import Recording
+from paceline.engine.schema import COMPOSITE, Schema, schema_of
 
 _VALUE_READERS = ("tolist", "item", "__float__", "__int__", "__index__", "__repr__", "__format__", "apply_", "map_")
 _MEMORY_READERS = ("numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage", "__deepcopy__", "__reduce_ex__")
@@ -35,8 +32,24 @@ _GRAD = Tensor.grad
 _MOST_LSTM_STEPS = 512  # over all layers and directions
 
 
+class Observer(Protocol):
+    """What the modes report to: a `Recording`."""
+
+    ran_backward: bool
+
+    def dispatch(self, op: Any, schema: Schema, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
+
+    def refuse_read(self) -> None: ...
+
+    def note_use(self, value: Any) -> None: ...
+
+    def note_restriding(self, tensor: Tensor) -> None: ...
+
+    def note_gradient(self, leaf: Tensor, looked_at: bool = False, assigned: bool = False) -> None: ...
+
+
 @contextlib.contextmanager
-def observing(recording: "Recording") -> Iterator[None]:
+def observing(recording: Observer) -> Iterator[None]:
     with (
         _recording_in_progress(recording),
         _without_autocast_cache(),
@@ -54,7 +67,7 @@ def unobserved() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _recording_in_progress(recording: "Recording | None") -> Iterator[None]:
+def _recording_in_progress(recording: Observer | None) -> Iterator[None]:
     outer, state.recording = state.recording, recording
     try:
         yield
@@ -74,7 +87,7 @@ def _without_autocast_cache() -> Iterator[None]:
 
 
 class _Operations(TorchDispatchMode):
-    def __init__(self, recording: "Recording") -> None:
+    def __init__(self, recording: Observer) -> None:
         super().__init__()
         self._recording = recording
 
@@ -96,7 +109,7 @@ class _Operations(TorchDispatchMode):
 class _Functions(TorchFunctionMode):
     """Sees what never reaches the dispatcher: values on their way to or from Python, and the use of `.grad`."""
 
-    def __init__(self, recording: "Recording") -> None:
+    def __init__(self, recording: Observer) -> None:
         super().__init__()
         self._recording = recording
 
