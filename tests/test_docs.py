@@ -46,7 +46,7 @@ def check_command(line, is_whole):
         return
     name, arguments = call[1], call[2].partition(" #")[0]
     assert name in COMMANDS, line
-    assert set(OPTION.findall(arguments)) <= OPTIONS[name], line
+    assert name == "run" or set(OPTION.findall(arguments)) <= OPTIONS[name], line  # its options are its program's
     if is_whole and not re.search(r"\[--|\.\.\.|--help", arguments):
         COMMANDS[name].make_context(name, shlex.split(arguments))
 
