@@ -3,7 +3,8 @@ import sys
 
 import pytest
 
-from tests.faults import Trial
+from paceline.reporting.tables import Table
+from tests.faults import Fault, Trial
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names open files through /proc")
@@ -14,3 +15,13 @@ def test_after_a_sample_of_faults_the_end_is_the_unbroken_one(tmp_path, subject,
     for kind, count in trial.counts.items():
         for n in rng.sample(range(1, count + 1), sample):
             trial.check(kind, n)
+
+
+def test_a_write_that_fails_half_way_leaves_no_torn_row(tmp_path):
+    with Fault("file", float("inf"), tmp_path).injected():
+        (table := Table(tmp_path / "log.csv")).append({"text": "first"})
+        Fault.active.n = Fault.active.count + 1
+        with pytest.raises(OSError, match=r"log\.csv"):
+            table.append({"text": "second"})
+        table.close()
+    assert (tmp_path / "log.csv").read_text() == "text\nfirst\nsecond\n"

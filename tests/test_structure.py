@@ -11,6 +11,7 @@ import pytest
 from paceline import PPO, common
 from paceline.common.monitor import Monitor
 from paceline.common.vec_env import DummyVecEnv
+from paceline.training import OffPolicyAgent
 
 grimp = pytest.importorskip("grimp")
 
@@ -50,4 +51,8 @@ def test_every_member_that_is_written_for_a_core_class_reaches_it(name):
     source, listed = common.MEMBERS[name]
     classes = [cls for cls in pkgutil.resolve_name(source).__mro__ if cls.__module__.startswith("paceline.common")]
     written = {key for cls in classes for key, x in vars(cls).items() if hasattr(x, "__get__") and key[:2] != "__"}
-    assert written - PPO.Settings.kinds().keys() <= {key for key in listed if key[:2] != "__"} <= written
+    assert (
+        written - {*PPO.Settings.kinds(), *OffPolicyAgent.Settings.kinds()}
+        <= {key for key in listed if key[:2] != "__"}
+        <= written
+    )

@@ -63,15 +63,15 @@ class LogFile:
 
     def _write(self, data: bytes) -> None:
         """All of it or none."""
-        written = 0
+        written, size = 0, self._file.seek(0, os.SEEK_END)
         try:
             while written < len(data):
                 written += self._file.write(data[written:])
         except OSError as error:
             error.filename = str(self.path)
-            if written:
-                with self._file:  # if this fails too, opening it again cuts the torn row
-                    self._file.truncate(self._file.tell() - written)
+            with self._file:  # if this fails too, opening it again cuts the torn row
+                if self._file.seek(0, os.SEEK_END) > size:  # a network's file system may write a part and still fail
+                    self._file.truncate(size)
             raise
 
     def sync(self) -> None:
