@@ -26,6 +26,7 @@ from paceline import SAC
 from paceline.engine import jit
 from paceline.engine.captured import Captured
 from paceline.engine.codes import ROW_WIDTH, Kernel
+from paceline.engine.driver import Routine
 from paceline.engine.kernels.memory import call, pointer, scratch
 from paceline.engine.kernels.walk import run_rows
 from paceline.engine.program import Instruction
@@ -78,7 +79,7 @@ def report(name: str, tape: Any, shown: int) -> None:
     for step, time in rows:
         kinds[step.kernel.name.lower()] += time
         calls[f"{step.kernel.name.lower()} {describe(step)}", multiplications(step)].append(time)
-    whole = 1e6 * min(timeit.repeat(lambda: tape.run(()), number=1, repeat=max(int(4e5 / sum(kinds.values())), 3)))
+    whole = 1e6 * min(timeit.repeat(Routine(tape.stages), number=1, repeat=max(int(4e5 / sum(kinds.values())), 3)))
     products = kinds["matmul"] + kinds["dots"]
     print(f"{name}: {whole:,.1f} µs in {len(rows)} calls, {whole / products:.2f} times its products")
     print("  " + ", ".join(f"{kind} {time:,.1f}" for kind, time in sorted(kinds.items(), key=lambda x: -x[1])))

@@ -1,13 +1,12 @@
 """Times what Paceline's loop adds to the env and the tapes, feature by feature, and one `predict`. On one thread.
 
-    python benchmarks/loop.py [--steps 20000] [--turns 5]
+    python benchmarks/loop.py [--steps 20000] [--turns 15]
 
 The envs only hand back the same arrays, in episodes of 200 steps, and the networks have one layer of 8. What is left
 of a step after the env's own time and the tapes' is then the loop's.
 """
 
 import argparse
-import statistics
 import time
 import timeit
 from collections.abc import Callable
@@ -83,7 +82,7 @@ def least(function: Callable[[], Any], number: int = 100) -> float:
 
 
 def time_loop(model: Any, steps: int, turns: int) -> list[float]:
-    """The seconds of a step, and of those the env's and the tapes'."""
+    """The seconds of a step, and of those the env's and the tapes'. Each is the least that was seen."""
     model.learn(4096)
     variants = [each for function in parts_of(model).feed.captured_functions() for each in function._variants]
     runs, first, wholes = [each.runs for each in variants], model.num_timesteps, []
@@ -97,13 +96,13 @@ def time_loop(model: Any, steps: int, turns: int) -> list[float]:
         for x, share in zip(variants, shares, strict=True)
         if share
     )
-    return [statistics.median(wholes), least(partial(Idle().step, 0)), tapes]
+    return [min(wholes), least(partial(Idle().step, 0)), tapes]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--steps", type=int, default=20_000)
-    parser.add_argument("--turns", type=int, default=5)
+    parser.add_argument("--turns", type=int, default=15)
     parser.add_argument("--only", default="", metavar="TEXT", help="cases whose name holds it")
     args = parser.parse_args()
     torch.set_num_threads(1)
