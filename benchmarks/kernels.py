@@ -24,13 +24,13 @@ from torch import nn
 
 from paceline import SAC
 from paceline.engine import jit
-from paceline.engine.captured import Captured
 from paceline.engine.codes import ROW_WIDTH, Kernel
 from paceline.engine.driver import Routine
 from paceline.engine.kernels.memory import call, pointer, scratch
 from paceline.engine.kernels.walk import run_rows
 from paceline.engine.program import Instruction
 from paceline.policies import SACPolicy
+from paceline.training.parts import parts_of
 
 CRITICS = {"layer norm": nn.LayerNorm, "batch norm": nn.BatchNorm1d}
 
@@ -89,7 +89,7 @@ def report(name: str, tape: Any, shown: int) -> None:
 
 
 def longest_tape(model: Any) -> Any:
-    functions = [each for name in dir(type(model)) if isinstance(each := getattr(model, name, None), Captured)]
+    functions = parts_of(model).feed.captured_functions()
     return max((x.tape for each in functions for x in each._variants), key=lambda tape: len(tape.instructions))
 
 

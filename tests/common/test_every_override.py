@@ -6,9 +6,10 @@ import re
 
 import gymnasium as gym
 import pytest
+import torch
 
 from paceline.errors import SettingError
-from tests.common.idioms import ON_POLICY, contrib, env_for, part, sb3, small, theirs
+from tests.common.idioms import ON_POLICY, contrib, env_for, part, sb3, small, theirs, weights
 
 ALGORITHMS = sorted({*sb3.__all__, *contrib.__all__} - {"HerReplayBuffer", "get_system_info", "ARS", "CrossQ"})
 
@@ -147,3 +148,12 @@ def test_of_a_distribution(kind, space, size):
         use(agent(find, "PPO", policy=Own, env=type(env_for("PPO"))(space)))
 
     assert ignored(f"common.distributions.{kind}Distribution", scenario) == []
+
+
+@pytest.mark.parametrize("name", ALGORITHMS)
+def test_listing_every_member_changes_nothing(name):
+    """As a debugger or a notebook does."""
+    plain, listed = agent(part, name), agent(part, name)
+    for each in (listed, listed.policy, *listed.policy.children()):
+        inspect.getmembers(each)
+    assert torch.equal(weights(listed.learn(16)), weights(plain.learn(16)))

@@ -164,7 +164,7 @@ class OffPolicySteps(OffPolicyAgent):
 
     @property
     def ent_coef_tensor(self) -> Tensor:
-        if "ent_coef" not in self.Settings.kinds():
+        if "_assigned_ent_coef_tensor" in vars(self):
             return vars(self)["_assigned_ent_coef_tensor"]
         if "ent_coef" not in self.numbers:
             raise AttributeError("Only an agent with a fixed ent_coef has an ent_coef_tensor.")
