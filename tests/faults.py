@@ -20,7 +20,7 @@ from paceline.common.callbacks import BaseCallback, EvalCallback
 from paceline.experiments.runs import Run
 from paceline.reporting.tables import read_table
 
-ID = "Corridor-v0"
+ID = "FailingCorridor-v0"
 SETTINGS = {"engine": "eager", "n_steps": 4, "policy_kwargs": {"net_arch": [4]}, "learning_rate": 0.05}
 STEPS = 24
 KINDS = ("file", "disk", "code")

@@ -73,7 +73,8 @@ def test_hindsight_goes_on_with_sb3s_options_and_episodes():
     theirs = made_by_sb3(sb3.SAC, env, "MultiInputPolicy", learning_starts=30, **settings).learn(30)
     theirs.save(model := io.BytesIO())
     theirs.save_replay_buffer(buffer := io.BytesIO())
-    assert HerReplayBuffer.load(buffer)._strategy == "final"
+    options = HerReplayBuffer.load(buffer).state_dict()["class_options"]["HerReplayBuffer"]
+    assert options["goal_selection_strategy"] == "final"
     ours = SAC.load(model, env, engine="eager")
     ours.load_replay_buffer(buffer)
     assert (ours.replay_buffer_class, ours.replay_buffer_kwargs) == (HerReplayBuffer, settings["replay_buffer_kwargs"])

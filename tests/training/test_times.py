@@ -46,7 +46,7 @@ def test_each_part_gets_its_own_time_in_python_and_in_the_driver(cls, settings, 
         def on_interval(self, agent):
             spend(0.75)
 
-    agent = small(SlowUpdates, SlowEnv(gym.make("CartPole-v1")), **settings)
+    agent = small(SlowUpdates, SlowEnv(gym.make("CartPole-v1")), engine="eager", **settings)
     agent.logger = Latest()
     assert "took" not in agent.explain()
     agent.learn(400, SlowCallback(), log_interval=1000)
@@ -62,7 +62,7 @@ def test_the_rate_leaves_compiling_out(spend, capsys):
             with Compiling.timed():
                 spend(9)
 
-    agent = small(A2C, "CartPole-v1", n_steps=50)
+    agent = small(A2C, "CartPole-v1", n_steps=50, engine="eager")
     agent.logger = Latest()
     agent.learn(100, Compiles(), progress_bar=True)
     assert agent.logger.latest["time/fps"] == 50
