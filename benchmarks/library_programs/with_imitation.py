@@ -14,6 +14,7 @@ from imitation.util.networks import RunningNorm
 from imitation.util.util import make_vec_env
 from stable_baselines3 import PPO
 from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.policies import ActorCriticPolicy
 
 
 class Expert(NonTrainablePolicy):
@@ -32,7 +33,7 @@ if sys.argv[1] == "bc":
     cloning = bc.BC(**spaces, demonstrations=rollout.flatten_trajectories(episodes), rng=rng)
     cloning.train(n_epochs=4, progress_bar=False)
     cloning.policy.save("policy.zip")
-    policy = type(cloning.policy).load("policy.zip")
+    policy = ActorCriticPolicy.load("policy.zip")
 elif sys.argv[1] == "dagger":
     trainer = dagger.SimpleDAggerTrainer(
         venv=env, scratch_dir="rounds", expert_policy=expert, bc_trainer=bc.BC(**spaces, rng=rng), rng=rng
