@@ -41,7 +41,7 @@ from paceline.training.callbacks.progress import Progress
 
 
 class _Aliases:
-    def __get__(self, agent: Any, owner: type) -> dict[str, Any]:
+    def __get__(self, agent: Agent, owner: type) -> dict[str, Any]:
         return overrides.aliases(owner, aliases_of)
 
 

@@ -11,7 +11,7 @@ from paceline.common.overrides import OF_DISTRIBUTIONS, OF_POLICIES, patched
 from paceline.common.policies import STOCK, BasePolicy, class_for
 from paceline.engine.optim import EQUIVALENTS
 from paceline.policies import DQNPolicy, NetworkPolicy, recipes
-from paceline.training import OnPolicyAgent
+from paceline.training import Agent, OnPolicyAgent
 from paceline.training.learning.building import Blueprint, OptimizerChoice, first_rate
 from paceline.training.parts import parts_of
 
@@ -60,7 +60,7 @@ def _needs_third_argument(cls: Any, given: dict[str, Any]) -> bool:
     )
 
 
-def for_agent(agent: Any, plain: Blueprint) -> Blueprint:
+def for_agent(agent: Agent, plain: Blueprint) -> Blueprint:
     """While the agent's parts are still a draft."""
     made, choice = parts_of(agent).made, plain.choice  # type: ignore[attr-defined]
     if patched(OF_POLICIES) or patched(OF_DISTRIBUTIONS):
@@ -75,7 +75,7 @@ def for_agent(agent: Any, plain: Blueprint) -> Blueprint:
     return _Sb3Blueprint(**fields, optimizer=agent.default_optimizer(), is_for_dqn=issubclass(plain.family, DQNPolicy))
 
 
-def ready_optimizer(agent: Any, name: str) -> Optimizer | None:
+def ready_optimizer(agent: Agent, name: str) -> Optimizer | None:
     """The one that the policy's `_build` has made for the job of that name, if the agent can train with it."""
     policy = agent.policy
     holder = policy if name == "policy" else getattr(policy, name, None) if name in ("actor", "critic") else None
@@ -103,7 +103,7 @@ def _make_capturable(optimizer: Optimizer) -> None:
             optimizer.__class__ = original
 
 
-def adopt_optimizers(agent: Any) -> None:
+def adopt_optimizers(agent: Agent) -> None:
     """For an algorithm that derives from one of SB3's base classes, and so has no `setup` that makes them."""
     for name in () if agent.optimizers else ("policy", "actor", "critic"):
         if (found := ready_optimizer(agent, name)) is not None:

@@ -66,7 +66,7 @@ class Draft:
     def numbers(self) -> dict[str, Any]:
         return vars(self.settings)
 
-    def assemble(self, agent: Any, choice: Any, settings: Any) -> None:
+    def assemble(self, agent: Agent, choice: Any, settings: Any) -> None:
         spaces = {"observation_space": self.observation_space, "action_space": self.action_space}
         count = None if self.envs else self.n_envs
         inspect.unwrap(Agent.__init__)(agent, choice, self.envs, n_envs=count, **spaces, **vars(settings))
@@ -84,7 +84,7 @@ class Draft:
         raise NotBuiltError(f"This agent has no {name} until its _setup_model has been called.")
 
 
-def draft_of(agent: Any) -> Draft | None:
+def draft_of(agent: Agent) -> Draft | None:
     return parts if isinstance(parts := vars(agent).get("_parts"), Draft) else None
 
 
@@ -103,7 +103,7 @@ def _begin(agent: Any, draft: Draft) -> None:
     _imply_policy_kwargs(agent, draft)
 
 
-def _imply_policy_kwargs(agent: Any, draft: Draft) -> None:
+def _imply_policy_kwargs(agent: Agent, draft: Draft) -> None:
     """SB3 puts the algorithm's choices there, where a `_setup_model` that makes the policy itself finds them."""
     if overridden(agent, ["_setup_model"]):
         kwargs, (optimizer, options) = draft.settings.policy_kwargs, agent.default_optimizer()
@@ -115,7 +115,7 @@ def _imply_policy_kwargs(agent: Any, draft: Draft) -> None:
         kwargs.update(implied | kwargs)
 
 
-def construct(agent: Any, policy: Any, env: Any, named: dict[str, Any], sets_up: bool) -> None:
+def construct(agent: Agent, policy: Any, env: Any, named: dict[str, Any], sets_up: bool) -> None:
     """`named` are the constructor's other arguments."""
     n_envs, given = named.pop("n_envs", None), [named.pop(name, None) for name in ("observation_space", "action_space")]
     settings = agent.Settings.create(type(agent).__name__, named)
@@ -141,7 +141,7 @@ def set_up(agent: Any) -> None:
     finish(agent)
 
 
-def build(agent: Any, made: Any = None) -> None:
+def build(agent: Agent, made: Any = None) -> None:
     """Gives an agent its parts, anew if it has some. `made` is a policy that `_setup_model` has built for itself."""
     draft = draft_of(agent) or _redraft(agent)
     choice, draft.made = vars(agent).get("policy_class", draft.choice), made
@@ -164,7 +164,7 @@ def build(agent: Any, made: Any = None) -> None:
     feed.review()
 
 
-def _redraft(agent: Any) -> Draft:
+def _redraft(agent: Agent) -> Draft:
     """Scripts call `_setup_model` again to start over. As in SB3, the counts and the replay stay."""
     parts, learner = parts_of(agent), parts_of(agent).learner
     if parts.session is not None:
@@ -176,7 +176,7 @@ def _redraft(agent: Any) -> Draft:
     return draft
 
 
-def finish(agent: Any) -> None:
+def finish(agent: Agent) -> None:
     """After `_setup_model`. What was there before it is saved whole, since loading may not make that again."""
     feed, own = sb3_feed(agent), vars(agent)
     if (earlier := vars(feed).pop("made_before_setup", None)) is not None:
@@ -195,7 +195,7 @@ class _LoadingDraft(Draft):
     state: dict[str, Any]
     entropy: int
 
-    def assemble(self, agent: Any, choice: Any, settings: Any) -> None:
+    def assemble(self, agent: Agent, choice: Any, settings: Any) -> None:
         with model_file.no_larger_than(self.state):
             agent._assemble(choice, self.observation_space, self.action_space, settings, self.entropy, self.n_envs)  # noqa: SLF001
         if self.envs:
@@ -293,7 +293,7 @@ def describe(describe_plainly: Callable[[Any], dict[str, Any]], agent: Any) -> d
     }
 
 
-def assign(assign_plainly: Callable[[str, Any], None], agent: Any, name: str, value: Any) -> None:
+def assign(assign_plainly: Callable[[str, Any], None], agent: Agent, name: str, value: Any) -> None:
     """An assignment that SB3's code makes, or that puts such code in the agent."""
     draft, parts = draft_of(agent), parts_of(agent)
     if name == "policy" and draft is not None:

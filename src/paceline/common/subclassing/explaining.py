@@ -1,10 +1,10 @@
 """What `explain` adds for an agent with SB3's overrides: what runs in Python, and how to put it on a tape."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from paceline.common.overrides import IN_DECIDING
 from paceline.common.subclassing.feeds import sb3_feed
+from paceline.training import Agent
 
 _ADVICE = {
     "train": "What it leaves to super().train() runs on a tape. To put a changed loss there too, override the loss's "
@@ -15,7 +15,7 @@ _ADVICE = {
 }
 
 
-def notes_on(agent: Any) -> Iterator[str]:
+def notes_on(agent: Agent) -> Iterator[str]:
     (feed := sb3_feed(agent)).review()
     name, policy = type(agent).__name__, agent.policy
     for method in sorted(feed.overridden & _ADVICE.keys()):

@@ -24,6 +24,7 @@ from paceline.experience import Batch, HerReplayBuffer, Replay
 from paceline.experience.situation import MASK, Situation
 from paceline.policies import Network
 from paceline.spaces import Layout, Tree, map_tree
+from paceline.training import Agent
 from paceline.training.feeds.base import Feed
 from paceline.training.feeds.replay import ReplayFeed
 from paceline.training.feeds.rollout import RolloutFeed
@@ -552,7 +553,7 @@ def sb3_class_of(feed_class: Any) -> Any:
     return _FOR.get(feed_class, feed_class)
 
 
-def sb3_feed(agent: Any) -> Any:
+def sb3_feed(agent: Agent) -> Any:
     """The agent's feed, which is one of these from now on."""
     feed = parts_of(agent).feed
     if type(feed) in _FOR:

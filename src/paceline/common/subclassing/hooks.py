@@ -27,12 +27,12 @@ def _is_sb3s(policy: Any) -> bool:
     return hasattr(policy if isinstance(policy, type) else type(policy), "note_overrides")
 
 
-def _is_altered(agent: Any) -> bool:
+def _is_altered(agent: Agent) -> bool:
     overrides.refuse_uncalled(agent)
     return bool(overridden(agent, OF_ALGORITHMS) or any(map(patched, (OF_POLICIES, OF_DISTRIBUTIONS, OF_BUFFERS))))
 
 
-def _needs_draft(agent: Any, policy: Any, settings: dict[str, Any]) -> bool:
+def _needs_draft(agent: Agent, policy: Any, settings: dict[str, Any]) -> bool:
     has_own_buffer = any(
         isinstance(cls := settings.get(name), type) and issubclass(cls, extensions.Buffer)
         for name in ("replay_buffer_class", "rollout_buffer_class")
@@ -42,7 +42,7 @@ def _needs_draft(agent: Any, policy: Any, settings: dict[str, Any]) -> bool:
     return bool(is_own or _is_altered(agent) or overrides.is_aliased(type(agent), policy))
 
 
-def construct(plain: _Plain, agent: Any, policy: Any, env: Any = None, *more: Any, **named: Any) -> None:
+def construct(plain: _Plain, agent: Agent, policy: Any, env: Any = None, *more: Any, **named: Any) -> None:
     if getattr(vars(agent).get("_parts"), "is_loading", False):
         return
     sets_up = (named := by_name(agent, more, named)).pop("_init_setup_model", True)
@@ -55,7 +55,7 @@ def construct(plain: _Plain, agent: Any, policy: Any, env: Any = None, *more: An
         overrides.refuse_idle(agent.policy)
 
 
-def restore(plain: _Plain, agent: Any, recipe: tuple[Any, ...], *more: Any) -> None:
+def restore(plain: _Plain, agent: Agent, recipe: tuple[Any, ...], *more: Any) -> None:
     if _needs_draft(agent, recipe[0], vars(recipe[3])) or _is_sb3s(recipe[0]):
         from paceline.common.subclassing import building
 
@@ -65,7 +65,7 @@ def restore(plain: _Plain, agent: Any, recipe: tuple[Any, ...], *more: Any) -> N
         overrides.refuse_idle(agent.policy)
 
 
-def blueprint(plain: _Plain, agent: Any, policy: Any, *spaces: Any) -> Any:
+def blueprint(plain: _Plain, agent: Agent, policy: Any, *spaces: Any) -> Any:
     if "_feed_class" not in vars(agent):  # then a class of SB3's is only a name for one of ours
         return plain(agent, vars(policy).get("stands_for", policy) if isinstance(policy, type) else policy, *spaces)
     from paceline.common.subclassing import blueprints
@@ -73,7 +73,7 @@ def blueprint(plain: _Plain, agent: Any, policy: Any, *spaces: Any) -> Any:
     return blueprints.for_agent(agent, plain(agent, policy, *spaces))
 
 
-def add_optimizer(add: _Plain, agent: Any, name: str, parameters: Any, plain: bool = False) -> Any:
+def add_optimizer(add: _Plain, agent: Agent, name: str, parameters: Any, plain: bool = False) -> Any:
     """During `setup`, a policy of SB3's class has made its own."""
     learner = parts_of(agent).learner
     if not learner.attributes.is_set_up and "_feed_class" in vars(agent):
@@ -85,7 +85,7 @@ def add_optimizer(add: _Plain, agent: Any, name: str, parameters: Any, plain: bo
     return add(agent, name, parameters, plain)
 
 
-def run(plain: _Plain, agent: Any, arguments: dict[str, Any], *more: Any) -> None:
+def run(plain: _Plain, agent: Agent, arguments: dict[str, Any], *more: Any) -> None:
     feed = parts_of(agent).feed
     has_sb3_callback = not all(isinstance(each, Callback) for each in as_list(arguments["callback"]))
     if has_sb3_callback or hasattr(feed, "review") or _is_altered(agent) or _has_own_parts(agent):
@@ -96,14 +96,14 @@ def run(plain: _Plain, agent: Any, arguments: dict[str, Any], *more: Any) -> Non
         plain(agent, arguments, *more)
 
 
-def _has_own_parts(agent: Any) -> bool:
+def _has_own_parts(agent: Agent) -> bool:
     overrides.refuse_idle(policy := agent.policy)
     replay = getattr(agent, "replay_buffer", None) if agent.envs else None
     has_own_replay = replay is not None and overridden(replay, OF_BUFFERS | overrides.REFUSED)
     return bool(_is_sb3s(policy) or overridden(policy, ["predict"]) or has_own_replay)
 
 
-def replay_buffer(plain: _Plain, agent: Any) -> Any:
+def replay_buffer(plain: _Plain, agent: Agent) -> Any:
     feed = parts_of(agent).feed
     return feed.replay_buffer if hasattr(type(feed), "replay_buffer") else plain(agent)  # type: ignore[attr-defined]
 
@@ -113,7 +113,7 @@ def load_replay_buffer(plain: _Plain, agent: Any, path: Any, truncate_last_traj:
     plain(agent, path, False if isinstance(agent.replay_buffer, extensions.Buffer) else truncate_last_traj)
 
 
-def describe(plain: _Plain, agent: Any) -> dict[str, Any]:
+def describe(plain: _Plain, agent: Agent) -> dict[str, Any]:
     assigned = sorted(vars(agent).keys() & OF_ALGORITHMS)
     recipes.warn_of_unsaved([f"the assigned {name}" for name in assigned], "Assign it again after loading.")
     if not overridden(agent, overrides.IN_SAVING):
@@ -123,7 +123,7 @@ def describe(plain: _Plain, agent: Any) -> dict[str, Any]:
     return building.describe(plain, agent)
 
 
-def explain(plain: _Plain, agent: Any) -> str:
+def explain(plain: _Plain, agent: Agent) -> str:
     if not (hasattr(parts_of(agent).feed, "review") or _is_altered(agent) or _is_sb3s(agent.policy)):
         return plain(agent)
     from paceline.common.subclassing import explaining
@@ -131,7 +131,7 @@ def explain(plain: _Plain, agent: Any) -> str:
     return "\n".join(filter(None, [plain(agent), *explaining.notes_on(agent)]))
 
 
-def assign_to_agent(assign: _Plain, agent: Any, name: str, value: Any) -> None:
+def assign_to_agent(assign: _Plain, agent: Agent, name: str, value: Any) -> None:
     parts = vars(agent).get("_parts")
     if parts is None or (isinstance(parts, Parts) and name not in OF_ALGORITHMS and _is_plain(parts, name, value)):
         assign(name, value)

@@ -15,6 +15,7 @@ from paceline.common.subclassing.feeds import Sb3ReplayFeed, sb3_feed
 from paceline.errors import SettingError
 from paceline.policies.exploration.noise import VectorizedActionNoise
 from paceline.reporting.episodes import Episode
+from paceline.training import Agent
 from paceline.training.callbacks.base import listeners
 from paceline.training.parts import parts_of
 from paceline.training.session import Session
@@ -23,7 +24,7 @@ from paceline.training.session import Session
 class Handle(BaseCallback):
     """The `callback` that SB3's methods are given. It stands for all those of one `learn`."""
 
-    def __init__(self, session: "Sb3Session", agent: Any) -> None:
+    def __init__(self, session: "Sb3Session", agent: Agent) -> None:
         super().__init__()
         self.session, self.model = session, agent
 
@@ -322,7 +323,7 @@ def run(agent: Any, arguments: dict[str, Any], built_in: list[Any], total_episod
         session.run()
 
 
-def close_any(agent: Any) -> None:
+def close_any(agent: Agent) -> None:
     """A `learn` of the user's may have left its session open, and scripts call `_setup_learn` just for the logger."""
     if isinstance(session := parts_of(agent).session, Sb3Session):
         session.is_run = False

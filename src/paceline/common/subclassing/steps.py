@@ -23,14 +23,14 @@ from paceline.common.vec_env.base import CUT, FINAL
 from paceline.engine.primitives import allow_eager
 from paceline.errors import SettingError
 from paceline.spaces import Tree
-from paceline.training import OffPolicyAgent, OnPolicyAgent
+from paceline.training import Agent, OffPolicyAgent, OnPolicyAgent
 
 
 def unless_assigned(name: str, default: Any) -> Any:
     """An attribute that SB3 sets up, and a subclass may set for itself. It is saved only then."""
     key = f"_assigned_{name}"
 
-    def get(agent: Any) -> Any:
+    def get(agent: Agent) -> Any:
         return vars(agent)[key] if key in vars(agent) else default(agent)
 
     return property(get, lambda agent, value: vars(agent).update({key: value}))
@@ -39,7 +39,7 @@ def unless_assigned(name: str, default: Any) -> Any:
 def _statistics(name: str, *networks: str) -> Any:
     """The running statistics of the first of these networks that the policy has."""
 
-    def find(agent: Any) -> list[Tensor]:
+    def find(agent: Agent) -> list[Tensor]:
         network = next((getattr(agent.policy, each) for each in networks if hasattr(agent.policy, each)), None)
         found = [] if network is None else [x for key, x in network.named_buffers() if "running_" in key]
         return found and get_parameters_by_name(network, ["running_"])  # type: ignore[arg-type]
@@ -47,11 +47,11 @@ def _statistics(name: str, *networks: str) -> Any:
     return unless_assigned(name, find)
 
 
-def _samples_itself(agent: Any, env: Any, callback: Any) -> bool:
+def _samples_itself(agent: Agent, env: Any, callback: Any) -> bool:
     return type(callback) is Handle and callback.session.can_sample(callback) and env is agent.env
 
 
-def _start_in_python(agent: Any) -> Any:
+def _start_in_python(agent: Agent) -> Any:
     feed, policy = sb3_feed(agent), agent.policy
     feed.check_steps_in_python()
     if promote(policy) and (policy.sde is not None or getattr(policy, "keeps_own_form", False)):

@@ -4,11 +4,12 @@ import contextlib
 import threading
 import time
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import filelock
 
 from paceline.errors import FileError
+from paceline.training import Agent
 
 _LOCK, _HEARTBEAT = ".job.lock", ".job.alive"
 _SECONDS_BETWEEN_BEATS = 0.25
@@ -29,7 +30,7 @@ class Lease:
     def __init__(self, folder: Path, pulse: Path) -> None:
         self._folder, self._pulse, self._heartbeat = folder, pulse, folder / _HEARTBEAT
         self._lock = filelock.FileLock(folder / _LOCK)
-        self._agent: Any = None
+        self._agent: Agent | None = None
         self._ended = threading.Event()
         self._thread = threading.Thread(target=self._keep_beating, daemon=True)
 
@@ -60,21 +61,21 @@ class Lease:
         self._thread.join()
         self._lock.release()
 
-    def follow(self, agent: Any) -> None:
+    def follow(self, agent: Agent) -> None:
         """From now on the pulse is this agent's, and it is stopped when the study is."""
         self._agent = agent
-        self._beat_pulse()
+        self._beat_pulse(agent)
 
     def _keep_beating(self) -> None:
         while not self._ended.wait(_SECONDS_BETWEEN_BEATS):
             with contextlib.suppress(OSError):
                 self._heartbeat.write_text(str(time.time_ns()))
             if self._agent is not None:
-                self._beat_pulse()
+                self._beat_pulse(self._agent)
 
-    def _beat_pulse(self) -> None:
+    def _beat_pulse(self, agent: Agent) -> None:
         with contextlib.suppress(OSError):  # a full disk is for the checkpoint to report
             try:
-                self._pulse.write_text(f"{1 - self._agent.progress_remaining:.4f}")
+                self._pulse.write_text(f"{1 - agent.progress_remaining:.4f}")
             except FileNotFoundError:
-                self._agent.stop("its study stopped")
+                agent.stop("its study stopped")
