@@ -86,9 +86,7 @@ class Session:
 
     def run(self) -> None:
         footprint.require_feasible_update(self._feed.learner, self._feed.n_envs)
-        for key, callback in enumerate(self.callbacks):
-            if callback.interval:
-                self._clock.set_alarm(key, callback.interval)
+        self._set_alarms()
         with deferred_signals(lambda: self._agent.stop("a signal")), self.ending:
             started: list[Callback] = []
             self.ending.callback(self._end, started)
@@ -105,6 +103,11 @@ class Session:
                 self.failure = error
                 raise
             self.has_finished = True
+
+    def _set_alarms(self) -> None:
+        for key, callback in enumerate(self.callbacks):
+            if callback.interval:
+                self._clock.set_alarm(key, callback.interval)
 
     def conclude(self, reason: str) -> None:
         self.conclusion = reason
@@ -160,8 +163,7 @@ class Session:
     def _iterate(self) -> None:
         feed, clock = self._feed, self._clock
         rollout_start, rollout_end = map(self._hook, ("on_rollout_start", "on_rollout_end"))
-        on_step = self._after_step if self._on_step else None
-        on_episodes = self._after_episodes if self._on_episode_end or clock.budget.episodes < math.inf else None
+        on_step, on_episodes = self._listeners()
         can_drive = not (rollout_start or rollout_end or on_step) and clock.budget.episodes == math.inf
         self._logged_count = feed.log_count(self.iterations) // (self.log_interval or 1)
         if clock.rollout is None:  # a resumed run may owe an evaluation, even at its last step
@@ -173,12 +175,7 @@ class Session:
                     if rollout_start:
                         rollout_start()
                     feed.start_rollout()
-                try:
-                    is_complete = feed.collect(on_step, on_episodes)
-                except Exception as error:
-                    self._note_env_failure(error)
-                    raise
-                if is_complete and not self._skips_update:
+                if self._collect(on_step, on_episodes):
                     if rollout_end:
                         rollout_end()
                     self.is_sound, start = False, time.perf_counter_ns()
@@ -189,6 +186,19 @@ class Session:
                     self._after_update()
             if clock.steps >= clock.pause_at:
                 self._fire_alarms()
+
+    def _listeners(self) -> tuple[Listener, Listener]:
+        """For each step, and for each that ends an episode. None where nothing would happen."""
+        hears_episodes = self._on_episode_end or self._clock.budget.episodes < math.inf
+        return self._after_step if self._on_step else None, self._after_episodes if hears_episodes else None
+
+    def _collect(self, on_step: Listener, on_episodes: Listener) -> bool:
+        """Gives whether the rollout is complete, and is to be learned from now."""
+        try:
+            return self._feed.collect(on_step, on_episodes) and not self._skips_update
+        except Exception as error:
+            self._note_env_failure(error)
+            raise
 
     def _note_env_failure(self, error: Exception) -> None:
         self.has_env_failed = not (self._has_hook_failed or archive.is_disk_fault(error))

@@ -42,6 +42,7 @@ _POSITIONAL = {
     "TQC": f"{_SAC} top_quantiles_to_drop_per_net {_SDE} use_sde_at_warmup {_LOGGING}",
 }
 """The order of SB3's arguments after `learning_rate`."""
+DICT_SETTINGS = ("policy_kwargs", "replay_buffer_kwargs", "rollout_buffer_kwargs")
 _FOR_A_BASE_CLASS = ("support_multi_env", "monitor_wrapper", "supported_action_spaces", "sde_support")
 _OF_A_RUN = """
     _last_obs _last_original_obs _last_episode_starts ep_info_buffer ep_success_buffer env replay_buffer
@@ -97,10 +98,7 @@ def _target_entropy(agent: Any, value: Any) -> Any:
 
 _AS_SB3_HAS_IT: dict[str, Callable[[Any, Any], Any]] = {
     **dict.fromkeys(("clip_range", "clip_range_vf"), lambda _, value: value and as_callable(value)),
-    **dict.fromkeys(
-        ("policy_kwargs", "replay_buffer_kwargs", "rollout_buffer_kwargs"),
-        lambda agent, value: {} if value is None and _is_subclassed(agent) else value,
-    ),
+    **dict.fromkeys(DICT_SETTINGS, lambda agent, value: {} if value is None and _is_subclassed(agent) else value),
     "train_freq": _train_freq,
     "target_entropy": _target_entropy,
 }

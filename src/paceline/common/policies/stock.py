@@ -11,6 +11,7 @@ from torch import Tensor
 from paceline.common.policies import networks
 from paceline.common.policies.base import predict_in_python
 from paceline.policies.families import critics, deterministic, q_values, soft
+from paceline.policies.networks.base import policy_of
 from paceline.spaces import Tree
 
 
@@ -24,10 +25,12 @@ class _Promoted:
         "obs_to_tensor",
         "unscale_action",
         "scale_action",
+        "squash_output",
+        "activation_fn",
     )
 
     def __getattr__(self: Any, name: str) -> Any:
-        if name in _Promoted._FROM_THE_POLICY or name in ("squash_output", "activation_fn"):
+        if name in _Promoted._FROM_THE_POLICY:
             return getattr(policy_of(self), name)
         return super().__getattr__(name)  # type: ignore[misc]
 
@@ -38,10 +41,6 @@ class _Promoted:
         self, observation: Tree, state: Any = None, episode_start: Any = None, deterministic: bool = False
     ) -> Any:
         return predict_in_python(self, observation, deterministic), state
-
-
-def policy_of(network: Any) -> Any:
-    return getattr(vars(network).get("_prepare"), "__self__", None)
 
 
 class QNetwork(networks.Greedy, networks.QuantileNames, _Promoted, q_values.QNetwork):

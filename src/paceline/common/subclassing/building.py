@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from paceline.common.adapters.arguments import in_our_terms
+from paceline.common.adapters.arguments import DICT_SETTINGS, in_our_terms
 from paceline.common.overrides import IN_SAVING, overridden, own_class
 from paceline.common.policies import aliases_of, class_for
 from paceline.common.save_util import recursive_getattr
@@ -27,7 +27,6 @@ from paceline.training.learning.learner import seed_globally
 from paceline.training.log import Log
 from paceline.training.parts import parts_of
 
-_DICTS = ("policy_kwargs", "replay_buffer_kwargs", "rollout_buffer_kwargs")
 _BUILT_BY_SB3_ALONE = ("_setup_model", "train", "collect_rollouts", "_sample_action", "_store_transition", "_on_step")
 
 
@@ -55,7 +54,7 @@ class Draft:
         if getattr(settings, "replay_buffer_class", None) is Replay:
             settings = dataclasses.replace(settings, replay_buffer_class=None)
         self.settings = dataclasses.replace(
-            settings, **{x: getattr(settings, x) or {} for x in _DICTS if hasattr(settings, x)}
+            settings, **{x: getattr(settings, x) or {} for x in DICT_SETTINGS if hasattr(settings, x)}
         )
 
     @property
@@ -149,7 +148,7 @@ def build(agent: Agent, made: Any = None) -> None:
         choice = vars(agent)["policy_class"] = type(made)
     if isinstance(draft.choice, str) and made is None and choice is aliases_of(type(agent)).get(draft.choice):
         choice = draft.choice
-    empty = {name: None for name in _DICTS if getattr(draft.settings, name, None) == {}}
+    empty = {name: None for name in DICT_SETTINGS if getattr(draft.settings, name, None) == {}}
     earlier = {*vars(agent)}
     draft.assemble(
         agent, choice, dataclasses.replace(draft.settings, **in_our_terms(vars(draft.settings) | empty, False))

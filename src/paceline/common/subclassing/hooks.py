@@ -15,6 +15,7 @@ from paceline.common import OF_A_NETWORK, OF_A_POLICY, overrides
 from paceline.common.adapters.arguments import by_name, in_our_terms
 from paceline.common.overrides import OF_ALGORITHMS, OF_BUFFERS, OF_DISTRIBUTIONS, OF_POLICIES, overridden, patched
 from paceline.policies import Network, recipes
+from paceline.policies.networks.base import policy_of
 from paceline.training import Agent, Callback
 from paceline.training.callbacks.base import as_list
 from paceline.training.parts import Parts, parts_of
@@ -46,10 +47,11 @@ def construct(plain: _Plain, agent: Agent, policy: Any, env: Any = None, *more: 
     if getattr(vars(agent).get("_parts"), "is_loading", False):
         return
     sets_up = (named := by_name(agent, more, named)).pop("_init_setup_model", True)
-    if not sets_up or _needs_draft(agent, policy, named := in_our_terms(named, False)):
+    named = in_our_terms(named, False)
+    if not sets_up or _needs_draft(agent, policy, named):
         from paceline.common.subclassing import building
 
-        building.construct(agent, policy, env, in_our_terms(named, False), sets_up)
+        building.construct(agent, policy, env, named, sets_up)
     else:
         plain(agent, policy, env, **named)
         overrides.refuse_idle(agent.policy)
@@ -156,7 +158,7 @@ def _is_plain(parts: Parts, name: str, value: Any) -> bool:
 
 def _promoted(part: Any) -> Any:
     """The policy that `part` is or belongs to, once it is built: as an instance of SB3's class, if it can be."""
-    policy = getattr(vars(part).get("_prepare"), "__self__", None) if isinstance(part, Network) else part
+    policy = policy_of(part) if isinstance(part, Network) else part
     if policy is None or "_arguments" not in vars(policy):
         return None
     from paceline.common.policies import promote

@@ -2,16 +2,15 @@
 
 import contextlib
 import functools
-import math
 import warnings
 from collections.abc import Callable
 from typing import Any
 
-from paceline import archive
 from paceline.common.adapters.callbacks import Sb3Callbacks
 from paceline.common.callbacks import BaseCallback
 from paceline.common.overrides import refuse
-from paceline.common.subclassing.feeds import Sb3ReplayFeed, sb3_feed
+from paceline.common.subclassing.feeds import sb3_feed
+from paceline.common.subclassing.feeds.replay import Sb3ReplayFeed
 from paceline.errors import SettingError
 from paceline.policies.exploration.noise import VectorizedActionNoise
 from paceline.reporting.episodes import Episode
@@ -67,6 +66,7 @@ class Sb3Session(Session):
         """Closing it stops the clock and closes the log's outputs."""
         self.is_run, self.follows_sb3 = self._feed.opening is not None, False
         self._started: list[Any] | None = None
+        self._has_stepped_in_python = False
         self._sb3_callbacks = next((each for each in self.callbacks if isinstance(each, Sb3Callbacks)), None)
         self._hooks = functools.cache(self._hook)
 
@@ -76,9 +76,8 @@ class Sb3Session(Session):
         if self.is_run or self._started is not None:
             return
         self._started, self.follows_sb3 = [], True
-        for key, callback in enumerate(self.callbacks):
-            if callback.interval:
-                self._clock.set_alarm(key, callback.interval)
+        self._set_alarms()
+        for callback in self.callbacks:
             callback.on_training_start(self._agent)
             self._started.append(callback)
         self._feed.review()
@@ -233,18 +232,15 @@ class Sb3Session(Session):
         feed.marked = None
         if feed.learner.policy.training:
             feed.learner.policy.set_training_mode(False)
-        on_step = self._after_sampled_step if self._has_step_hooks else self._after_step if self._on_step else None
-        on_episodes = self._after_episodes if self._on_episode_end or clock.budget.episodes < math.inf else None
+        on_step, on_episodes = self._listeners()
+        if self._has_step_hooks:
+            on_step = self._after_sampled_step
         while True:
             if clock.rollout is None:
                 self.fire("on_rollout_start")
                 feed.start_rollout()
-            try:
-                if feed.collect(on_step, on_episodes) and not self._skips_update:
-                    break
-            except Exception as error:
-                self.has_env_failed = not (self._has_hook_failed or archive.is_disk_fault(error))
-                raise
+            if self._collect(on_step, on_episodes):
+                break
             self._fire_alarms()
             if clock.stop_reason or clock.episodes >= clock.budget.episodes:
                 return False
@@ -296,8 +292,6 @@ class Sb3Session(Session):
         if self._sb3_callbacks is not None and not self._sb3_callbacks.step():
             self.stop_at_once()
         return not self._clock.stop_reason
-
-    _has_stepped_in_python = False
 
     def note_episode(self, episode: Episode) -> None:
         self._after_episodes([episode])

@@ -16,7 +16,8 @@ from paceline.common.adapters.arguments import RolloutReturn
 from paceline.common.distributions import passing
 from paceline.common.maskable.utils import get_action_masks
 from paceline.common.policies import promote
-from paceline.common.subclassing.feeds import SCHEDULE, sb3_feed
+from paceline.common.subclassing.feeds import sb3_feed
+from paceline.common.subclassing.feeds.replay import SCHEDULE
 from paceline.common.subclassing.session import Handle
 from paceline.common.utils import LinearSchedule, get_parameters_by_name, obs_as_tensor, should_collect_more_steps
 from paceline.common.vec_env.base import CUT, FINAL

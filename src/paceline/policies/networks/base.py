@@ -147,6 +147,11 @@ def extractor_for(policy: NetworkPolicy, is_critic: bool) -> Any:
     return policy.make_features_extractor(True) if sees_more else policy.make_features_extractor()
 
 
+def policy_of(network: nn.Module) -> Any:
+    """The policy that prepares a network's observations, if one does."""
+    return getattr(vars(network).get("_prepare"), "__self__", None)
+
+
 def has_memory(policy: nn.Module) -> bool:
     return any(isinstance(module, Memory) for module in policy.modules())
 
