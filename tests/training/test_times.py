@@ -55,6 +55,17 @@ def test_each_part_gets_its_own_time_in_python_and_in_the_driver(cls, settings, 
     assert agent.explain().endswith("Training took 10.0 s: env 40%, acting 0%, updates 20%, callbacks 40%, other 0%.")
 
 
+@pytest.mark.parametrize(("cls", "settings"), [(A2C, {"n_steps": 4}), (DQN, {"train_freq": 4, "learning_starts": 0})])
+def test_an_overridden_train_counts_as_updates(cls, settings, spend):
+    class SlowTrain(cls):
+        def train(self, **arguments):
+            spend(1)
+            super().train(**arguments)
+
+    agent = small(SlowTrain, "CartPole-v1", engine="eager", **settings).learn(12)
+    assert "Training took 3.0 s: env 0%, acting 0%, updates 100%, callbacks 0%, other 0%." in agent.explain()
+
+
 def test_the_rate_leaves_compiling_out(spend, capsys):
     class Compiles(Callback):
         def on_rollout_start(self, agent):

@@ -178,10 +178,7 @@ class Session:
                 if self._collect(on_step, on_episodes):
                     if rollout_end:
                         rollout_end()
-                    self.is_sound, start = False, time.perf_counter_ns()
-                    feed.finish_rollout()
-                    clock.time_updating.add_since(start)
-                    self.is_sound = True
+                    self._run_update(feed.finish_rollout)
                     self.iterations += 1
                     self._after_update()
             if clock.steps >= clock.pause_at:
@@ -199,6 +196,12 @@ class Session:
         except Exception as error:
             self._note_env_failure(error)
             raise
+
+    def _run_update(self, update: Callable[[], None]) -> None:
+        self.is_sound, start = False, time.perf_counter_ns()
+        update()
+        self._clock.time_updating.add_since(start)
+        self.is_sound = True
 
     def _note_env_failure(self, error: Exception) -> None:
         self.has_env_failed = not (self._has_hook_failed or archive.is_disk_fault(error))

@@ -194,10 +194,8 @@ class Sb3Session(Session):
 
     def _update(self, train: Callable[[], None] | None) -> None:
         if train is not None:
-            self.is_sound = False
-            self._feed.sync()
-            train()
-            self.is_sound = True
+            self._run_update(self._feed.sync)
+            self._run_update(train)
         self.iterations += 1
         self.fire("on_update_end")
 
