@@ -1,6 +1,7 @@
 """Subclasses of the policies, their networks, the distributions and the buffers, written as SB3's users write them."""
 
 import copy
+import inspect
 import io
 import pickle
 
@@ -420,3 +421,22 @@ def test_a_replay_buffer_can_be_copied_and_pickled():
     for twin in (copy.deepcopy(buffer), pickle.loads(pickle.dumps(buffer))):
         twin.add(*step)
         assert (twin.size(), buffer.size()) == (2, 1)
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "common.policies.MultiInputActorCriticPolicy",
+        "common.maskable.policies.MaskableActorCriticPolicy",
+        "dqn.policies.DQNPolicy",
+        "dqn.policies.MultiInputPolicy",
+    ],
+)
+def test_an_argument_too_many_is_an_error_as_in_sb3(path):
+    parameters = [*inspect.signature(theirs(path)).parameters.values()][3:]
+    arguments = gym.spaces.Dict({"x": BOX}), gym.spaces.Discrete(2), lambda _: 0.1
+    extractor = part("common.torch_layers.CombinedExtractor")
+    arguments += tuple(extractor if x.name == "features_extractor_class" else x.default for x in parameters)
+    assert part(path)(*arguments).normalize_images
+    with pytest.raises(TypeError, match="takes"):
+        part(path)(*arguments, *[None] * 6)

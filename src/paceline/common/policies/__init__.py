@@ -8,7 +8,7 @@ from gymnasium import Space
 from paceline.common.overrides import OF_POLICIES, patchable
 from paceline.common.paths import submodule_getter
 from paceline.common.policies.actor_critic import AFTER_ORTHO_INIT, ActorCriticPolicy, MaskableActorCriticPolicy
-from paceline.common.policies.base import STOCK, BaseModel, BasePolicy, promote
+from paceline.common.policies.base import STOCK, BaseModel, BasePolicy, by_position, promote
 from paceline.common.policies.networks import ContinuousCritic
 from paceline.common.policies.off_policy import DQNPolicy, QRDQNPolicy, SACPolicy, TD3Policy, TQCPolicy
 from paceline.policies.names import arguments_for
@@ -35,7 +35,7 @@ def _preset(class_name: str, family: Any, name: str) -> Any:
         def __init__(
             self, observation_space: Space, action_space: Space, lr_schedule: Any = None, *more: Any, **named: Any
         ) -> None:
-            named |= dict(zip(_POSITIONAL.get(family) or family.positional, more, strict=False))
+            named |= by_position(self, _POSITIONAL.get(family) or family.positional, more)
             arguments = arguments_for(name, observation_space, named)
             super().__init__(observation_space, action_space, lr_schedule, **arguments)
 

@@ -14,7 +14,7 @@ from paceline import policies
 from paceline.common import distributions
 from paceline.common.maskable.distributions import make_masked_proba_distribution
 from paceline.common.overrides import OF_POLICIES, overridden, patchable
-from paceline.common.policies.base import STOCK, BasePolicy, unless_unrouted
+from paceline.common.policies.base import STOCK, BasePolicy, by_position, unless_unrouted
 from paceline.errors import SettingError
 from paceline.policies import FlattenExtractor, recipes
 from paceline.policies.actions import BoxActions
@@ -309,7 +309,7 @@ class MaskableActorCriticPolicy(ActorCriticPolicy):
         *more: Any,
         **named: Any,
     ) -> None:
-        named |= dict(zip(AFTER_ORTHO_INIT, more, strict=False))
+        named |= by_position(self, AFTER_ORTHO_INIT, more)
         super().__init__(observation_space, action_space, lr_schedule, net_arch, activation_fn, ortho_init, **named)
 
     def _is_maskable(self) -> bool:

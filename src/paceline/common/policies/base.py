@@ -140,6 +140,13 @@ class BaseModel(NetworkPolicy, metaclass=_Sb3Class):
         return vars(Policy)["load"].__func__(family, path, device, **overrides)
 
 
+def by_position(policy: Any, names: tuple[str, ...], values: tuple[Any, ...]) -> dict[str, Any]:
+    """A constructor's last positional arguments, by name."""
+    if len(values) > len(names):
+        raise TypeError(f"By position, {type(policy).__name__} takes nothing after {names[-1]}.")
+    return dict(zip(names, values, strict=False))
+
+
 def _saveable(name: str, value: Any) -> Any:
     """A file can't hold a function, and all that a policy takes from its schedule is the first value."""
     return Schedule([(0.0, value(1.0))]) if name == "lr_schedule" and callable(value) else value

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from paceline import policies
 from paceline.common.overrides import OF_POLICIES, patchable
 from paceline.common.policies import networks
-from paceline.common.policies.base import STOCK, BaseModel, BasePolicy
+from paceline.common.policies.base import STOCK, BaseModel, BasePolicy, by_position
 from paceline.common.policies.stock import promote_networks
 from paceline.engine.primitives import allow_eager
 from paceline.experience.situation import Situation
@@ -44,9 +44,7 @@ class _OffPolicy(BasePolicy):
         optimizer_kwargs: dict[str, Any] | None = None,
         **named: Any,
     ) -> None:
-        if len(more) > len(self.positional):
-            raise TypeError(f"After lr_schedule, {type(self).__name__} takes {', '.join(self.positional)}.")
-        named |= dict(zip(self.positional, more, strict=False))
+        named |= by_position(self, self.positional, more)
         self._lr_schedule, self.optimizer_class = lr_schedule, named.pop("optimizer_class", optimizer_class)
         self.optimizer_kwargs = dict(named.pop("optimizer_kwargs", optimizer_kwargs) or {})
         self.normalize_images = named.get("normalize_images", True)
