@@ -14,7 +14,7 @@ from paceline.version import __version__
 if TYPE_CHECKING:
     from paceline import engine
     from paceline.algorithms import A2C, DDPG, DQN, PPO, QRDQN, SAC, TD3, TQC, TRPO, DroQ, MaskablePPO, RecurrentPPO
-    from paceline.envs import WorkerEnvs, check_env, make_atari, make_wrapped
+    from paceline.envs import WorkerEnvs, check_env, compile_env, make_atari, make_wrapped
     from paceline.errors import PacelineError
     from paceline.experience import Batch, EpisodicReplay, HerReplayBuffer, RandomAccessQueue, Replay, Transition
     from paceline.experiments import from_config, resume, sweep, tune
@@ -80,6 +80,7 @@ __all__ = [
     "WorkerEnvs",
     "__version__",
     "check_env",
+    "compile_env",
     "engine",
     "evaluate",
     "from_config",

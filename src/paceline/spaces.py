@@ -57,6 +57,10 @@ class Layout:
     def nest(self, parts: Iterable[Any]) -> Tree:
         return _nest(self.space, iter(parts))
 
+    def copy(self, target: Tree, source: Tree) -> None:
+        for array, part in zip(self.flatten(target), self.flatten(source), strict=True):
+            array[...] = part
+
     def require_known_categories(self, name: str, array: np.ndarray, source: str = "") -> None:
         if (bounds := self.categories.get(name)) is None:
             return

@@ -6,6 +6,7 @@ Only the names in `__all__` are public.
 import gymnasium as gym
 
 from paceline.envs.checking import EnvCheckError, EnvWarning, check_env
+from paceline.envs.compiling import compile_env
 from paceline.envs.making import EnvLike as EnvLike
 from paceline.envs.making import make_envs as make_envs
 from paceline.envs.protocol import Envs as Envs
@@ -13,7 +14,7 @@ from paceline.envs.workers import WorkerEnvs
 from paceline.envs.wrapped import make_atari, make_wrapped
 from paceline.envs.wrappers import register_without_velocities
 
-__all__ = ["EnvCheckError", "EnvWarning", "WorkerEnvs", "check_env", "make_atari", "make_wrapped"]
+__all__ = ["EnvCheckError", "EnvWarning", "WorkerEnvs", "check_env", "compile_env", "make_atari", "make_wrapped"]
 
 gym.register("paceline/BitFlipping-v0", "paceline.envs.bit_flipping:BitFlipping")
 gym.register(

@@ -11,6 +11,7 @@ import numpy as np
 
 _KINDS = (np.random.Generator, np.random.RandomState, random.Random)
 GLOBALS: dict[str, Any] = {"numpy.random": np.random, "random": random}
+GLOBAL_PLACES: dict[str, tuple[Any, str]] = {"numpy.random": (np.random.mtrand, "_rand"), "random": (random, "_inst")}
 _TWISTER_BYTES = 625 * 4  # its words and its position
 
 
@@ -22,12 +23,16 @@ def spaces_of(env: gym.Env) -> dict[str, Any]:
 
 def generators_of(env: gym.Env) -> dict[str, Any]:
     """The random generators that the env or its spaces keep as attributes."""
+    return {key: vars(owner)[name] for key, (owner, name) in places_in(env).items()}
+
+
+def places_in(env: gym.Env) -> dict[str, tuple[Any, str]]:
     found = {}
     for prefix, owner in ({"": env.unwrapped} | spaces_of(env)).items():
         attributes = getattr(owner, "__dict__", {})
         for position in _generators_among(*map(type, attributes.values())):
             name = [*attributes][position]
-            found[prefix + name] = attributes[name]
+            found[prefix + name] = owner, name
     return found
 
 

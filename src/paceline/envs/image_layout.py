@@ -54,8 +54,8 @@ class _Turned(Envs):
     def snapshot(self) -> list[Any] | None:
         return self.inner.snapshot()
 
-    def identities(self) -> set[int]:
-        return self.inner.identities()
+    def innermost(self) -> Envs:
+        return self.inner.innermost()
 
     def seed_next_reset(self, seed: int) -> None:
         self.inner.seed_next_reset(seed)

@@ -24,8 +24,16 @@ class Journal:
     def before_reset(self, seed: int | None) -> None:
         inner = self._env.unwrapped
         getattr(inner, "np_random", None)  # made on first use, which must not be within the reset
-        self._seed, self._states = seed, generators.get_states(self._generators())
+        self.begin(seed, generators.get_states(self._generators()))
+
+    def begin(self, seed: int | None, states: dict[str, Any]) -> None:
+        self._seed, self._states = seed, states
         self.actions.clear()
+
+    def places_of_generators(self) -> dict[str, tuple[Any, str]]:
+        """For each, an object and the name of the attribute that it is."""
+        own = generators.places_in(self._env)
+        return own | (generators.GLOBAL_PLACES if self._owns_globals else {})
 
     def _generators(self) -> dict[str, Any]:
         return generators.generators_of(self._env) | (generators.GLOBALS if self._owns_globals else {})

@@ -4,7 +4,7 @@ import numpy as np
 
 from paceline.engine.jit import compiled
 from paceline.engine.kernels import objects
-from paceline.engine.kernels.memory import copy_bytes, inline, kernel, pointer
+from paceline.engine.kernels.memory import call_c, copy_bytes, inline, kernel, pointer
 from paceline.envs.intake import Known, Leaf
 
 Array = np.ndarray
@@ -128,6 +128,23 @@ def _step_envs(parts: int, limit: int, rewards: Array, flags: Array, table: Arra
     return 0
 
 
+def _step_compiled(entry: Array, copies: Array, stepped: Array, terminated: Array, truncated: Array, ended: int) -> int:
+    """As `CompiledEnvs.step`. `entry` is a `Machine`'s, and a line of `copies` has a target, a source and bytes."""
+    for line in range(len(copies)):
+        copy_bytes(copies[line, 0], copies[line, 1], copies[line, 2])
+    for env in range(len(stepped)):
+        stepped[env] = True
+    if call_c(entry[0], entry[1], 0):
+        return 1
+    for env in range(len(stepped)):
+        if terminated[env] or truncated[env]:
+            index = objects.checked(objects.new_int(env))
+            has_failed = objects.append(ended, index) < 0
+            objects.drop(index)
+            objects.raise_if(has_failed)
+    return 0
+
+
 def _take_finite(value: int, table: Array, known: Array) -> int:
     """Gives 0 if it has copied `value` to an `Intake`, whose floats must be of 32 or 64 bits, and those are finite."""
     if not _take_value(value, table, 0, known):
@@ -189,5 +206,6 @@ def _take_masks(masks: int, target: Array, ends: Array, known: Array) -> int:
 
 
 step_envs = compiled(_step_envs, f"int64(int64, int64, float64[::1], {_INTS}, {_TABLE}, {_INTS})", nogil=False)
+step_compiled = compiled(_step_compiled, f"int64({_INTS}, {_TABLE}, {', '.join(['boolean[::1]'] * 3)}, int64)", nogil=False)
 take_masks = compiled(_take_masks, f"int64(int64, boolean[:, ::1], {_INTS}, {_INTS})", nogil=False)
 take_finite = compiled(_take_finite, f"int64(int64, {_TABLE}, {_INTS})", nogil=False)

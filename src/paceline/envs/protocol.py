@@ -126,9 +126,14 @@ class Envs(ABC):
         """None unless `normalization` has the last word on what an agent sees."""
         return None
 
+    def innermost(self) -> "Envs":
+        """The batch that steps the envs, below all adapters."""
+        return self
+
     def identities(self) -> set[int]:
-        """Those of the objects that it steps, below all adapters and wrappers."""
-        members = getattr(self, "envs", None) or [getattr(self, "env", self)]
+        """Those of the objects that it steps, below all wrappers."""
+        batch = self.innermost()
+        members = getattr(batch, "envs", None) or [getattr(batch, "env", batch)]
         return {id(getattr(member, "unwrapped", member)) for member in members}
 
     def snapshot(self) -> list[Any] | None:
@@ -143,16 +148,18 @@ class Envs(ABC):
         """`target[index] = observation`, without NumPy's silent broadcasting and truncation."""
         layout = self.observation_layout
         for name, array, part in zip(layout.leaves, layout.flatten(target), layout.flatten(observation), strict=True):
-            self._write_part(name, array, index, part)
+            write_part(layout, self.name, name, array, index, part)
 
-    def _write_part(self, name: str, array: np.ndarray, index: Any, part: Any) -> None:
-        part, expected = as_array(part), array[index].shape
-        if part.shape != expected:
-            raise SpaceError(f"{self.name} gave {name} of shape {part.shape}, but its space says {expected}.")
-        array[index] = part if part.dtype.kind in "biuf" else 0
-        if part.dtype != array.dtype and not _survives(part, array[index]):
-            raise SpaceError(f"{self.name} gave {name} = {part}, which its space's {array.dtype} can't hold.")
-        self.observation_layout.require_known_categories(name, part, self.name)
+
+def write_part(layout: Layout, source: str, name: str, array: np.ndarray, index: Any, part: Any) -> None:
+    """`array[index] = part`, for the leaf `name` of an observation that the env called `source` gave."""
+    part, expected = as_array(part), array[index].shape
+    if part.shape != expected:
+        raise SpaceError(f"{source} gave {name} of shape {part.shape}, but its space says {expected}.")
+    array[index] = part if part.dtype.kind in "biuf" else 0
+    if part.dtype != array.dtype and not _survives(part, array[index]):
+        raise SpaceError(f"{source} gave {name} = {part}, which its space's {array.dtype} can't hold.")
+    layout.require_known_categories(name, part, source)
 
 
 def _survives(value: np.ndarray, stored: np.ndarray) -> bool:

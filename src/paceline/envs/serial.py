@@ -3,14 +3,14 @@
 import functools
 from collections.abc import Callable, Sequence
 from copy import deepcopy
-from typing import Any
+from typing import Any, NoReturn
 
 import gymnasium as gym
 import numpy as np
 
 from paceline.envs.intake import KNOWN, Intake
 from paceline.envs.journal import MAX_ACTION_BYTES, Journal
-from paceline.envs.protocol import Envs, as_number, copy_info
+from paceline.envs.protocol import Envs, as_number, copy_info, write_part
 from paceline.envs.recipe import recipe_of
 from paceline.errors import EnvError
 from paceline.spaces import Tree, require_same
@@ -31,10 +31,9 @@ class SerialEnvs(Envs):
         self.envs = list(envs)
         self.recipe = recipe_of(first)
         self.frame_stack = frame_stack_of(first)
-        self._journals = [Journal(env, owns_global_generators=len(envs) == 1) for env in envs]
+        self.journals = [Journal(env, owns_global_generators=len(envs) == 1) for env in envs]
         self._infos: list[dict[str, Any]] = [{} for _ in envs]
         self._first_infos: list[dict[str, Any] | None] = [None] * len(envs)
-        """The info of each reset that no step has followed yet."""
         self._mask_methods: list[Callable[[], Any] | None] | None = None
         self._final_masks: list[Any] = [None] * len(envs)
         layout = self.observation_layout
@@ -43,15 +42,19 @@ class SerialEnvs(Envs):
         self._leaves = [*zip(layout.leaves, forms, *arrays, strict=True)]
         self._plain = _plain_form(self.observation_space)
 
+    def replace_envs(self, envs: Sequence[gym.Env]) -> None:
+        """By the same envs under further wrappers."""
+        self.envs = list(envs)
+
     def _reset(self, seed: int | None) -> None:
         for i in range(self.num_envs):
             self._start_episode(i, None if seed is None else seed + i)
 
     def _start_episode(self, i: int, seed: int | None = None) -> None:
-        self._journals[i].before_reset(seed)
+        self.journals[i].before_reset(seed)
         result = self.envs[i].reset() if seed is None else self.envs[i].reset(seed=seed)
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
-            raise EnvError(f"{self.name}.reset must return (observation, info), as in Gymnasium.")
+            refuse_reset(self.name)
         self._observe(i, result[0], is_first=True)
         self._first_infos[i] = result[1]
 
@@ -61,7 +64,7 @@ class SerialEnvs(Envs):
         self.truncated.fill(False)
         ended: list[int] = []
         for i, env in enumerate(self.envs):
-            if len(trail := self._journals[i].actions) < MAX_ACTION_BYTES:
+            if len(trail := self.journals[i].actions) < MAX_ACTION_BYTES:
                 for part in self.action_layout.flatten(action):
                     trail += part[i : i + 1].tobytes()
             result, self._first_infos[i] = env.step(self._action_of(action, i)), None
@@ -85,7 +88,7 @@ class SerialEnvs(Envs):
         actions: list[Callable[[], Any]] = [functools.partial(self._action_of, action, i) for i in rows]
         if type(action) is np.ndarray:  # the same, without a call of Python code
             actions = [action[i].copy if action.ndim > 1 else functools.partial(action.__getitem__, i) for i in rows]
-        trails = [journal.actions for journal in self._journals]
+        trails = [journal.actions for journal in self.journals]
         records = [[part[i : i + 1].data for part in parts] for i in rows]
         intake = Intake(self.observation_layout, (self.observation, self.next_observation))
         take = functools.partial(self._take, ended)
@@ -115,7 +118,7 @@ class SerialEnvs(Envs):
             if type(part) is np.ndarray and (part.shape, part.dtype) == form:
                 current[i] = part
             else:
-                self._write_part(name, current, i, part)
+                write_part(self.observation_layout, self.name, name, current, i, part)
                 part = current[i]
             if not is_first:
                 following[i] = part
@@ -133,14 +136,15 @@ class SerialEnvs(Envs):
             observation, *numbers, self._infos[i] = result
             self.reward[i], terminated, truncated = map(as_number, numbers)
         except (TypeError, ValueError, RuntimeError):
-            raise EnvError(
-                f"{self.name}.step must return (observation, reward, terminated, truncated, info), "
-                f"with one number for the reward. It returned {result!r:.200}"
-            ) from None
+            refuse_step(self.name, result)
         return observation, bool(terminated), bool(truncated)
 
     def info(self, index: int) -> dict[str, Any]:
         return self._infos[index]
+
+    def first_info(self, index: int) -> dict[str, Any] | None:
+        """That of a reset that no step has followed yet."""
+        return self._first_infos[index]
 
     def keep_final_masks(self) -> None:
         self._mask_methods = [method_of(env, "action_masks") for env in self.envs]
@@ -163,18 +167,18 @@ class SerialEnvs(Envs):
         parts = self.observation_layout.flatten(self.observation)
         return [
             journal.state_dict() | {"observation": [part[i : i + 1].copy() for part in parts]}
-            for i, journal in enumerate(self._journals)
+            for i, journal in enumerate(self.journals)
         ]
 
     def restore(self, states: list[Any]) -> list[bool]:
         restored = [self._repeat_episode(i, state) for i, state in enumerate(states)]
         for i in np.flatnonzero(np.logical_not(restored)).tolist():
-            self._journals[i].rewind(states[i])  # the failed attempt is no episode
+            self.journals[i].rewind(states[i])  # the failed attempt is no episode
             self._start_episode(i)
         return restored
 
     def _repeat_episode(self, i: int, state: dict[str, Any]) -> bool:
-        journal, layout = self._journals[i], self.action_layout
+        journal, layout = self.journals[i], self.action_layout
         journal.rewind(state)
         if state["actions"] is None:
             return False
@@ -197,6 +201,17 @@ class SerialEnvs(Envs):
     def close(self) -> None:
         for env in self.envs:
             env.close()
+
+
+def refuse_reset(name: str) -> NoReturn:
+    raise EnvError(f"{name}.reset must return (observation, info), as in Gymnasium.")
+
+
+def refuse_step(name: str, result: Any) -> NoReturn:
+    raise EnvError(
+        f"{name}.step must return (observation, reward, terminated, truncated, info), "
+        f"with one number for the reward. It returned {result!r:.200}"
+    ) from None
 
 
 def _plain_form(leaf: gym.Space) -> tuple[Any, ...] | None:

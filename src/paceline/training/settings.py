@@ -39,6 +39,8 @@ class Settings:
     device: Annotated[str, Custom(device_name, "'auto', 'cpu', 'cuda' or one like 'cuda:1'"), FIXED] = "auto"
     engine: Annotated[str, Choice("auto", "eager", "cuda_graphs"), FIXED] = "auto"
     """On a GPU, "auto" is eager. On the CPU, "cuda_graphs" is as "auto"."""
+    compile_env: Annotated[bool | str, Either(Choice("auto"), FLAG), FIXED] = False
+    """Whether the envs' own source becomes machine code. "auto" goes on in Python if it can't."""
     store_on_device: kinds.FixedFlag = False
     """On a GPU, keeps a copy of the stored observations there, so that batches needn't be sent."""
 

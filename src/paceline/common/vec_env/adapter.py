@@ -137,8 +137,8 @@ class VecEnvs(Envs):
     def final_action_mask(self, index: int) -> Any:
         return super().final_action_mask(index) if self._inner is None else self._inner.final_action_mask(index)
 
-    def identities(self) -> set[int]:
-        return super().identities() if self._inner is None else self._inner.identities()
+    def innermost(self) -> Envs:
+        return self if self._inner is None else self._inner.innermost()
 
     def close(self) -> None:
         self.venv.close()

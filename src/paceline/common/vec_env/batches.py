@@ -103,7 +103,8 @@ class DummyVecEnv(_OwnBatch):
     def around(cls, batch: SerialEnvs) -> Self:
         """Shows a batch that exists already, and may be in the middle of its episodes."""
         shown = cls.__new__(cls)
-        shown.envs, batch.envs = batch.envs, [_Handle(env) for env in batch.envs]
+        shown.envs = batch.envs
+        batch.replace_envs([_Handle(env) for env in batch.envs])
         _OwnBatch.__init__(shown, batch)
         return shown
 

@@ -43,6 +43,17 @@ def call(_: Any, address: Any, *numbers: Any) -> Any:
 
 
 @intrinsic
+def call_c(_: Any, address: Any, first: Any, second: Any) -> Any:
+    """Calls the C function `int64 function(int64, int64)` at that address."""
+
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> Any:
+        kind = ir.FunctionType(args[0].type, [args[0].type] * 2)
+        return builder.call(builder.inttoptr(args[0], kind.as_pointer()), args[1:])
+
+    return types.int64(*[types.int64] * 3), emit
+
+
+@intrinsic
 def copy_bytes(_: Any, target: Any, source: Any, count: Any) -> Any:
     def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
         to, origin = (builder.inttoptr(address, cgutils.voidptr_t) for address in args[:2])

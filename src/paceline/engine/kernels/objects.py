@@ -35,6 +35,7 @@ in_class = _api("_PyType_Lookup", 2)
 
 set_attribute = _api("PyObject_SetAttr", 3, types.int32)
 set_item_at = _api("PySequence_SetItem", 3, types.int32)
+append = _api("PyList_Append", 2, types.int32)
 is_true = _api("PyObject_IsTrue", 1, types.int32)
 compare = _api("PyObject_RichCompareBool", 3, types.int32)
 length = _api("PyObject_Size", 1)

@@ -99,6 +99,8 @@ class Evaluator(Callback[Any]):
                     parts.learner.policy.variant(variant.policy)  # a wrong name shouldn't wait for the first evaluation
                 if variant.env is not None:
                     self._envs[name] = _open_envs(parts, variant, stack)
+                    if not self._render:
+                        parts.feed.compile(self._envs[name])
             self._closing = stack.pop_all()
         session.evaluator = self._describe() if type(self) is Evaluator else None
         if self._best_file is None and session.folder is not None:

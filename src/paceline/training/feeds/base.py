@@ -4,10 +4,13 @@ import contextlib
 import warnings
 from typing import Any, NamedTuple, Protocol
 
+import torch
+
 from paceline import archive, engine
 from paceline.engine.driver import Routine, Stage
 from paceline.engine.driver.stages import Read, Watch, attributes
 from paceline.envs import Envs
+from paceline.envs.compiling import compile_as_set
 from paceline.errors import FileError, SettingError
 from paceline.policies import recipes, snapshots
 from paceline.training.clock import Clock, RolloutProgress
@@ -57,6 +60,7 @@ class Feed:
 
     def connect(self, envs: Envs) -> None:
         """Samples from `envs` from now on. What a user has put on the last sampler moves to the new one."""
+        self.compile(envs)
         old, new = self._sampler, AgentSampler(envs, self.learner, self.clock)
         new.processor = self._loaded_processor() if old is None or old.processor is None else old.processor
         new.on_episode_start = old.on_episode_start if old else None
@@ -64,6 +68,10 @@ class Feed:
             new.policy = old.policy
         self._sampler, self.n_envs = new, envs.num_envs
         self._interrupt()
+
+    def compile(self, envs: Envs) -> None:
+        """If the setting `compile_env` says so."""
+        compile_as_set(envs, self.learner.settings.compile_env, self.learner.policy.use_masking, torch.get_num_threads())
 
     def disconnect(self) -> None:
         """Lets go of the envs, without closing them."""

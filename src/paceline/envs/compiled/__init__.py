@@ -1,0 +1,1 @@
+"""Ordinary Gymnasium envs, stepped by machine code that `paceline.translator` makes from their own source."""

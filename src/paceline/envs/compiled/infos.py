@@ -1,0 +1,130 @@
+"""The infos of a batch as arrays, which compiled code fills, so that Python needn't go through the envs."""
+
+import enum
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+_MAX_COLUMNS_A_KEY = 16
+_AS_THEY_ARE = (enum.Enum, str, type(None))
+Info = dict[Any, Any]
+
+
+@dataclass
+class Column:
+    """For the values of one key that are like `sample`: of its type and shape, or if it is no number, equal to it."""
+
+    sample: Any
+    values: np.ndarray | None
+    is_present: np.ndarray
+
+    def row(self, i: int) -> "Column":
+        return Column(self.sample, None if self.values is None else self.values[i : i + 1], self.is_present[i : i + 1])
+
+    def fits(self, value: Any) -> bool:
+        sample = self.sample
+        if type(value) is not type(sample):
+            return False
+        if isinstance(sample, np.ndarray):
+            return value.dtype == sample.dtype and value.shape == sample.shape
+        return value == sample if isinstance(sample, _AS_THEY_ARE) else True
+
+    def take(self, value: Any) -> bool:
+        if not self.fits(value):
+            return False
+        if self.values is not None:
+            self.values[0, ...] = value
+        self.is_present[0] = True
+        return True
+
+
+@dataclass
+class Columns:
+    """One env's rows."""
+
+    by_key: dict[Any, tuple[Column, ...]]
+    has_more: np.ndarray
+
+
+def take_info(columns: Columns | None, info: Info) -> None:
+    if columns is not None:
+        for key, value in info.items():
+            if key not in columns.by_key or not _take(columns.by_key[key], value):
+                columns.has_more[0] = True
+
+
+def _take(columns: tuple[Column, ...], value: Any) -> bool:
+    for column in columns:  # noqa: SIM110 (a generator can't go through columns of different types)
+        if column.take(value):
+            return True
+    return False
+
+
+class InfoTable:
+    """It has columns for what the `samples` hold. Python reads anything else from the env that gave it."""
+
+    def __init__(self, samples: Iterable[Info], n_envs: int) -> None:
+        self._n_envs = n_envs
+        self._by_key: dict[Any, list[Column]] = {}
+        for info in samples:
+            for key, value in info.items():
+                self._add(key, value)
+        columns = [column for each in self._by_key.values() for column in each]
+        self._flags = np.zeros((1 + len(columns), n_envs), bool)
+        self._has_more = self._flags[0]
+        for column, flags in zip(columns, self._flags[1:], strict=True):
+            column.is_present = flags
+        self._nowhere = bytes(n_envs)
+
+    def _add(self, key: Any, value: Any) -> None:
+        is_number = type(value) in (int, float, bool) or isinstance(value, np.number | np.bool_)
+        is_array = type(value) is np.ndarray and value.dtype.kind in "biuf"
+        if type(key) is not str or not (is_number or is_array or isinstance(value, _AS_THEY_ARE)):
+            return
+        columns = self._by_key.setdefault(key, [])
+        if len(columns) < _MAX_COLUMNS_A_KEY and not any(column.fits(value) for column in columns):
+            dtype = value.dtype if is_array else type(value)
+            values = np.zeros((self._n_envs, *np.shape(value)), dtype) if is_number or is_array else None
+            columns.append(Column(value, values, np.zeros(0)))
+
+    def rows(self, i: int) -> Columns:
+        by_key = {key: tuple(column.row(i) for column in columns) for key, columns in self._by_key.items()}
+        return Columns(by_key, self._has_more[i : i + 1])
+
+    def clear(self) -> None:
+        self._flags.fill(False)
+
+    def drain(self, read: Callable[[int], Info], add: Callable[[Info, Info, int], Info], given: Any) -> Info:
+        """As Gymnasium batches them. `read` gives an env's info, `add` is `_add_info`, and `given` the envs to take."""
+        infos: Info = {}
+        for key, columns in self._by_key.items():
+            if used := [column for column in columns if column.is_present.tobytes() != self._nowhere]:
+                infos[key], infos[f"_{key}"] = self._joined(used)
+        has_more = self._has_more.tobytes() != self._nowhere
+        others = {i: read(i) for i in np.flatnonzero(self._has_more).tolist()} if has_more else {}
+        self.clear()
+        taken = {key: infos[f"_{key}"] for key in self._by_key if key in infos} if others else {}
+        if any(not taken[key][i] for i, info in others.items() for key in info.keys() & taken.keys()):
+            infos, taken, others = {}, {}, {i: read(i) for i in np.flatnonzero(given).tolist()}
+        for i, info in others.items():
+            infos = add(infos, {key: value for key, value in info.items() if key not in taken}, i)
+        return infos
+
+    def _joined(self, columns: list[Column]) -> tuple[np.ndarray, np.ndarray]:
+        """The first env that has the key decides the dtype."""
+        first = columns[0] if len(columns) == 1 else min(columns, key=lambda column: column.is_present.argmax())
+        values: Any = first.values
+        if values is None or type(first.sample) is np.bool_:
+            values = np.full(self._n_envs, None, object)
+        elif len(columns) == 1 and 0 not in first.is_present.tobytes():
+            return values.copy(), first.is_present.copy()
+        else:
+            values = np.zeros_like(values)
+        is_present = np.zeros(self._n_envs, bool)
+        for column in columns:
+            where = column.is_present
+            values[where] = column.sample if column.values is None else column.values[where]
+            is_present |= where
+        return values, is_present

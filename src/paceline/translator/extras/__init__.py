@@ -1,0 +1,1 @@
+"""Support for other libraries. Each module is imported when one of that library's objects is first met."""

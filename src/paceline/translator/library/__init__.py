@@ -1,0 +1,1 @@
+"""Python's and NumPy's functions, in plain Python that is translated in their place."""
