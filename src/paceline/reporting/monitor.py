@@ -3,13 +3,13 @@
 import json
 import os
 import time
-from array import array
 from collections import deque
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 
 from paceline.envs import EnvLike, Envs, make_envs
 from paceline.envs.making import make_drawable
@@ -35,17 +35,26 @@ def start_time(path: Path, default: Any) -> Any:
 
 
 class EpisodeColumns:
-    """The return, length and time of every episode, at 24 bytes each."""
+    """The return, length and time of every episode, in one array, to which a compiled env can add too."""
 
     def __init__(self) -> None:
-        self.columns: dict[str, Any] = {"r": array("d"), "l": array("q"), "t": array("d")}
+        self._rows, self._count = np.zeros((16, 3)), 0
 
     def append(self, row: dict[str, Any]) -> None:
-        for key, column in self.columns.items():
-            column.append(row[key])
+        if self._count == len(self._rows):
+            rows, self._rows = self._rows, np.zeros((2 * self._count, 3))
+            self._rows[: self._count] = rows
+        cells = self._rows[self._count]
+        cells[0], cells[1], cells[2] = row["r"], row["l"], row["t"]
+        self._count += 1
+
+    @property
+    def columns(self) -> dict[str, np.ndarray]:
+        returns, lengths, times = self._rows[: self._count].T
+        return {"r": returns, "l": lengths.astype(np.int64), "t": times}
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        return (dict(zip(self.columns, row, strict=True)) for row in zip(*self.columns.values(), strict=True))
+        return ({"r": r, "l": int(length), "t": t} for r, length, t in self._rows[: self._count].tolist())
 
 
 class Monitor(gym.Wrapper):
@@ -107,6 +116,10 @@ class Monitor(gym.Wrapper):
     def _write(self, row: dict[str, Any]) -> None:
         if self._table is not None:
             self._table.append(row)
+
+    @property
+    def writes_monitor_file(self) -> bool:
+        return self._table is not None
 
     def get_episode_rewards(self) -> list[float]:
         """Of the episodes in the `history`."""

@@ -18,6 +18,7 @@ from paceline.translator.kinds import (
     Type,
     is_storable,
     join,
+    name_of,
     signature,
     without_values,
 )
@@ -40,7 +41,7 @@ def rule(*originals: Any, split: bool = True) -> Callable[[Any], Any]:
 
     def register(function: Any) -> Any:
         function.splits, function.parameters = split, inspect.signature(function)
-        RULES.update(dict.fromkeys(originals or [function], function))
+        RULES.update(dict.fromkeys([*originals, function], function))
         return function
 
     return register
@@ -186,13 +187,6 @@ def _apply_known(code: Code, callee: Any, arguments: list[Value], keywords: dict
         if (cls, "call") in RULES:
             return _apply_rule(code, RULES[cls, "call"], [Value((Fixed(callee),)), *arguments], keywords)
     return code.refuse(f"{name_of(callee)} isn't among the functions that compile")
-
-
-def name_of(thing: Any) -> str:
-    module = getattr(thing, "__module__", None) or getattr(getattr(thing, "__objclass__", None), "__module__", "")
-    name = getattr(thing, "__qualname__", None) or getattr(thing, "__name__", None) or repr(thing)
-    public = ".".join(part for part in module.split(".") if not part.startswith("_"))
-    return name if public in ("", "builtins") else f"{public}.{name}"
 
 
 def _apply_rule(code: Code, function: Any, arguments: list[Value], keywords: dict[str, Value]) -> Value:

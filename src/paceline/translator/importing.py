@@ -167,7 +167,7 @@ class Importer:
         survey, cls = self._program.survey, type(thing)
         kind = survey.kinds[id(thing)][1]
         tag, count = self._program.tag(kind), 4 if cls in COLLECTIONS else len(self._program.layout(kind))
-        if id(thing) not in self._by_id:
+        if id(thing) not in self._by_id or self._by_id[id(thing)].tag != tag:
             copy = self._by_id[id(thing)] = Copy(thing, self._allocate(2 * count), tag)
             self.copies[copy.address] = copy
         copy = self._by_id[id(thing)]

@@ -34,6 +34,10 @@ class TooDeep(Exception):
     """Tuples that nest without end."""
 
 
+class HugeInteger(int):
+    """The class by which an integer of more than 64 bits goes, so that no rule takes it for a word."""
+
+
 class Kind:
     cls: Any
     """The value's class in Python."""
@@ -102,6 +106,14 @@ class Opaque(Kind):
     @property
     def variant(self) -> Hashable:
         return Opaque, self.cls
+
+    @property
+    def complaint(self) -> str:
+        if self.cls is HugeInteger:
+            return "an integer outgrows 64 bits. Keep it smaller, or make it a float"
+        if self.cls is np.ndarray:
+            return "this array holds something other than plain numbers or strings. Use a list"
+        return f"objects of {name_of(self.cls)} aren't supported"
 
 
 @dataclass(frozen=True, eq=False)
@@ -286,6 +298,13 @@ def without_values(type_: Type, classes: Any = NUMBERS - {bool}) -> Type:
 
 def is_storable(type_: Type) -> bool:
     return all(all(map(is_storable, k.parts)) if isinstance(k, Record) else not isinstance(k, Virtual) for k in type_)
+
+
+def name_of(thing: Any) -> str:
+    module = getattr(thing, "__module__", None) or getattr(getattr(thing, "__objclass__", None), "__module__", "")
+    name = getattr(thing, "__qualname__", None) or getattr(thing, "__name__", None) or repr(thing)
+    public = ".".join(part for part in module.split(".") if not part.startswith("_"))
+    return name if public in ("", "builtins") else f"{public}.{name}"
 
 
 def _nesting(type_: Type) -> int:

@@ -23,6 +23,7 @@ from paceline.translator.kinds import (
     Array,
     Container,
     Fixed,
+    HugeInteger,
     Kind,
     Opaque,
     Record,
@@ -55,7 +56,7 @@ ALARMS: dict[int, Callable[[], Any]] = {}
 _FIXED = (types.NoneType, types.EllipsisType, types.NotImplementedType, type, types.ModuleType, np.dtype, np.ufunc)
 _FIXED += (types.UnionType, types.MethodDescriptorType, types.WrapperDescriptorType, np.finfo, np.iinfo, logging.Logger)  # type: ignore[assignment]
 _SCALARS = {cls: cls for cls in NUMBERS | TEXTS} | {np.str_: str, np.bytes_: bytes, np.longlong: np.int64}
-_EXTRAS = ("mujoco", "pandas")
+_EXTRAS = ("mujoco", "pandas", "scipy")
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 
@@ -144,7 +145,7 @@ def leaf_kind(thing: Any) -> Kind | None:
     if cls in _SCALARS:
         cls = _SCALARS[cls]
         if cls is int and not -(2**63) <= thing < 2**63:
-            return Opaque(int)
+            return Opaque(HugeInteger)
         return Scalar(cls, cls(thing)) if cls in (bool, str, bytes) else Scalar(cls)
     if cls in COLLECTIONS or cls is tuple:
         return None
@@ -235,7 +236,7 @@ class Survey:
         if (found := parts_of(thing)) is not None:
             return self._record(*found, hint)
         key, cls = id(thing), type(thing)
-        if key not in self.kinds:
+        if key not in self.kinds or self.kinds[key][1].cls is not cls:
             new = Container(cls, thing if cls is types.FunctionType else None)
             alike = (each for each in hint if each.variant == new.variant and isinstance(each, Container))
             self.kinds[key] = thing, next(alike, new)

@@ -126,7 +126,7 @@ class Monitor(monitor.Monitor):
 
 def promote(env: gym.Env) -> None:
     """If `env` is the Monitor that an agent put around a bare env, it becomes SB3's, and keeps its history."""
-    if type(env) is monitor.Monitor and isinstance(env.episodes, EpisodeColumns):
+    if env.__class__ is monitor.Monitor and isinstance(env.episodes, EpisodeColumns):
         env.__class__ = Monitor
 
 

@@ -4,6 +4,7 @@ import re
 import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
@@ -15,6 +16,8 @@ from paceline.spaces import choice_counts, map_tree
 from paceline.translator import Machine, Site
 
 _ESCAPES_TO_WARN_OF, _SHARE_TO_WARN_OF = 100, 0.001
+_OURS = Path(__file__).parents[2]
+"""What a recorder or a Monitor leaves to Python is nothing that a user could mend."""
 
 
 class Seats:
@@ -75,10 +78,7 @@ class Seats:
 
     def _warn_if_frequent(self, site: Site, index: int) -> None:
         self._escapes[site] += 1
-        if self._escapes[site] == _ESCAPES_TO_WARN_OF and site.file and not is_bystanders(site):
-            if self._escapes[site] > _SHARE_TO_WARN_OF * self.machine.read(index, "steps") * self._arrays.num_envs:
-                warnings.warn(f"{self._arrays.name} often leaves a step to Python, which is slow. {site}.", stacklevel=1)
-
-
-def is_bystanders(site: Site) -> bool:
-    return "paceline/reporting" in site.file
+        if self._escapes[site] != _ESCAPES_TO_WARN_OF or not site.file or Path(site.file).is_relative_to(_OURS):
+            return
+        if _SHARE_TO_WARN_OF * self.machine.read(index, "steps") * self._arrays.num_envs < _ESCAPES_TO_WARN_OF:
+            warnings.warn(f"{self._arrays.name} often leaves a step to Python, which is slow. {site}.", stacklevel=1)

@@ -1,7 +1,8 @@
 """What a `Journal` notes for resuming, in a form that compiled code can keep."""
 
 import copy
-from typing import Any
+import functools
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -12,23 +13,34 @@ from paceline.envs.journal import MAX_ACTION_BYTES, Journal
 class Mark:
     """A random generator, which is the attribute `attribute` of `owner`, as it was before the last reset."""
 
-    def __init__(self, name: str, owner: Any, attribute: str) -> None:
-        self.name, self.owner, self.attribute = name, owner, attribute
-        self.saved = None
+    attribute: ClassVar[str]
+
+    def __init__(self, name: str, owner: Any) -> None:
+        self.name, self.owner, self.saved = name, owner, None
+
+    def save(self) -> None:
+        self.saved = copy.deepcopy(getattr(self.owner, self.attribute))
+
+
+@functools.cache
+def _mark_for(attribute: str) -> type[Mark]:
+    """A class for each name, since compiled code can only read an attribute whose name is a constant."""
+    return type("Mark", (Mark,), {"attribute": attribute})
 
 
 class Trail:
     """The news since it was last given to the journal."""
 
     def __init__(self, journal: Journal, action: list[np.ndarray]) -> None:
-        self._marks = tuple(Mark(name, *place) for name, place in journal.places_of_generators().items())
+        places = journal.places_of_generators().items()
+        self._marks = [_mark_for(attribute)(name, owner) for name, (owner, attribute) in places]
         self._action = tuple(part.reshape(-1).view(np.uint8) for part in action)
         self._bytes, self._length, self._has_reset = np.zeros(2**12, np.uint8), 0, False
 
     def before_reset(self) -> None:
         self._length, self._has_reset = 0, True
         for mark in self._marks:
-            mark.saved = copy.deepcopy(getattr(mark.owner, mark.attribute))
+            mark.save()
 
     def add_action(self) -> None:
         if self._length < MAX_ACTION_BYTES:

@@ -29,7 +29,6 @@ _LEAST_STEPS, _MOST_STEPS, _EPISODES, _SECONDS = 200, 5000, 3, 1.0
 _FIRST_CHECKED = 8
 _MOST_IN_PYTHON = 0.25
 """Of the steps, for lines that only Python can run, such as `print`."""
-_WRITING_FILES = ("Monitor", "RecordEpisodes", "RecordVideo")
 _CHECKERS_FLAGS = {"checked_reset", "checked_step", "checked_data_reuse"}
 
 
@@ -57,7 +56,7 @@ class Trial:
     @contextlib.contextmanager
     def _playing(self) -> Iterator[SerialEnvs]:
         """A copy at the start of an episode. Whatever it prints, draws or changes leaves no trace."""
-        spare, states = copy_of(self.env, _WRITING_FILES), generators.get_states(generators.GLOBALS)
+        spare, states = copy_of(self.env, _writes_files), generators.get_states(generators.GLOBALS)
         before = Snapshot([spare])  # it may share a closure or a class's list with the original
         try:
             with contextlib.redirect_stdout(io.StringIO()):
@@ -83,12 +82,16 @@ class Trial:
 
     def compiled(self, equip: Callable[[Seat, SerialEnvs, Seats], None], with_masks: bool) -> Machine:
         """Raises unless it compiles, and does what Python does. `equip` makes the seat like those of the batch."""
-        machine, differs = self._play_compiled(equip, with_masks, None)
-        # Either it draws unseeded numbers, or roundings have added up, or this finds the step and the attribute.
-        return self._play_compiled(equip, with_masks, machine)[0] if differs else machine
+        machine, differing = self._play_compiled(equip, with_masks, None, _FIRST_CHECKED)
+        if differing is not None:
+            # This finds the step and the attribute, unless the env draws unseeded numbers, or roundings have added up.
+            self._play_compiled(equip, with_masks, machine, max(differing + 1, _LEAST_STEPS))
+        return machine
 
-    def _play_compiled(self, equip: Any, with_masks: bool, earlier: Machine | None) -> tuple[Machine, bool]:
-        """The second time, each step is checked from Python's state, and the outcomes may differ from the first."""
+    def _play_compiled(
+        self, equip: Any, with_masks: bool, earlier: Machine | None, checked: int
+    ) -> tuple[Machine, int | None]:
+        """Makes the first `checked` steps both ways. The first time, it stops at a step that differs, and gives that."""
         with self._playing() as envs, warnings.catch_warnings(action="ignore"):
             pass_over_checks(envs.envs[0])
             seats = Seats(envs, lambda seat, _: equip(seat, envs, seats))
@@ -99,22 +102,22 @@ class Trial:
             machine.on_escape = lambda site, _: escapes.pending.append(site)
             try:
                 for number, step in enumerate(self.steps):
-                    is_checked = earlier is not None or number < _FIRST_CHECKED or (step.has_ended and number < 300)
+                    is_checked = number < checked or (step.has_ended and number < _LEAST_STEPS)
                     machine.check_after(0 if is_checked else 2)
                     mask = seats.masks()[0] if with_masks or (earlier and step.mask is not None) else None
                     escapes.judge(is_allowed=not with_masks)
                     if with_masks and not earlier and not chooser.are_same(mask, step.mask):
-                        return machine, True
-                    action = chooser.choose(mask) if earlier else step.action
+                        return machine, number
+                    action = step.action if not earlier or chooser.are_same(mask, step.mask) else chooser.choose(mask)
                     envs.action_layout.copy(seats.action, action)
                     machine.check_after(0 if is_checked else 2)
                     seats.give(STEP_AND_RESET)
                     escapes.judge(is_allowed=bool(envs.terminated[0] or envs.truncated[0]))
                     if not earlier and not all(map(are_close, _outcome(envs), step.outcome)):
-                        return machine, True
+                        return machine, number
             finally:
                 machine.seat([])
-        return machine, False
+        return machine, None
 
 
 class _Escapes:
@@ -175,13 +178,21 @@ def pass_over_checks(env: gym.Env) -> None:
             vars(wrapper).update(dict.fromkeys(vars(wrapper).keys() & _CHECKERS_FLAGS, True))
 
 
-def copy_of(env: gym.Env, without: tuple[str, ...] = ()) -> gym.Env:
-    """A deep copy, without the wrappers of those names. It shares any module that the env holds."""
+def _writes_files(env: gym.Env) -> bool:
+    if is_a(env, "Monitor"):
+        return bool(getattr(env, "writes_monitor_file", False) or getattr(env, "results_writer", None))
+    return is_a(env, "RecordEpisodes", "RecordVideo")
+
+
+def copy_of(env: gym.Env, is_left_out: Callable[[gym.Env], bool] = lambda _: False) -> gym.Env:
+    """A deep copy, perhaps without some wrappers. It shares any module that the env holds."""
     memo = {id(thing): thing for thing in Snapshot([env]).stateless()}
     try:
         for wrapper in reversed([*wrappers_of(env)]):
-            if is_a(wrapper, *without):
+            if is_left_out(wrapper):
                 memo[id(wrapper)] = copy.deepcopy(wrapper.env, memo)
+            elif is_left_out(wrapper.env) and getattr(step := vars(wrapper).get("step"), "__self__", None) is wrapper.env:
+                memo[id(step)] = memo[id(wrapper.env)].step  # a VecEnv's handle holds it, to save a call
         return copy.deepcopy(env, memo)
     except Exception as error:  # the env's own hooks may raise anything
         raise NotCompiled(

@@ -193,6 +193,23 @@ class Indexer:
         unsupported("a table can only be read. Keep what changes in an array")
 
 
+class Labels:
+    """`index` or `columns`."""
+
+    labels: Any
+
+    def __getitem__(self, position: Any) -> Any:
+        return _picked(self.labels, operator.index(position))
+
+    def __len__(self) -> int:
+        return _length(self.labels)
+
+    def __iter__(self) -> Any:
+        return (self[i] for i in range(len(self)))
+
+
+implements(vars(DataFrame)["index"], vars(Series)["index"])(lambda table: make(Labels, labels=table._labels))
+implements(vars(DataFrame)["columns"])(lambda frame: make(Labels, labels=frame._names))
 implements(DataFrame.loc, DataFrame.at)(lambda table: make(Indexer, table=table, by_label=True))
 implements(DataFrame.iloc, DataFrame.iat)(lambda table: make(Indexer, table=table, by_label=False))
 

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from paceline.translator.builder import Word
-from paceline.translator.calls import call, name_of, rule
+from paceline.translator.calls import call, rule
 from paceline.translator.code import Code
-from paceline.translator.kinds import NUMBERS, NUMPY_NUMBERS, TEXTS, UNKNOWN, Array, Container, Record, Scalar, Type
+from paceline.translator.kinds import name_of, NUMBERS, NUMPY_NUMBERS, TEXTS, UNKNOWN, Array, Container, Record, Scalar, Type
 from paceline.translator.layout import PERHAPS_A_VIEW
 from paceline.translator.program import LIBRARY, PURE, Cause
 from paceline.translator.rules.numbers import apply_ufunc, cast, dtype_of, resolve, run_loop

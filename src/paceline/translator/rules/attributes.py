@@ -8,18 +8,24 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from paceline.translator.calls import call, name_of, rule
+from paceline.translator.calls import call, rule
 from paceline.translator.code import Code
-from paceline.translator.kinds import ABSENT, MISSING, Container, Fixed, Opaque, Record, Scalar, join
+from paceline.translator.kinds import name_of, ABSENT, MISSING, Container, Fixed, Opaque, Record, Scalar, join
 from paceline.translator.program import LIBRARY, RULES
 from paceline.translator.rules.primitives import known, note_write
 from paceline.translator.source import is_foreign
 from paceline.translator.survey import COLLECTIONS, FIELDS
 from paceline.translator.values import FALSE, TRUE, UNBOUND, Value, of, record
 
-_C_FIELDS = (types.GetSetDescriptorType, types.MemberDescriptorType)
 _TUPLE_FIELD = type(vars(functools._CacheInfo)["hits"])  # noqa: SLF001 (the class of a named tuple's fields has no name)
 Otherwise = Callable[[], Value]
+
+
+class OwnAttributes:
+    """Stands for an object's `__dict__`, of which compiled code can only ask whether it has a name."""
+
+    def __contains__(self, name: str) -> bool:
+        raise NotImplementedError
 
 
 def has_attributes(value: Value) -> bool:
@@ -49,7 +55,11 @@ def _is_generated(cls: type, function: Any) -> bool:
 def method(code: Code, value: Value, name: str) -> Value | None:
     """A special method, which only a class can give."""
     found, base = find(code, value.cls, name)
-    return None if found is MISSING or found is None else _bound(code, value, value.cls, found, base, name)
+    if found is MISSING or found is None:
+        return None
+    if isinstance(value.kind, Opaque):
+        code.refuse(value.kind.complaint)
+    return _bound(code, value, value.cls, found, base, name)
 
 
 def _bound(code: Code, receiver: Value | None, cls: type, found: Any, base: Any, name: str) -> Value:
@@ -61,7 +71,7 @@ def _bound(code: Code, receiver: Value | None, cls: type, found: Any, base: Any,
         return code.lift(found) if is_foreign(base) else code.binding(base, name, functools.partial(vars(base).get, name, MISSING))
     if receiver is None or isinstance(found, types.ClassMethodDescriptorType):
         return code.lift(getattr(cls, name))
-    if isinstance(found, (property, *_C_FIELDS)) and (found in RULES or found in LIBRARY):
+    if hasattr(type(found), "__set__") and (found in RULES or found in LIBRARY):
         return call(code, of(Fixed(found)), receiver)
     if isinstance(found, property):
         return call(code, found.fget, receiver)
@@ -109,10 +119,12 @@ def attribute(code: Code, owner: Value, name: str, otherwise: Otherwise) -> Valu
         return otherwise() if found is MISSING else _bound(code, None if is_class else receiver, cls, found, base, name)
     if name == "__class__":
         return code.lift(cls)
+    if name == "__dict__" and has_attributes(owner) and cls not in FIELDS:
+        return record(OwnAttributes, [owner])
     if isinstance(kind, Fixed):
         return _of_known(code, kind.value, name, otherwise)
     if isinstance(kind, Opaque):
-        code.refuse("an integer outgrows 64 bits" if cls is int else f"objects of {name_of(cls)} aren't supported")
+        code.refuse(kind.complaint)
     if issubclass(cls, enum.Enum) and name in ("value", "name"):
         return own(code, owner, f"_{name}_", otherwise)
     if name in FIELDS.get(cls, ()):
@@ -160,6 +172,12 @@ def _hasattr(code: Code, owner: Value, name: Value) -> Value:
     if not has_attributes(owner) and not isinstance(owner.kind, Fixed | Opaque) and isinstance(owner.kind, Scalar | Record | Container):
         return code.lift(hasattr(owner.cls, known(code, name, "an attribute's name")))
     found = _getattr(code, owner, name, UNBOUND)
+    return code.split([found], lambda one: FALSE if one.kind.variant == ABSENT.variant else TRUE)
+
+
+@rule(OwnAttributes.__contains__)
+def _has_own(code: Code, attributes: Value, name: Value) -> Value:
+    found = own(code, attributes.parts[0], known(code, name, "an attribute's name"), lambda: UNBOUND)
     return code.split([found], lambda one: FALSE if one.kind.variant == ABSENT.variant else TRUE)
 
 

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from paceline.translator.calls import apply, call, name_of, rule
+from paceline.translator.calls import apply, call, rule
 from paceline.translator.code import Code
-from paceline.translator.kinds import MISSING, UNKNOWN, YES, Container, Fixed, Opaque, Scalar
+from paceline.translator.kinds import name_of, MISSING, UNKNOWN, YES, Container, Fixed, HugeInteger, Opaque, Scalar
 from paceline.translator.program import LIBRARY, RULES
 from paceline.translator.rules.attributes import find, has_attributes, own, set_own
 from paceline.translator.rules.primitives import known, new_container
@@ -172,7 +172,7 @@ def is_immutable(code: Code, value: Value) -> Value:
 
 @rule(type)
 def _type(code: Code, value: Value) -> Value:
-    return code.lift(value.cls)
+    return code.refuse(value.kind.complaint) if value.cls is HugeInteger else code.lift(value.cls)
 
 
 def is_instance(cls: type, classes: Any) -> bool | None:

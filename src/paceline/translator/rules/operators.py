@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from paceline.translator.calls import call, name_of, rule
+from paceline.translator.calls import call, rule
 from paceline.translator.code import Code
-from paceline.translator.kinds import NUMBERS, NUMPY_NUMBERS, TEXTS, UNKNOWN, Array, Fixed, Opaque, Scalar
+from paceline.translator.kinds import name_of, NUMBERS, NUMPY_NUMBERS, TEXTS, UNKNOWN, Array, Fixed, Opaque, Scalar
 from paceline.translator.program import LIBRARY, PURE
 from paceline.translator.rules.attributes import find, method
 from paceline.translator.rules.numbers import FLOATS, apply_ufunc, c_math, cast, on_python_numbers, resolve
@@ -64,6 +64,9 @@ def _overrides(code: Code, value: Value, name: str) -> bool:
 
 def _on_kinds(code: Code, name: str, values: list[Value]) -> Value:
     ufunc, classes = _UFUNCS[name], [value.cls for value in values]
+    for value in values:
+        if isinstance(value.kind, Opaque):
+            code.refuse(value.kind.complaint)
     if (folded := _fold(code, name, values)) is not None:
         return folded
     if all(cls in NUMBERS for cls in classes):
@@ -125,7 +128,7 @@ def _try_method(code: Code, receiver: Value, name: str, other: Value) -> Value:
     if name == "ne" and not hasattr(found, "__code__"):
         equal = _try_method(code, receiver, "eq", other)
         return code.split([equal], lambda one: one if one.known is NotImplemented else call(code, operator.not_, one))
-    is_plain = isinstance(receiver.kind, Fixed) or (receiver.cls in NUMBERS and not isinstance(other.kind, Opaque))
+    is_plain = isinstance(receiver.kind, Fixed) or receiver.cls in NUMBERS
     if base in (None, object) or (is_plain and not isinstance(receiver.known, np.dtype)):
         return code.lift(NotImplemented)
     return call(code, method(code, receiver, f"__{name}__"), other)
@@ -180,7 +183,7 @@ def _conversion(function: Any, cls: type, special: str) -> None:
         if (inner := plain(code, value)) is not value:
             return call(code, function, inner)
         if isinstance(value.kind, Opaque):
-            code.refuse("an integer outgrows 64 bits" if value.cls is int else f"{name_of(value.cls)} isn't supported")
+            code.refuse(value.kind.complaint)
         return call(code, method(code, value, special) or code.throw(TypeError))
 
     rule(function)(convert)

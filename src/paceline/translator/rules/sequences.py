@@ -9,9 +9,9 @@ from collections.abc import Callable
 from typing import Any
 
 from paceline.translator.builder import Word
-from paceline.translator.calls import call, name_of, rule
+from paceline.translator.calls import call, rule
 from paceline.translator.code import Code
-from paceline.translator.kinds import NUMBERS, UNKNOWN, Fixed, Record, Scalar, join_all, signature, without_values
+from paceline.translator.kinds import name_of, NUMBERS, UNKNOWN, Fixed, Record, Scalar, join_all, signature, without_values
 from paceline.translator.layout import ENTRIES, HASH, LENGTH, NO_TAG, SLOTS, START
 from paceline.translator.program import LIBRARY, PURE, known_fact
 from paceline.translator.rules.attributes import method

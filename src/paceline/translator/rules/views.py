@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from paceline.translator.builder import Word
-from paceline.translator.calls import call, name_of
+from paceline.translator.calls import call
 from paceline.translator.code import Code
-from paceline.translator.kinds import NUMBERS, Array
+from paceline.translator.kinds import name_of, NUMBERS, Array, Opaque
 from paceline.translator.layout import ACCESS, ARRAY, BASE, DATA, RAW, SHAPE, WRITABLE
 from paceline.translator.program import LIBRARY, Cause
 from paceline.translator.rules.numbers import cast, load_number, store_number
@@ -42,6 +42,8 @@ def size_of(code: Code, shape: Sequence[Word]) -> Word:
 
 def view_of(code: Code, array: Value) -> View:
     kind, at = array.kind, array.word
+    if isinstance(kind, Opaque):
+        code.refuse(kind.complaint)
     shape = [code.load(at, SHAPE + 8 * i) if size is None else size for i, size in enumerate(kind.shape)]
     if kind.dense:
         strides = dense_strides(code, shape, kind.dtype.itemsize)
