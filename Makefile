@@ -6,7 +6,7 @@ READY := .venv/.ready
 
 demo: $(READY)
 	rm -rf runs/demo
-	$(BIN)/paceline train ppo CartPole-v1 --steps 100000 --seed 0 --out runs/demo
+	$(BIN)/paceline train ppo CartPole-v1 --steps 100000 --seed 0 --set compile_env=true --out runs/demo
 	$(BIN)/paceline evaluate runs/demo
 
 test: $(READY)

@@ -146,6 +146,8 @@ def test_the_live_state_can_be_read_and_changed(monkeypatch):
     def curriculum(envs, step):
         monkeypatch.setitem(globals(), "BONUS", float(step > 20) + step // 30)
         monkeypatch.setattr(Walk, "length", 7 if step < 25 else 3)
+        if step == 38:
+            monkeypatch.setattr(type(envs.envs[0].unwrapped), "length", 2)
         if step == 5:
             envs.call("set_stride", 2)
         elif step == 10:
@@ -154,9 +156,16 @@ def test_the_live_state_can_be_read_and_changed(monkeypatch):
             envs.envs[1].settings["stride"] = -1.0
         elif step == 35:
             envs.envs[2].move = lambda action: 0.25
-        return envs.get_attr("t"), [*envs.envs[0].history] if step % 9 == 0 else None
+        return (envs.get_attr("t"), [*envs.envs[0].history]) if step % 4 == 0 else None
 
-    assert_in_lockstep(Walk, steps=45, between=curriculum)
+    classes = (type("Stroll", (Walk,), {}) for _ in range(2))
+    pair = compile_env(next(classes), 3), SyncVectorEnv([next(classes)] * 3)
+    assert_same(*(play(envs, 45, curriculum) for envs in pair))
+
+
+def test_an_env_that_is_touched_at_every_step_is_left_to_python_for_a_while():
+    compiled = assert_in_lockstep(Walk, steps=100, between=lambda envs, _: envs.get_attr("x"))
+    assert compiled._seats.machine._runs_to_rest > 0
 
 
 def test_a_change_that_compiled_code_cannot_see_is_an_error():
@@ -166,19 +175,22 @@ def test_a_change_that_compiled_code_cannot_see_is_an_error():
     envs.step(np.zeros(2, int))
     kept["stride"] = 5.0
     with pytest.raises(PacelineError, match=r"'stride': 5.0} was changed from outside"):
-        for _ in range(3):
-            envs.step(np.zeros(2, int)), envs.get_attr("x")
+        envs.step(np.zeros(2, int)), envs.get_attr("x")
 
 
 def test_an_env_is_copied_as_it_stands_and_the_trial_leaves_no_trace():
     (env := Walk()).set_stride(3.0)
     envs = compile_env(env, 2)
-    assert (envs.envs[0], envs.get_attr("history"), envs.get_attr("settings")) == (env, ([], []), ({"stride": 3.0},) * 2)
+    assert (envs.envs[0], envs.get_attr("history"), envs.get_attr("settings")) == (
+        env,
+        ([], []),
+        ({"stride": 3.0},) * 2,
+    )
 
 
 class Opens(Walk):
     def move(self, action):
-        return len(open(__file__).read(1))  # noqa: SIM115
+        return len(open(__file__).read(1))
 
 
 class Timed(Walk):
@@ -217,9 +229,10 @@ def test_a_difference_from_python_names_the_step_and_the_attribute(monkeypatch):
     monkeypatch.setitem(LIBRARY, np.trace, lambda a: a.sum() + 1)  # a fault in the translator
     envs = compile_env(Rounds)
     envs.reset(seed=0)
-    with pytest.raises(PacelineError, match=r"At step [\d,]+ of Rounds \(env 0\), spare is .*3.0.* compiled, but .*2.0"):
-        for _ in range(2_000_000):
-            envs.step(np.zeros(1, int))
+    with pytest.raises(
+        PacelineError, match=r"At step [\d,]+ of Rounds \(env 0\), spare is .*3.0.* compiled, but .*2.0"
+    ):
+        all(envs.step(np.zeros(1, int)) for _ in range(2_000_000))
     monkeypatch.setattr(Rounds, "start", 3)
     with pytest.raises(PacelineError, match=r"At step 5 of Rounds"):
         compile_env(Rounds)
@@ -283,7 +296,9 @@ class Masked(Walk):
 
 def test_resuming_is_exact_with_masks_and_global_draws(tmp_path):
     def agent(setting):
-        return DQN("MlpPolicy", Masked, seed=0, learning_starts=20, buffer_size=999, use_masking=True, compile_env=setting)
+        return DQN(
+            "MlpPolicy", Masked, seed=0, learning_starts=20, buffer_size=999, use_masking=True, compile_env=setting
+        )
 
     class Stop(paceline.Callback):
         interval = 101
@@ -306,7 +321,9 @@ def test_a_curriculum_through_sb3s_wrappers():
 
     def train(setting):
         env = VecNormalize(make_vec_env(Walk, 2))
-        return weights(PPO("MlpPolicy", env, seed=0, n_steps=32, n_epochs=1, compile_env=setting).learn(192, Curriculum()))
+        return weights(
+            PPO("MlpPolicy", env, seed=0, n_steps=32, n_epochs=1, compile_env=setting).learn(192, Curriculum())
+        )
 
     assert train(True).equal(train(False))
 

@@ -11,7 +11,7 @@ import warnings
 
 import numpy as np
 
-from paceline.translator import Cause, Machine, NotCompiled
+from paceline.translator import Machine, NotCompiled
 
 HEADER = """
 import bisect, collections, copy, dataclasses, enum, functools, heapq, itertools, math, operator, random, typing
@@ -78,14 +78,15 @@ def outcome_of(action):
     return None
 
 
-def compare(function, make=Inputs, subjects=6, rounds=2, may_raise=False):
-    """Nothing may be left to Python, except that with `may_raise`, errors are."""
+def compare(function, make=Inputs, subjects=6, rounds=2, escapes=None):
+    """Nothing may be left to Python, unless there is a list of `escapes` to add that to. Then it may also raise."""
     mine, its = ([make(seed) for seed in range(subjects)] for _ in range(2))
     machine = Machine(function, mine)
 
     def on_escape(site, _):
-        if not (may_raise and site.cause is Cause.ERROR):
+        if escapes is None:
             raise NotCompiled(site)
+        escapes.append(site)
 
     def in_python():
         for subject in its:
@@ -95,7 +96,7 @@ def compare(function, make=Inputs, subjects=6, rounds=2, may_raise=False):
     for _ in range(rounds):
         machine.check_after(10**9)  # this is to be a second opinion
         raised = outcome_of(in_python)
-        assert may_raise or raised is None, raised
+        assert escapes is not None or raised is None, raised
         assert outcome_of(machine.run) is raised
     machine.lend_all()
     for one, other in zip(mine, its, strict=True):

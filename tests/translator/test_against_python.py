@@ -7,6 +7,7 @@ import pytest
 
 from paceline.translator import Machine
 from tests.translator.compare import Inputs, compare, function_of, module_of
+from tests.translator.generating import generate
 
 
 def sections(name, heading):
@@ -22,6 +23,12 @@ def test_expressions(text):
 @pytest.mark.parametrize("text", sections("programs.txt", r"^## (.*)$"))
 def test_programs(text):
     compare(module_of(text)["run"])
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_generated_programs(seed):
+    """`benchmarks/fuzz_translator.py` runs many more."""
+    compare(module_of(generate(seed))["run"], rounds=3, escapes=[])
 
 
 FAULTS = """
@@ -49,7 +56,7 @@ def run(s):
 def test_an_error_is_pythons_own_and_comes_after_just_what_precedes_it():
     run, mine, its = module_of(FAULTS)["run"], Inputs(0), Inputs(0)
     machine = Machine(run, [mine])
-    for mine.fault in range(14):  # noqa: B020
+    for mine.fault in range(14):
         its.fault = mine.fault
         with pytest.raises(Exception) as expected:  # noqa: PT011
             run(its)

@@ -35,7 +35,12 @@ def report_ending(agent: "Agent", run: Path, modules: list[str]) -> None:
         return
     if not agent.n_updates:
         print("warning: the budget ended before the first update, so the agent is untrained.", file=sys.stderr)
-    print(parts_of(agent).clock.describe_times(), file=sys.stderr)
+    clock = parts_of(agent).clock
+    print(clock.describe_times(), file=sys.stderr)
+    if not agent.settings.compile_env and clock.times()["env"] > sum(clock.times().values()) / 2:
+        print(
+            "The env took most of the time. Try --set compile_env=auto, which compiles it if it can.", file=sys.stderr
+        )
     early = f", because {agent.stop_reason}" if agent.stop_reason else ""
     print(f"Finished after {agent.num_timesteps:,} steps{early}.\nNext: {command('evaluate', run, allow=modules)}")
 

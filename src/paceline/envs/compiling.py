@@ -36,9 +36,12 @@ def compile_env(
             raise SettingError(f"{name} must be a whole number of at least 1, not {count!r}.")
     if autoreset_mode not in (*AutoresetMode, *(mode.value for mode in AutoresetMode)):
         raise SettingError(f"autoreset_mode must be a gymnasium.vector.AutoresetMode, not {autoreset_mode!r}.")
+    makers: list[Any]
     if isinstance(env, gym.Env):
         if n_envs > 1 and isinstance(env.unwrapped, gym.utils.EzPickle):
-            raise EnvError("A copy of this env would lose what was changed since it was made. Pass an id or a function.")
+            raise EnvError(
+                "A copy of this env would lose what was changed since it was made. Pass an id or a function."
+            )
         makers = [lambda: env, *[functools.partial(copy_of, env)] * (n_envs - 1)]
     else:
         makers = [functools.partial(_make, env)] * n_envs

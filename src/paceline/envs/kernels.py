@@ -206,6 +206,8 @@ def _take_masks(masks: int, target: Array, ends: Array, known: Array) -> int:
 
 
 step_envs = compiled(_step_envs, f"int64(int64, int64, float64[::1], {_INTS}, {_TABLE}, {_INTS})", nogil=False)
-step_compiled = compiled(_step_compiled, f"int64({_INTS}, {_TABLE}, {', '.join(['boolean[::1]'] * 3)}, int64)", nogil=False)
+step_compiled = compiled(
+    _step_compiled, f"int64({_INTS}, {_TABLE}, {', '.join(['boolean[::1]'] * 3)}, int64)", nogil=False
+)
 take_masks = compiled(_take_masks, f"int64(int64, boolean[:, ::1], {_INTS}, {_INTS})", nogil=False)
 take_finite = compiled(_take_finite, f"int64(int64, {_TABLE}, {_INTS})", nogil=False)

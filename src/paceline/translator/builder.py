@@ -9,7 +9,7 @@ Word = Any
 
 _FOLDS = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "and": operator.and_, "or": operator.or_}
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "or": 0, "shl": 0}
-_ORDERS = {"eq": operator.eq, "ne": operator.ne, "slt": operator.lt, "sle": operator.le}
+_ORDERS: dict[str, Any] = {"eq": operator.eq, "ne": operator.ne, "slt": operator.lt, "sle": operator.le}
 _ORDERS |= {"sgt": operator.gt, "sge": operator.ge, "ult": lambda a, b: a % 2**64 < b % 2**64}
 
 
@@ -57,10 +57,14 @@ class Builder:
         return self.emit(f"icmp {order} i64 {a}, {b}")
 
     def both(self, a: Word, b: Word) -> Word:
-        return (b if a else 0) if type(a) is int else (a if b else 0) if type(b) is int else self.emit(f"and i1 {a}, {b}")
+        return (
+            (b if a else 0) if type(a) is int else (a if b else 0) if type(b) is int else self.emit(f"and i1 {a}, {b}")
+        )
 
     def either(self, a: Word, b: Word) -> Word:
-        return (1 if a else b) if type(a) is int else (1 if b else a) if type(b) is int else self.emit(f"or i1 {a}, {b}")
+        return (
+            (1 if a else b) if type(a) is int else (1 if b else a) if type(b) is int else self.emit(f"or i1 {a}, {b}")
+        )
 
     def negate(self, flag: Word) -> Word:
         return 1 - flag if type(flag) is int else self.emit(f"xor i1 {flag}, 1")

@@ -240,7 +240,7 @@ def _call_python(code: Code, function: Any, given: list[Value], keywords: Argume
         code.refuse(str(error))
 
     def default(name: str, place: int | None) -> Value | None:
-        field, defaults = ("__kwdefaults__", function.__kwdefaults__) if place is None else ("__defaults__", function.__defaults__)  # fmt: skip
+        defaults = getattr(function, field := "__kwdefaults__" if place is None else "__defaults__")
         if not defaults or (name not in defaults if place is None else -place > len(defaults)):
             return None
         if closure is None:
@@ -270,7 +270,9 @@ def _call_inner(code: Code, inner: Inner, given: list[Value], keywords: Argument
 
 def _enter(code: Code, source: Source, function: Any, arguments: Arguments, parent: Frame | None) -> Value:
     if source.is_generator:
-        return virtual(GeneratorType, Lazy(functools.partial(_inline, code, source, function, arguments, parent), code.depth))
+        return virtual(
+            GeneratorType, Lazy(functools.partial(_inline, code, source, function, arguments, parent), code.depth)
+        )
     is_catching = any(paths is not None for frame in code.frame.callers() for _, paths in frame.handlers)
     is_open = sum(frame.source is source for frame in code.frame.callers())
     if parent or not all(is_storable(each.type) for each in arguments.values()) or (is_catching and not is_open):
@@ -285,7 +287,9 @@ def _enter(code: Code, source: Source, function: Any, arguments: Arguments, pare
 def _inline(code: Code, source: Source, function: Any, arguments: Arguments, parent: Any, on_yield: Any = None) -> Any:
     if sum(1 for _ in code.frame.callers()) > MAX_INLINING:
         code.refuse("a generator or an inner function calls itself. Use a loop or a method")
-    number = code.place((source, *(kind.variant for each in arguments.values() for kind in each.type[:1] if is_storable((kind,)))))
+    number = code.place(
+        (source, *(kind.variant for each in arguments.values() for kind in each.type[:1] if is_storable((kind,))))
+    )
     caller = code.frame
     frame = Frame(number, source, function, source.names, caller, parent)
 
@@ -332,10 +336,14 @@ def _call_compiled(code: Code, source: Source, original: Any, arguments: Argumen
     words = [word for name, each in arguments.items() for word in code.flatten(each, function.parameters[name])]
     type_ = code.cell(function.outcome, "result")
     form = _result_form(code.width(type_))
-    packed = code.emit(f"call fastcc {form} @{function.name}({', '.join(['ptr %context', *(f'i64 {w}' for w in words)])})")
+    packed = code.emit(
+        f"call fastcc {form} @{function.name}({', '.join(['ptr %context', *(f'i64 {w}' for w in words)])})"
+    )
     status = reported = code.emit(f"extractvalue {form} {packed}, 0")
     if not is_users(source) and (site := code.site(Cause.UNKNOWN, "")).file:
         lacks_line = code.compare("ult", code.op("sub", status, FIRST_SITE), 2**SITE_BITS - FIRST_SITE)
         reported = code.select(lacks_line, code.op("or", status, code.program.status(site) << SITE_BITS), status)
     code.fail_unless(code.compare("eq", status, 0) if type_ else 0, reported)
-    return code.unflatten(type_, (code.emit(f"extractvalue {form} {packed}, {i + 1}") for i in range(code.width(type_))))
+    return code.unflatten(
+        type_, (code.emit(f"extractvalue {form} {packed}, {i + 1}") for i in range(code.width(type_)))
+    )

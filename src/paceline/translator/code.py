@@ -194,7 +194,8 @@ class Code(Memory):
         if len(paths) == 1:
             self.block, self.variables = paths[0].block, paths[0].variables
             return self.variables.pop(_RESULT, NONE)
-        target, merged = self.new_block(), {}
+        target = self.new_block()
+        merged: dict[Key, Any] = {}
         incoming: list[tuple[str, list[Word]]] = []
         for key in {key: None for path in paths for key in path.variables}:
             values = [path.variables.get(key, UNBOUND) for path in paths]
@@ -237,7 +238,9 @@ class Code(Memory):
         labels = " ".join(f"i64 {case}, label %{block.label}" for case, block in zip(cases, blocks[:-1], strict=False))
         self.block.end = f"switch i64 {word}, label %{blocks[-1].label} [{labels}]"
         starts = [[Path(block, dict(variables))] for block in blocks]
-        return self.merge([p for start, case in zip(starts, cases.values(), strict=True) for p in self.follow(start, case)])
+        return self.merge(
+            [p for start, case in zip(starts, cases.values(), strict=True) for p in self.follow(start, case)]
+        )
 
     def split(self, values: list[Value], action: Callable[..., Value | None]) -> Value:
         """Does something for each combination of the kinds that the values may have."""
@@ -286,10 +289,12 @@ class Code(Memory):
 
     def _carried_words(self, types: dict[Key, Type]) -> list[Word]:
         """A variable that has been forgotten isn't read again, so any words serve for it."""
-        words = []
+        words: list[Word] = []
         for key, type_ in types.items():
             is_forgotten = key not in self.variables and ABSENT not in type_
-            words += ["undef"] * self.width(type_) if is_forgotten else self.flatten(self.variables.get(key, UNBOUND), type_)
+            words += (
+                ["undef"] * self.width(type_) if is_forgotten else self.flatten(self.variables.get(key, UNBOUND), type_)
+            )
         return words
 
     def _fits(self, carried: dict[Key, Type | None], at_head: dict[Key, Value], frames: set[int]) -> bool:

@@ -29,7 +29,9 @@ def _body(address: int) -> list[int]:
 class ForeignMemory:
     """Shows another object's memory to NumPy, and keeps that object alive."""
 
-    def __init__(self, owner: Any, address: int, dtype: Any, shape: Any, strides: Any = None, read_only: bool = False) -> None:
+    def __init__(
+        self, owner: Any, address: int, dtype: Any, shape: Any, strides: Any = None, read_only: bool = False
+    ) -> None:
         self.owner = owner
         self.__array_interface__ = {"version": 3, "data": (address, read_only), "typestr": np.dtype(dtype).str}
         self.__array_interface__ |= {"shape": tuple(shape), "strides": strides}
@@ -91,7 +93,9 @@ class Exporter:
         slots = list(zip(words[::2], words[1::2], strict=True))
         if copy is not None:
             return copy.thing if self._is_detached else self._update(copy, kind, slots)
-        self._made[address] = thing = None if cls in BUILDERS else object.__new__(cls) if cls is not types.SimpleNamespace else cls()
+        self._made[address] = thing = (
+            None if cls in BUILDERS else object.__new__(cls) if cls is not types.SimpleNamespace else cls()
+        )
         layout = zip(self._program.layout(kind), slots, strict=False)
         attributes = {name: self.thing(*slot) for name, slot in layout if slot[0] != NO_TAG}
         if thing is None:

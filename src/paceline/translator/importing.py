@@ -101,7 +101,7 @@ class Importer:
         self._tags: dict[Any, int] = {}
 
     def load(self, things: Iterable[Any]) -> list[int]:
-        """The words of a slot for each. `reached` and `arrays` then have the copies and writable memory they lead to."""
+        """The words of a slot for each. `reached` and `arrays` then have the copies and writable data behind them."""
         self._visited, self.reached, self.arrays = {}, [], set()
         return self._words(things)
 

@@ -1,7 +1,7 @@
 """What the translator knows of a value before it runs.
 
-A *kind* is one case, such as "a float32 array of shape (3,)". A *type* is the kinds that a value may have. At run time a
-value is a word, with a tag that tells its kind where the type leaves a choice. Types only ever widen, so translating
+A *kind* is one case, such as "a float32 array of shape (3,)". A *type* is the kinds that a value may have. At run time
+a value is a word, with a tag that tells its kind where the type leaves a choice. Types only ever widen, so translating
 again whatever read a type that has widened comes to an end.
 """
 
@@ -88,7 +88,7 @@ class Fixed(Kind):
     is_pointer = False
 
     @property
-    def cls(self) -> type:  # type: ignore[override]
+    def cls(self) -> type:
         return type(self.value)
 
     @property
@@ -204,9 +204,9 @@ class Container(Kind):
     def __init__(self, cls: Any, function: Any = None) -> None:
         self.cls, self.function = cls, function
         """For closures, one of them. Their cells are their free variables."""
-        self._parent: Container | None = None
-        self._cells = Cells()
-        self._members: dict[int, Any] = {}
+        self.parent: Container | None = None
+        self.own_cells = Cells()
+        self.own_members: dict[int, Any] = {}
 
     @property
     def variant(self) -> Hashable:
@@ -215,18 +215,18 @@ class Container(Kind):
     @property
     def root(self) -> "Container":
         root = self
-        while root._parent is not None:
-            root = root._parent
+        while root.parent is not None:
+            root = root.parent
         return root
 
     @property
     def cells(self) -> Cells:
-        return self.root._cells
+        return self.root.own_cells
 
     @property
     def members(self) -> dict[int, Any]:
         """The Python objects that are known to be of this kind, by id."""
-        return self.root._members
+        return self.root.own_members
 
     def has(self, fact: str) -> bool:
         return bool(self.cells.types.get(fact))
@@ -246,8 +246,8 @@ class Container(Kind):
     def join(self, other: "Container") -> Kind:
         mine, its = self.root, other.root
         if mine is not its:
-            cells, its._parent = its._cells, mine
-            mine._members.update(its._members)
+            cells, its.parent = its.own_cells, mine
+            mine.own_members.update(its.own_members)
             for name, addition in list(cells.types.items()):
                 mine.widen(name, addition)
             for name, readers in cells.readers.items():

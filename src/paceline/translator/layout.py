@@ -54,9 +54,10 @@ UNINDEXED = 8
     DEPTH,  # of recursion
     SKEW,  # how much further the clock is put forward each time that it is read, in seconds
     READINGS,  # how often the clock was read
-    WATCHED,  # pairs of a Python function and the object that it must give, ending with 0
+    WATCHED,  # rows of a dict and a key, or of a function and 0, and then the object that must come; 0 ends them
     ATTENDED,  # whether Python must start and end each run
-) = range(REGISTERS := 21)
+    CALLS,  # how many have been made since Python last looked
+) = range(REGISTERS := 22)
 
 DONE, NO_MEMORY, CHECK_DUE, IS_HELD, FIRST_SITE = range(5)
 """Statuses. From FIRST_SITE on, they number the places at which compiled code can leave a call to Python."""

@@ -74,6 +74,10 @@ def link(entries: dict[str, Function], gives_status: bool) -> str:
         parts.append(
             f"define i64 @{name}(ptr %context, i64 %argument) {{\n"
             f"%result = call fastcc {form} @{entry.name}(ptr %context, i64 %argument)\n"
-            + (f"%word = extractvalue {form} %result, {index}\nret i64 %word\n}}" if form.count("i64") > index else "ret i64 0\n}")
+            + (
+                f"%word = extractvalue {form} %result, {index}\nret i64 %word\n}}"
+                if form.count("i64") > index
+                else "ret i64 0\n}"
+            )
         )
     return "\n".join([*parts, *(function.text for function in functions)])

@@ -1,7 +1,7 @@
 """A Python function, compiled for some live objects, its *subjects*, and called on each in turn.
 
-A call that compiled code can't finish is undone and made in Python, which also raises whatever it should. Now and then a
-call is made both ways, and any difference is an error.
+A call that compiled code can't finish is undone and made in Python, which also raises whatever it should. Now and then
+a call is made both ways, and any difference is an error.
 """
 
 import time
@@ -13,13 +13,16 @@ import numpy as np
 
 from paceline.translator import lanes, layout
 from paceline.translator.lanes import Lane
-from paceline.translator.layout import COUNTDOWN, CURSOR, READINGS, SKEW, STATUS
+from paceline.translator.layout import CALLS, COUNTDOWN, CURSOR, READINGS, SKEW, STATUS
 from paceline.translator.program import NotCompiled, Site
 from paceline.translator.twins import Twins
 
 _CHECKING_SHARE = 0.01
 """Of the time that passes."""
 _LEAST_FOR_A_THREAD = 2
+_CALLS_A_LOAN = 100
+"""Lending a subject and taking it back takes about as long as so many calls in Python."""
+_LOANS_BEFORE_RESTING, _RUNS_A_REST = 30, 10_000
 _ROOT_NAMES = ["", " (a global)"]
 
 
@@ -37,6 +40,8 @@ class Machine:
         """Is told before a call is made in Python, and on which subject."""
         self.describe: Callable[[int, str], str] = lambda index, path: f"subject {index}{path}"
         """Names the place that a path such as ".state[0]" leads to."""
+        self.may_rest = False
+        self._debt = self._runs_to_rest = 0
         self.may_depend_on_clock: Callable[[str], bool] = lambda path: True
         self.entry = np.array([lanes.address_of("run_alone"), self._twins.lanes[0].context])
         """A C function that does what `run` does, and its first argument. Unless it gives 0, call `finish`."""
@@ -71,6 +76,10 @@ class Machine:
 
     def finish(self) -> None:
         """Completes a run that compiled code has stopped short, or hasn't started."""
+        if self._should_rest():
+            for index in range(len(self._twins.subjects)):
+                self._twins.function(self.lend(index))
+            return
         try:
             if self._pool is not None:
                 self._start_apart(self._pool)
@@ -88,6 +97,21 @@ class Machine:
         finally:
             for lane in self._twins.lanes:
                 lane.rewind()
+
+    def _should_rest(self) -> bool:
+        """Where Python touches the subjects all the time, it is faster to leave the whole runs to it for a while."""
+        twins, first = self._twins, self._twins.lanes[0]
+        if not self.may_rest or first.registers[CURSOR]:
+            return False
+        calls = sum(lane.registers[CALLS] for lane in twins.lanes)
+        self._debt = max(0, self._debt + _CALLS_A_LOAN * twins.loans - calls)
+        twins.loans = 0
+        for lane in twins.lanes:
+            lane.registers[CALLS] = 0
+        if self._debt > _LOANS_BEFORE_RESTING * _CALLS_A_LOAN * len(twins.subjects):
+            self._debt, self._runs_to_rest = 0, _RUNS_A_REST
+        self._runs_to_rest -= 1
+        return self._runs_to_rest >= 0
 
     def _call_in_python(self, lane: Lane, status: int) -> None:
         assert self._twins.program is not None

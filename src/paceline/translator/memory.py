@@ -129,7 +129,9 @@ class Memory(Builder):
                 self.fill_slot(part, address, 8 + 16 * i)
             return address
         if not is_storable(value.type):
-            self.refuse("a generator, or a function defined within another, can't be stored. Make it a list or a method")
+            self.refuse(
+                "a generator, or a function defined within another, can't be stored. Make it a list or a method"
+            )
         if isinstance(value.kind, Fixed):
             return 0
         if value.cls in TEXTS:

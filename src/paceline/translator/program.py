@@ -149,4 +149,6 @@ class Program:
 
 def known_fact(type_: Any) -> Any:
     """The value of a cell such as "#length", or None if it varies."""
-    return type_[0].value if type_ and isinstance(type_[0], Scalar) and isinstance(type_[0].value, int | tuple) else None
+    return (
+        type_[0].value if type_ and isinstance(type_[0], Scalar) and isinstance(type_[0].value, int | tuple) else None
+    )

@@ -12,7 +12,16 @@ import numpy as np
 from paceline.translator import set_tables
 from paceline.translator.exporting import refill, set_attribute
 from paceline.translator.kinds import MISSING, Fixed, Opaque
-from paceline.translator.survey import COLLECTIONS, FIELDS, MEMORY, attribute_names, attribute_of, bring_up_to_date, leaf_kind, parts_of
+from paceline.translator.survey import (
+    COLLECTIONS,
+    FIELDS,
+    MEMORY,
+    attribute_names,
+    attribute_of,
+    bring_up_to_date,
+    leaf_kind,
+    parts_of,
+)
 
 _ATOMS = frozenset({int, float, bool, str, types.NoneType, np.float64, np.float32, np.int64})
 _TOLERANCES = {4: (1e-5, 1e-7), 8: (1e-9, 1e-12)}

@@ -15,7 +15,20 @@ LIBRARY_FOLDERS = [_HERE]
 """Code in these has globals that never change, and messages quote its caller."""
 _FUNCTIONS = (ast.FunctionDef, ast.Lambda)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
-_LIBRARIES = {"numpy", "pandas", "scipy", "torch", "jax", "numba", "matplotlib", "pygame", "PIL", "cv2", "mujoco", "Box2D"}
+_LIBRARIES = {
+    "numpy",
+    "pandas",
+    "scipy",
+    "torch",
+    "jax",
+    "numba",
+    "matplotlib",
+    "pygame",
+    "PIL",
+    "cv2",
+    "mujoco",
+    "Box2D",
+}
 _FOREIGN = (sys.stdlib_module_names | _LIBRARIES) - {"random", "__main__"}
 Names = frozenset[str]
 
@@ -34,6 +47,16 @@ def is_foreign(thing: Any) -> bool:
     return file is None or file.startswith((sys.base_prefix, sys.base_exec_prefix))
 
 
+@functools.cache
+def is_library(file: str) -> bool:
+    return any(Path(file).is_relative_to(each) for each in LIBRARY_FOLDERS)
+
+
+def can_change(cls: type) -> bool:
+    """Whether a user may assign to the class's attributes, so that they must be watched."""
+    return not (is_foreign(cls) or is_library(getattr(sys.modules.get(cls.__module__), "__file__", None) or ""))
+
+
 class Source:
     def __init__(self, node: Any, file: str) -> None:
         self.node, self.file = node, file
@@ -47,7 +70,7 @@ class Source:
         parameters = {each.arg for each in ast.walk(node.args) if isinstance(each, ast.arg)}
         self.names = frozenset(parameters.union(*map(assigned_in, self.body)) - outer)
         self.used = frozenset().union(*map(_used_in, self.body))
-        self.is_library = any(Path(file).is_relative_to(each) for each in LIBRARY_FOLDERS)
+        self.is_library = is_library(file)
         self.is_runtime = Path(file).is_relative_to(_HERE / "runtime")
         """Integers wrap around there, as addresses and hashes need."""
         later = [each for each in own if isinstance(each, (*_FUNCTIONS, ast.GeneratorExp))]

@@ -7,11 +7,13 @@ import importlib
 import logging
 import pickle
 import types
+import typing
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import numpy as np
 
+from paceline.translator import set_tables
 from paceline.translator.kinds import (
     ABSENT,
     INT,
@@ -76,7 +78,8 @@ def has_plain_objects(cls: type) -> bool:
     load_support(cls)
     if cls in FIELDS or issubclass(cls, enum.Enum) or cls is types.SimpleNamespace:
         return True
-    in_python = all(base.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE for base in cls.__mro__[:-1] if base.__name__ != "Generic")  # fmt: skip
+    bases = [base for base in cls.__mro__ if base not in (object, typing.Generic)]
+    in_python = all(base.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE for base in bases)
     return in_python and not is_foreign(cls)
 
 
@@ -102,7 +105,7 @@ def attribute_of(thing: Any, name: str) -> Any:
 
 
 def attribute_names(thing: Any) -> list[str]:
-    cls = type(thing)
+    cls: Any = type(thing)
     if cls in FIELDS:
         return [*MEMORY.get(cls, FIELDS[cls]), *getattr(thing, "__dict__", ())]
     own = object.__getattribute__(thing, "__dict__") if cls.__dictoffset__ else ()
@@ -141,14 +144,14 @@ def parts_of(thing: Any) -> tuple[Any, tuple[Any, ...]] | None:
 
 def leaf_kind(thing: Any) -> Kind | None:
     """The kind of what holds no other objects. Numbers are data, but flags and strings decide branches."""
-    cls = type(thing)
+    cls: Any = type(thing)
     if cls in _SCALARS:
         cls = _SCALARS[cls]
         if cls is int and not -(2**63) <= thing < 2**63:
             return Opaque(HugeInteger)
         return Scalar(cls, cls(thing)) if cls in (bool, str, bytes) else Scalar(cls)
     if cls in COLLECTIONS or cls is tuple:
-        return None
+        return Opaque(cls) if cls in SETS and not set_tables.IS_KNOWN else None
     if cls is np.ndarray and is_element(thing.dtype) and thing.flags.aligned:
         shape = tuple(size if size <= SMALL else None for size in thing.shape)
         return Array(np.dtype(thing.dtype.str), shape, thing.flags.c_contiguous, thing.flags.writeable)

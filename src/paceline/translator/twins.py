@@ -32,6 +32,7 @@ class Twins:
         self._wires: dict[int, Tripwires] = {}
         self._lent: set[int] = set()
         self._is_following = False
+        self.loans = 0
         self.subjects: list[Any] = []
         self.seat(subjects, 1)
         weakref.finalize(self, _clear, self._wires)
@@ -56,6 +57,7 @@ class Twins:
             self._wires[index].clear()
             self._lent.add(index)
             self._hold(True)
+            self.loans += 1
             if not self._is_following:
                 self.require_unaltered(index)
             self.export(index)
@@ -76,7 +78,8 @@ class Twins:
         """An attribute of a subject, to look at, for less than lending costs."""
         if index in self._lent:
             return getattr(self.subjects[index], name)
-        return self._exporter(detached=True).attribute(*self._slot(index), name)
+        tag, address = self._slot(index)
+        return self._exporter(detached=True).attribute(tag, address, name)
 
     def export(self, index: int) -> None:
         """Brings Python's objects up to date, while compiled code keeps its own."""
@@ -106,7 +109,7 @@ class Twins:
         return Exporter(self.program, self._importer, detached)
 
     def _slot(self, index: int) -> list[int]:
-        return read_words(self._subject_slots.ctypes.data + 16 * index, 2)
+        return read_words(self.lanes[0].registers[layout.SUBJECTS] + 16 * index, 2)
 
     def require_unaltered(self, index: int) -> None:
         """Python may have changed an object without touching the subject, through a reference that it kept."""

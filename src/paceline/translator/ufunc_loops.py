@@ -31,7 +31,10 @@ def loop_of(ufunc: np.ufunc, dtypes: tuple[np.dtype, ...]) -> str | None:
     if (fields.nin, fields.nout, fields.ntypes) != (ufunc.nin, ufunc.nout, ufunc.ntypes):
         return None
     for i, letters in enumerate(each.replace("->", "") for each in ufunc.types):
-        if all(np.dtype(letter) == dtype for letter, dtype in zip(letters, dtypes, strict=True)) and fields.functions[i]:
+        if (
+            all(np.dtype(letter) == dtype for letter, dtype in zip(letters, dtypes, strict=True))
+            and fields.functions[i]
+        ):
             name = f"ufunc.{getattr(ufunc, '__module__', '')}.{ufunc.__name__}.{i}"
             data = ctypes.addressof(fields.data.contents) + 8 * i if fields.data else ctypes.addressof(_NO_DATA)
             SYMBOLS.update({name: fields.functions[i], f"{name}.data": data})

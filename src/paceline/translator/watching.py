@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import gc
 import types
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -13,6 +14,7 @@ from paceline.translator.program import Program
 from paceline.translator.survey import ALARMS, COLLECTIONS, FIELDS
 
 _MAX_WATCHED = 64
+_NULL = object()
 _set_class = object.__dict__["__class__"].__set__
 
 
@@ -41,8 +43,10 @@ class Tripwires:
 
     def __init__(self, copies: Iterable[Copy], classes: tuple[type, ...], alarm: Callable[[], None]) -> None:
         chosen = [copy.thing for copy in copies if copy.is_written or isinstance(copy.thing, classes)]
-        plain = [thing for thing in chosen if type(thing) not in (*COLLECTIONS, *FIELDS, types.SimpleNamespace)]
-        self._things = [(thing, type(thing), wire) for thing in plain if (wire := _tripwire(type(thing)))]
+        plain: list[Any] = [
+            thing for thing in chosen if type(thing) not in (*COLLECTIONS, *FIELDS, types.SimpleNamespace)
+        ]
+        self._things = [(thing, type(thing), wire) for thing in plain if (wire := _tripwire(thing.__class__))]
         self._alarm = alarm
 
     def covered(self) -> set[int]:
@@ -68,9 +72,20 @@ class Watch:
             if copy.fingerprint is None and len(copy.contents) <= room:
                 room -= len(copy.contents)
                 reads += _reads_of(copy)
-        self._pairs = [(read, read()) for read in reads]
-        self.table = np.array([*(id(each) for pair in self._pairs for each in pair), 0], np.int64)
+        self._rows = [_row_for(read) for read in reads]
+        words = [0 if each is _NULL else id(each) for row in self._rows for each in row]
+        self.table = np.array([*words, 0], np.int64)
         """For the register WATCHED."""
+
+
+def _row_for(read: Any) -> tuple[Any, Any, Any]:
+    """With the dict and the key if that is all it reads, which is several times faster than a call."""
+    namespace = getattr(getattr(read, "func", None), "__self__", None)
+    if isinstance(namespace, types.MappingProxyType):  # a class's
+        namespace = gc.get_referents(namespace)[0]
+    if type(namespace) is dict:
+        return namespace, read.args[0], namespace.get(read.args[0], _NULL)
+    return read, _NULL, read()
 
 
 def _reads_of(copy: Copy) -> list[Callable[[], Any]]:

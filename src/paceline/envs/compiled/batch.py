@@ -20,7 +20,9 @@ from paceline.translator import NotCompiled
 def compile_in_place(envs: Envs, with_masks: bool, threads: int) -> None:
     """In place, since a VecEnv and its wrappers may already hold the batch. It is unchanged if this raises."""
     batch = envs.innermost()
-    if isinstance(batch, CompiledEnvs) or getattr(getattr(getattr(batch, "env", None), "unwrapped", None), "is_compiled", False):
+    if isinstance(batch, CompiledEnvs) or getattr(
+        getattr(getattr(batch, "env", None), "unwrapped", None), "is_compiled", False
+    ):
         return
     if type(batch) is not SerialEnvs:
         raise NotCompiled(

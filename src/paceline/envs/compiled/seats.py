@@ -4,7 +4,6 @@ import re
 import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
@@ -12,12 +11,18 @@ import numpy as np
 
 from paceline.envs.compiled.seat import FIND_MASK, NO_MASK, PLAIN_MASK, STEP_AND_RESET, Leaf, Rows, Seat
 from paceline.envs.protocol import Envs
+from paceline.envs.wrapping import wrappers_of
+from paceline.extensions import is_a
 from paceline.spaces import choice_counts, map_tree
 from paceline.translator import Machine, Site
 
-_ESCAPES_TO_WARN_OF, _SHARE_TO_WARN_OF = 100, 0.001
-_OURS = Path(__file__).parents[2]
-"""What a recorder or a Monitor leaves to Python is nothing that a user could mend."""
+_ESCAPES_TO_WARN_OF, _SHARE_TO_WARN_OF = 20, 0.001
+
+
+def writes_files(env: gym.Env) -> bool:
+    if is_a(env, "Monitor"):
+        return bool(getattr(env, "writes_monitor_file", False) or getattr(env, "results_writer", None))
+    return is_a(env, "RecordEpisodes", "RecordVideo")
 
 
 class Seats:
@@ -37,9 +42,10 @@ class Seats:
     def fill(self, envs: Sequence[gym.Env], machine: Machine | None = None, threads: int = 1) -> None:
         """`machine` may come from another batch of the same kind, whose translation then serves."""
         seats = [self._seat(i, env) for i, env in enumerate(envs)]
+        self._needs_python = any(map(writes_files, wrappers_of(envs[0])))
         self.machine = machine = machine or self.machine or Machine(Seat.obey, seats, (gym.Env,))
         machine.seat(seats, threads)
-        machine.on_escape, machine.describe = self._warn_if_frequent, self._describe
+        machine.on_escape, machine.describe, machine.may_rest = self._warn_if_frequent, self._describe, True
         machine.may_depend_on_clock = lambda path: not path.startswith(".rows")
 
     def _seat(self, i: int, env: gym.Env) -> Seat:
@@ -49,7 +55,9 @@ class Seats:
             return array[i : i + 1]
 
         pairs = zip(layout.leaves, *map(layout.flatten, (arrays.observation, arrays.next_observation)), strict=True)
-        leaves = layout.nest(Leaf(layout, arrays.name, name, row(now), row(following)) for name, now, following in pairs)
+        leaves = layout.nest(
+            Leaf(layout, arrays.name, name, row(now), row(following)) for name, now, following in pairs
+        )
         results = arrays.reward, arrays.terminated, arrays.truncated, self.has_info
         masks = self._masks, self._mask_forms, self.keeps_final_mask
         given = row(self.orders), row(self.is_chosen), map_tree(row, self.action)
@@ -78,7 +86,7 @@ class Seats:
 
     def _warn_if_frequent(self, site: Site, index: int) -> None:
         self._escapes[site] += 1
-        if self._escapes[site] != _ESCAPES_TO_WARN_OF or not site.file or Path(site.file).is_relative_to(_OURS):
+        if self._escapes[site] != _ESCAPES_TO_WARN_OF or not site.file or self._needs_python:
             return
         if _SHARE_TO_WARN_OF * self.machine.read(index, "steps") * self._arrays.num_envs < _ESCAPES_TO_WARN_OF:
             warnings.warn(f"{self._arrays.name} often leaves a step to Python, which is slow. {site}.", stacklevel=1)

@@ -15,13 +15,12 @@ import numpy as np
 
 from paceline.envs import generators
 from paceline.envs.compiled.seat import STEP_AND_RESET, Seat
-from paceline.envs.compiled.seats import Seats
+from paceline.envs.compiled.seats import Seats, writes_files
 from paceline.envs.masks import MaskLayout
 from paceline.envs.protocol import copy_info
 from paceline.envs.serial import SerialEnvs
 from paceline.envs.wrapping import wrappers_of
 from paceline.errors import SpaceError
-from paceline.extensions import is_a
 from paceline.spaces import Tree, choice_counts
 from paceline.translator import Cause, Machine, NotCompiled, Site, Snapshot, are_close
 
@@ -56,7 +55,7 @@ class Trial:
     @contextlib.contextmanager
     def _playing(self) -> Iterator[SerialEnvs]:
         """A copy at the start of an episode. Whatever it prints, draws or changes leaves no trace."""
-        spare, states = copy_of(self.env, _writes_files), generators.get_states(generators.GLOBALS)
+        spare, states = copy_of(self.env, writes_files), generators.get_states(generators.GLOBALS)
         before = Snapshot([spare])  # it may share a closure or a class's list with the original
         try:
             with contextlib.redirect_stdout(io.StringIO()):
@@ -91,7 +90,7 @@ class Trial:
     def _play_compiled(
         self, equip: Any, with_masks: bool, earlier: Machine | None, checked: int
     ) -> tuple[Machine, int | None]:
-        """Makes the first `checked` steps both ways. The first time, it stops at a step that differs, and gives that."""
+        """Makes the first `checked` steps both ways. The first time, it stops at a step that differs."""
         with self._playing() as envs, warnings.catch_warnings(action="ignore"):
             pass_over_checks(envs.envs[0])
             seats = Seats(envs, lambda seat, _: equip(seat, envs, seats))
@@ -99,7 +98,7 @@ class Trial:
             seats.keeps_final_mask[:], machine, chooser = with_masks, seats.machine, _Chooser(envs)
             machine.lend(0).first_info = envs.first_info(0)
             escapes = _Escapes(envs.name, len(self.steps))
-            machine.on_escape = lambda site, _: escapes.pending.append(site)
+            machine.on_escape, machine.may_rest = lambda site, _: escapes.pending.append(site), False
             try:
                 for number, step in enumerate(self.steps):
                     is_checked = number < checked or (step.has_ended and number < _LEAST_STEPS)
@@ -167,7 +166,9 @@ class _Chooser:
 
 
 def _outcome(envs: SerialEnvs) -> list[np.ndarray]:
-    observations = [part for tree in (envs.observation, envs.next_observation) for part in envs.observation_layout.flatten(tree)]
+    observations = [
+        part for tree in (envs.observation, envs.next_observation) for part in envs.observation_layout.flatten(tree)
+    ]
     return [each.copy() for each in (*observations, envs.reward, envs.terminated, envs.truncated)]
 
 
@@ -178,12 +179,6 @@ def pass_over_checks(env: gym.Env) -> None:
             vars(wrapper).update(dict.fromkeys(vars(wrapper).keys() & _CHECKERS_FLAGS, True))
 
 
-def _writes_files(env: gym.Env) -> bool:
-    if is_a(env, "Monitor"):
-        return bool(getattr(env, "writes_monitor_file", False) or getattr(env, "results_writer", None))
-    return is_a(env, "RecordEpisodes", "RecordVideo")
-
-
 def copy_of(env: gym.Env, is_left_out: Callable[[gym.Env], bool] = lambda _: False) -> gym.Env:
     """A deep copy, perhaps without some wrappers. It shares any module that the env holds."""
     memo = {id(thing): thing for thing in Snapshot([env]).stateless()}
@@ -191,7 +186,9 @@ def copy_of(env: gym.Env, is_left_out: Callable[[gym.Env], bool] = lambda _: Fal
         for wrapper in reversed([*wrappers_of(env)]):
             if is_left_out(wrapper):
                 memo[id(wrapper)] = copy.deepcopy(wrapper.env, memo)
-            elif is_left_out(wrapper.env) and getattr(step := vars(wrapper).get("step"), "__self__", None) is wrapper.env:
+            elif (
+                is_left_out(wrapper.env) and getattr(step := vars(wrapper).get("step"), "__self__", None) is wrapper.env
+            ):
                 memo[id(step)] = memo[id(wrapper.env)].step  # a VecEnv's handle holds it, to save a call
         return copy.deepcopy(env, memo)
     except Exception as error:  # the env's own hooks may raise anything

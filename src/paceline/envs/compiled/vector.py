@@ -43,7 +43,7 @@ class CompiledVectorEnv(SyncVectorEnv):
         self._seat_anew()
 
     @property
-    def envs(self) -> list[gym.Env]:  # type: ignore[override]
+    def envs(self) -> list[gym.Env]:
         return self._envs
 
     @envs.setter
@@ -67,13 +67,15 @@ class CompiledVectorEnv(SyncVectorEnv):
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Tree, dict[str, Any]]:
         batch, chosen = self._batch, (options or {}).get("reset_mask", self._everyone)
-        is_mask = type(chosen) is np.ndarray and (chosen.shape, chosen.dtype) == ((self.num_envs,), bool) and chosen.any()
+        is_mask = (
+            type(chosen) is np.ndarray and (chosen.shape, chosen.dtype) == ((self.num_envs,), bool) and chosen.any()
+        )
         if seed is None and options is not None and options.keys() == {"reset_mask"} and is_mask:
             self._seats.is_chosen[:] = options.pop("reset_mask")
             self._give(orders.RESET_IF_CHOSEN)
             return map_tree(np.copy, batch.observation), self._drain(self._infos, self._latest_info, chosen)
         rows = range(self.num_envs)
-        self._env_obs = [map_tree(lambda part, i=i: part[i].copy(), batch.observation) for i in rows]
+        self._env_obs = [_row(batch.observation, i) for i in rows]
         observation, infos = super().reset(seed=seed, options=options)
         batch.observation_layout.copy(batch.observation, observation)
         batch.terminated[chosen] = batch.truncated[chosen] = False
@@ -84,7 +86,10 @@ class CompiledVectorEnv(SyncVectorEnv):
         batch, target = self._batch, self._seats.action
         if self._order == orders.STEP and (batch.terminated | batch.truncated).any():
             raise EnvError("An episode has ended, and autoreset is disabled. Call reset with a reset_mask first.")
-        if type(actions) is np.ndarray is type(target) and (actions.dtype, actions.shape) == (target.dtype, target.shape):
+        if type(actions) is np.ndarray is type(target) and (actions.dtype, actions.shape) == (
+            target.dtype,
+            target.shape,
+        ):
             target[...] = actions
         else:
             self._take(actions)
@@ -92,7 +97,9 @@ class CompiledVectorEnv(SyncVectorEnv):
         infos = self._drain(self._infos, self._latest_info, self._everyone)
         if self._order == orders.STEP_AND_RESET and (ended := batch.terminated | batch.truncated).any():
             infos |= self._endings(ended)
-        observation = batch.observation.copy() if type(batch.observation) is np.ndarray else map_tree(np.copy, batch.observation)
+        observation = (
+            batch.observation.copy() if type(batch.observation) is np.ndarray else map_tree(np.copy, batch.observation)
+        )
         return observation, batch.reward.copy(), batch.terminated.copy(), batch.truncated.copy(), infos
 
     def _give(self, order: int) -> None:
@@ -127,7 +134,7 @@ class CompiledVectorEnv(SyncVectorEnv):
     def _endings(self, ended: np.ndarray) -> dict[str, Any]:
         finals = np.full(self.num_envs, None, object)
         for i in ended.nonzero()[0].tolist():
-            finals[i] = map_tree(lambda part, i=i: part[i].copy(), self._batch.next_observation)
+            finals[i] = _row(self._batch.next_observation, i)
         infos = self._drain(self._final_infos, functools.partial(self._seats.machine.read, name="info"), ended)
         return {"final_obs": finals, "_final_obs": ended, "final_info": infos, "_final_info": ended.copy()}
 
@@ -142,3 +149,7 @@ class CompiledVectorEnv(SyncVectorEnv):
     def env_method(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """SB3's name for `call`."""
         return self.call(name, *args, **kwargs)
+
+
+def _row(tree: Tree, i: int) -> Tree:
+    return map_tree(lambda part: part[i].copy(), tree)

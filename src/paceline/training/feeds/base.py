@@ -71,7 +71,9 @@ class Feed:
 
     def compile(self, envs: Envs) -> None:
         """If the setting `compile_env` says so."""
-        compile_as_set(envs, self.learner.settings.compile_env, self.learner.policy.use_masking, torch.get_num_threads())
+        compile_as_set(
+            envs, self.learner.settings.compile_env, self.learner.policy.use_masking, torch.get_num_threads()
+        )
 
     def disconnect(self) -> None:
         """Lets go of the envs, without closing them."""

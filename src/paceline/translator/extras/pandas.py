@@ -33,7 +33,7 @@ class Cell:
     def __eq__(self, other: object) -> Any:
         return unsupported(_ONLY_PASSED_ON)
 
-    __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __getattr__ = __eq__  # type: ignore[assignment]
+    __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __getattr__ = __eq__
 
     def __bool__(self) -> Any:
         return unsupported(_ONLY_PASSED_ON)
@@ -187,7 +187,9 @@ class Indexer:
             columns = _located(table._names, columns)
         if isinstance(columns, tuple | slice):
             return _rows(_with_columns(table, columns), rows)
-        return _rows(_column(table, columns), rows) if isinstance(rows, slice) else _picked(table._columns[columns], rows)
+        return (
+            _rows(_column(table, columns), rows) if isinstance(rows, slice) else _picked(table._columns[columns], rows)
+        )
 
     def __setitem__(self, key: Any, value: Any) -> None:
         unsupported("a table can only be read. Keep what changes in an array")
@@ -271,5 +273,7 @@ implements(Series.name)(lambda series: series._name)
 implements(Series.astype)(lambda series, dtype: _series(series.to_numpy(dtype), series._labels, series._name))
 implements(Series.tolist, Series.to_list)(lambda series: series.to_numpy().tolist())
 implements(Series.__iter__)(lambda series: iter(series.tolist()))
-implements(DataFrame.__contains__)(lambda table, key: key in (table._labels if isinstance(table, Series) else table._names))
-implements(Series.get)(lambda table, key, default=None: table[key] if key in table else default)
+implements(DataFrame.__contains__)(
+    lambda table, key: key in (table._labels if isinstance(table, Series) else table._names)
+)
+implements(Series.get)(lambda table, key, default=None: table[key] if key in table else default)  # noqa: SIM401

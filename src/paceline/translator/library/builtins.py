@@ -15,7 +15,14 @@ import numpy as np
 
 from paceline.translator.program import NotGiven, implements
 from paceline.translator.rules.objects import blank_like, copy_attributes, is_immutable
-from paceline.translator.rules.primitives import address, for_each_kind, is_known, leave_to_python, tabulate, unsupported
+from paceline.translator.rules.primitives import (
+    address,
+    for_each_kind,
+    is_known,
+    leave_to_python,
+    tabulate,
+    unsupported,
+)
 from paceline.translator.rules.sequences import is_lazy, is_spread, spread_items
 from paceline.translator.runtime.bits import copy_generator
 from paceline.translator.survey import FIELDS
@@ -190,7 +197,11 @@ def each_next(iterator: Any) -> Any:
 def combined(*sources: Any, repeat: int = 1) -> Any:
     pools = tabulate(len(sources), lambda k: list(sources[k])) * repeat
     for i in range(math.prod(tabulate(len(pools), lambda k: len(pools[k])))):
-        yield tabulate(len(pools), lambda k: pools[k][i // math.prod(len(pool) for pool in pools[k + 1 :]) % len(pools[k])])  # noqa: B023
+        yield _combination(pools, i)
+
+
+def _combination(pools: Any, i: int) -> Any:
+    return tabulate(len(pools), lambda k: pools[k][i // math.prod(map(len, pools[k + 1 :])) % len(pools[k])])
 
 
 @implements(itertools.combinations)

@@ -152,7 +152,9 @@ def diagonal(a: Any, offset: int) -> Any:
     return strided(rest, 0, (min(rest.shape),), (a.strides[0] + a.strides[1],))
 
 
-implements(np.diagonal, np.ndarray.diagonal)(lambda a, offset=0: np.broadcast_to(diagonal(np.asarray(a), offset), diagonal(np.asarray(a), offset).shape))
+implements(np.diagonal, np.ndarray.diagonal)(
+    lambda a, offset=0: np.broadcast_to(diagonal(np.asarray(a), offset), diagonal(np.asarray(a), offset).shape)
+)
 implements(np.trace, np.ndarray.trace)(lambda a, offset=0: np.diagonal(a, offset).sum())
 implements(np.fill_diagonal)(lambda a, val: diagonal(a, 0).fill(val))
 
@@ -209,7 +211,15 @@ def item(a: Any, *index: Any) -> Any:
 
 
 def _plain(x: Any) -> Any:
-    return bool(x) if isinstance(x, np.bool_) else int(x) if isinstance(x, np.integer) else float(x) if isinstance(x, np.floating) else x
+    return (
+        bool(x)
+        if isinstance(x, np.bool_)
+        else int(x)
+        if isinstance(x, np.integer)
+        else float(x)
+        if isinstance(x, np.floating)
+        else x
+    )
 
 
 @implements(np.ndarray.tolist, np.generic.tolist)

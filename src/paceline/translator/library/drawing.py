@@ -9,7 +9,14 @@ from numpy.random import Generator, RandomState
 
 from paceline.translator.program import implements
 from paceline.translator.rules.arrays import as_shape, data_of
-from paceline.translator.rules.primitives import address, bits_as_float, for_each_kind, leave_to_python, tabulate, unsupported
+from paceline.translator.rules.primitives import (
+    address,
+    bits_as_float,
+    for_each_kind,
+    leave_to_python,
+    tabulate,
+    unsupported,
+)
 from paceline.translator.runtime.bits import draw
 
 
@@ -19,7 +26,10 @@ def _sample(one: Any, dtype: Any, size: Any, *parameters: Any) -> Any:
         return one(*tabulate(len(parameters), lambda k: float(parameters[k])))
     arrays = tabulate(len(parameters), lambda k: np.asarray(parameters[k], float))
     shape = np.shape(sum(arrays)) if size is None else as_shape(size)
-    flats, result = tabulate(len(arrays), lambda k: np.broadcast_to(arrays[k], shape).ravel()), np.zeros(math.prod(shape), dtype)
+    flats, result = (
+        tabulate(len(arrays), lambda k: np.broadcast_to(arrays[k], shape).ravel()),
+        np.zeros(math.prod(shape), dtype),
+    )
     for i in range(len(result)):
         result[i] = one(*tabulate(len(flats), lambda k: float(flats[k][i])))  # noqa: B023
     return result.item() if size is None and len(shape) == 0 else result.reshape(shape)
@@ -76,9 +86,22 @@ _in_c("exponential", float, {"scale": 1.0}, lambda scale: scale >= 0)
 _in_c("rayleigh", float, {"scale": 1.0}, lambda scale: scale >= 0)
 _in_c("gamma", float, {"shape": None, "scale": 1.0}, lambda shape, scale: shape >= 0 and scale >= 0)
 _in_c("beta", float, {"a": None, "b": None}, lambda a, b: a > 0 and b > 0)
-for _name, _parameter in {"chisquare": "df", "standard_t": "df", "pareto": "a", "weibull": "a", "standard_gamma": "shape"}.items():
+for _name, _parameter in {
+    "chisquare": "df",
+    "standard_t": "df",
+    "pareto": "a",
+    "weibull": "a",
+    "standard_gamma": "shape",
+}.items():
     _in_c(_name, float, {_parameter: None}, lambda value: value > 0)
-_in_c("triangular", float, dict.fromkeys(("left", "mode", "right")), lambda a, b, c: a <= b <= c and a < c, Generator, RandomState)
+_in_c(
+    "triangular",
+    float,
+    dict.fromkeys(("left", "mode", "right")),
+    lambda a, b, c: a <= b <= c and a < c,
+    Generator,
+    RandomState,
+)
 _in_c("vonmises", float, {"mu": None, "kappa": None}, lambda mu, kappa: kappa >= 0)
 _in_c("poisson", int, {"lam": 1.0}, lambda lam: 0 <= lam < 1e18, Generator, RandomState)
 _in_c("geometric", int, {"p": None}, lambda p: 0 < p <= 1)
@@ -104,9 +127,21 @@ def binomial(rng: Any, n: Any, p: Any, size: Any = None) -> Any:
 @implements(Generator.multinomial, RandomState.multinomial)
 def multinomial(rng: Any, n: Any, pvals: Any) -> Any:
     chances = np.array(pvals, float)
-    _require(chances.ndim == 1 and n >= 0 and ((chances >= 0) & (chances <= 1)).all() and chances[:-1].sum() <= 1 + 1e-12)
+    _require(
+        chances.ndim == 1 and n >= 0 and ((chances >= 0) & (chances <= 1)).all() and chances[:-1].sum() <= 1 + 1e-12
+    )
     counts = np.zeros(len(chances), np.int64)
-    draw(rng, "multinomial", None, len(chances), int(n), data_of(counts), data_of(chances), len(chances), _binomial_state())
+    draw(
+        rng,
+        "multinomial",
+        None,
+        len(chances),
+        int(n),
+        data_of(counts),
+        data_of(chances),
+        len(chances),
+        _binomial_state(),
+    )
     return counts
 
 
@@ -180,11 +215,19 @@ for _method, _function in {
     "rand": lambda rng, *shape: rng.random(shape or None),
     "randn": lambda rng, *shape: rng.standard_normal(shape or None),
     "standard_normal": lambda rng, size=None: _sample(lambda: _gauss(rng), float, size),
-    "normal": lambda rng, loc=0.0, scale=1.0, size=None: _sample(lambda a, b: a + _scaled(b, _gauss(rng)), float, size, loc, scale),
-    "lognormal": lambda rng, mean=0.0, sigma=1.0, size=None: _sample(lambda a, b: math.exp(rng.normal(a, b)), float, size, mean, sigma),
-    "exponential": lambda rng, scale=1.0, size=None: _sample(lambda a: _scaled(a, _old_exponential(rng)), float, size, scale),
+    "normal": lambda rng, loc=0.0, scale=1.0, size=None: _sample(
+        lambda a, b: a + _scaled(b, _gauss(rng)), float, size, loc, scale
+    ),
+    "lognormal": lambda rng, mean=0.0, sigma=1.0, size=None: _sample(
+        lambda a, b: math.exp(rng.normal(a, b)), float, size, mean, sigma
+    ),
+    "exponential": lambda rng, scale=1.0, size=None: _sample(
+        lambda a: _scaled(a, _old_exponential(rng)), float, size, scale
+    ),
     "standard_gamma": lambda rng, shape, size=None: rng.gamma(shape, 1.0, size),
-    "gamma": lambda rng, shape, scale=1.0, size=None: _sample(lambda a, b: _scaled(b, _old_gamma(rng, a)), float, size, shape, scale),
+    "gamma": lambda rng, shape, scale=1.0, size=None: _sample(
+        lambda a, b: _scaled(b, _old_gamma(rng, a)), float, size, shape, scale
+    ),
     "beta": lambda rng, a, b, size=None: _sample(lambda x, y: _old_beta(rng, x, y), float, size, a, b),
     "geometric": lambda rng, p, size=None: _sample(lambda x: _old_geometric(rng, x), int, size, p),
     "randint": lambda rng, low, high=None, size=None, dtype=int: integers(rng, low, high, size, dtype),
@@ -210,7 +253,9 @@ def below(rng: Any, stop: int) -> int:
 
 
 @implements(Generator.integers)
-def integers(rng: Any, low: Any, high: Any = None, size: Any = None, dtype: Any = np.int64, endpoint: bool = False) -> Any:
+def integers(
+    rng: Any, low: Any, high: Any = None, size: Any = None, dtype: Any = np.int64, endpoint: bool = False
+) -> Any:
     first, end = (0, low) if high is None else (low, high)
     if np.isscalar(first) and np.isscalar(end):
         out = np.zeros(() if size is None else size, dtype)
@@ -220,7 +265,11 @@ def integers(rng: Any, low: Any, high: Any = None, size: Any = None, dtype: Any 
     if np.dtype(dtype).itemsize < 4:
         unsupported("with arrays as bounds, integers of 32 or 64 bits can be drawn")
     shape = np.shape(np.add(first, end)) if size is None else as_shape(size)
-    firsts, ends, out = np.broadcast_to(first, shape).ravel(), np.broadcast_to(end, shape).ravel(), np.zeros(math.prod(shape), dtype)
+    firsts, ends, out = (
+        np.broadcast_to(first, shape).ravel(),
+        np.broadcast_to(end, shape).ravel(),
+        np.zeros(math.prod(shape), dtype),
+    )
     for i in range(len(out)):
         _fill(rng, int(firsts[i]), int(ends[i]) - (not endpoint), out[i : i + 1])
     return out.reshape(shape)

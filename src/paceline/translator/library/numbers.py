@@ -120,7 +120,9 @@ def length(*coordinates: Any) -> float:
 def distance(p: Any, q: Any) -> float:
     if len(p) != len(q) or len(p) not in (2, 3):
         leave_to_python()
-    return length(float(p[0]) - float(q[0]), float(p[1]) - float(q[1]), float(p[2]) - float(q[2]) if len(p) == 3 else 0.0)
+    return length(
+        float(p[0]) - float(q[0]), float(p[1]) - float(q[1]), float(p[2]) - float(q[2]) if len(p) == 3 else 0.0
+    )
 
 
 @implements(math.gcd)

@@ -56,7 +56,15 @@ def _pairwise_sum(x: Any, start: int, n: int) -> Any:
 
 
 def _sum_dtype(a: Any, dtype: Any) -> Any:
-    return np.dtype(dtype if dtype is not None else a.dtype if a.dtype.kind == "f" else np.uint64 if a.dtype.kind == "u" else np.int64)
+    return np.dtype(
+        dtype
+        if dtype is not None
+        else a.dtype
+        if a.dtype.kind == "f"
+        else np.uint64
+        if a.dtype.kind == "u"
+        else np.int64
+    )
 
 
 def _folded(ufunc: Any, x: Any, result: Any) -> Any:
@@ -69,7 +77,9 @@ def _folded(ufunc: Any, x: Any, result: Any) -> Any:
 def total(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
     wanted = _sum_dtype(a, dtype)
     # Along any other axis, NumPy adds whole rows, one after another.
-    is_pairwise = wanted.kind == "f" and (axis is None or isinstance(axis, tuple) or abs(a.strides[axis]) <= min(map(abs, a.strides)))
+    is_pairwise = wanted.kind == "f" and (
+        axis is None or isinstance(axis, tuple) or abs(a.strides[axis]) <= min(map(abs, a.strides))
+    )
 
     def add_up(x: Any) -> Any:
         return _pairwise_sum(np.asarray(x, wanted), 0, len(x)) if is_pairwise else _folded(np.add, x, wanted.type(0))
@@ -79,7 +89,9 @@ def total(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False
 
 @on_arrays(np.prod, np.ndarray.prod)
 def product(a: Any, axis: Any = None, dtype: Any = None) -> Any:
-    return _reduced(lambda x: _folded(np.multiply, x, _sum_dtype(a, dtype).type(1)), a, axis, _sum_dtype(a, dtype), False)
+    return _reduced(
+        lambda x: _folded(np.multiply, x, _sum_dtype(a, dtype).type(1)), a, axis, _sum_dtype(a, dtype), False
+    )
 
 
 @on_arrays(np.mean, np.ndarray.mean, np.generic.mean)
@@ -150,16 +162,24 @@ def _running(ufunc: Any, a: Any, axis: Any, dtype: Any) -> Any:
     return result
 
 
-on_arrays(np.cumsum, np.ndarray.cumsum)(lambda a, axis=None, dtype=None: _running(np.add, a, axis, _sum_dtype(a, dtype)))
+on_arrays(np.cumsum, np.ndarray.cumsum)(
+    lambda a, axis=None, dtype=None: _running(np.add, a, axis, _sum_dtype(a, dtype))
+)
 on_arrays(np.cumprod, np.ndarray.cumprod)(lambda a, axis=None: _running(np.multiply, a, axis, _sum_dtype(a, None)))
 implements(np.ufunc.accumulate)(lambda ufunc, a, axis=0: _running(ufunc, np.asarray(a), axis, _result_of(ufunc, a)))
 
 
 def _result_of(ufunc: Any, a: Any) -> Any:
-    return _sum_dtype(np.asarray(a), None) if ufunc is np.add or ufunc is np.multiply else ufunc(np.asarray(a)[:0], np.asarray(a)[:0]).dtype
+    return (
+        _sum_dtype(np.asarray(a), None)
+        if ufunc is np.add or ufunc is np.multiply
+        else ufunc(np.asarray(a)[:0], np.asarray(a)[:0]).dtype
+    )
 
 
-implements(np.ufunc.reduce)(lambda ufunc, a, axis=0: np.sum(a, axis) if ufunc is np.add else np.take(ufunc.accumulate(a, axis), -1, axis))
+implements(np.ufunc.reduce)(
+    lambda ufunc, a, axis=0: np.sum(a, axis) if ufunc is np.add else np.take(ufunc.accumulate(a, axis), -1, axis)
+)
 
 
 @on_arrays(np.diff)
@@ -234,7 +254,13 @@ def nan_to_num(a: Any, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
         flat, limits = result.ravel(), np.finfo(a.dtype)
         for i, x in enumerate(flat):
             if not np.isfinite(x):
-                flat[i] = nan if x != x else (limits.max if posinf is None else posinf) if x > 0 else (limits.min if neginf is None else neginf)
+                flat[i] = (
+                    nan
+                    if x != x
+                    else (limits.max if posinf is None else posinf)
+                    if x > 0
+                    else (limits.min if neginf is None else neginf)
+                )
     return result[()]
 
 
@@ -254,7 +280,9 @@ def _by_rows(function: Any, a: Any, axis: int, dtype: Any) -> Any:
     return np.moveaxis(result.reshape(*without_axis(a.shape, i), a.shape[i]), -1, i).copy()
 
 
-on_arrays(np.argsort, np.ndarray.argsort)(lambda a, axis=-1, kind=None: _by_rows(lambda x: _order(x, kind), a, axis, np.int64))
+on_arrays(np.argsort, np.ndarray.argsort)(
+    lambda a, axis=-1, kind=None: _by_rows(lambda x: _order(x, kind), a, axis, np.int64)
+)
 on_arrays(np.sort)(lambda a, axis=-1, kind=None: _by_rows(lambda x: x[_order(x, "stable")], a, axis, a.dtype))
 implements(np.ndarray.sort)(lambda a, axis=-1, kind=None: a.__setitem__(..., np.sort(a, axis)))
 on_arrays(np.median)(lambda a: np.sort(a.ravel())[(a.size - 1) // 2 : a.size // 2 + 1].mean())
@@ -276,7 +304,11 @@ implements(np.percentile)(lambda a, q: np.quantile(a, q / 100))
 def unique(a: Any, *, return_counts: bool = False) -> Any:
     ordered, is_first = np.sort(a.ravel()), np.ones(a.size, bool)
     is_first[1:] = ordered[1:] != ordered[:-1]
-    return (ordered[is_first], np.diff(np.append(np.flatnonzero(is_first), a.size))) if return_counts else ordered[is_first]
+    return (
+        (ordered[is_first], np.diff(np.append(np.flatnonzero(is_first), a.size)))
+        if return_counts
+        else ordered[is_first]
+    )
 
 
 def _mapped(function: Any, a: Any, dtype: Any) -> Any:
@@ -350,7 +382,9 @@ def _matmul(a: Any, b: Any) -> Any:
 
 
 implements(np.outer)(lambda a, b: np.ravel(a)[:, None] * np.ravel(b))
-implements(np.inner, np.vdot)(lambda a, b: matmul(a, b) if np.ndim(a) == np.ndim(b) == 1 else unsupported("this needs two vectors"))
+implements(np.inner, np.vdot)(
+    lambda a, b: matmul(a, b) if np.ndim(a) == np.ndim(b) == 1 else unsupported("this needs two vectors")
+)
 
 
 @on_arrays(np.cross)

@@ -195,7 +195,9 @@ def _as_column(a: Any) -> Any:
 
 implements(np.vstack)(lambda arrays, dtype=None: concatenate(_each(np.atleast_2d, arrays), dtype=dtype))
 implements(np.column_stack)(lambda arrays: concatenate(_each(_as_column, arrays), 1))
-implements(np.dstack)(lambda arrays: concatenate(_each(lambda a: a if np.ndim(a) > 2 else np.atleast_2d(a)[..., None], arrays), 2))
+implements(np.dstack)(
+    lambda arrays: concatenate(_each(lambda a: a if np.ndim(a) > 2 else np.atleast_2d(a)[..., None], arrays), 2)
+)
 implements(np.append)(lambda arr, values, axis=None: concatenate((arr, values), axis))
 
 

@@ -64,7 +64,11 @@ def formatted(thing: Any, spec: str = "") -> Any:
         return str(thing)
     if spec[-1] == "d" and isinstance(thing, int | np.integer) and (spec == "d" or spec[:-1].isdigit()):
         width, sign = int(spec[:-1] or "0"), "-" if thing < 0 else ""
-        return sign + str(abs(int(thing))).rjust(width - len(sign), "0") if spec[0] == "0" else str(int(thing)).rjust(width)
+        return (
+            sign + str(abs(int(thing))).rjust(width - len(sign), "0")
+            if spec[0] == "0"
+            else str(int(thing)).rjust(width)
+        )
     if not (len(spec) == 3 and spec[0] == "." and spec[2] == "f" and abs(thing) < 1e6):
         return unsupported("the only formats that compile are those like d, 02d and .2f")
     places, number = int(spec[1]), float(thing)
@@ -85,7 +89,9 @@ def parse_integer(text: Any) -> int:
     return -number if len(digits) < len(text) else number
 
 
-implements((float, "parse"))(lambda text: float(int(text)) if text.isdigit() else unsupported("this string can't be made a float"))
+implements((float, "parse"))(
+    lambda text: float(int(text)) if text.isdigit() else unsupported("this string can't be made a float")
+)
 
 
 def _ascii(text: str) -> Any:
@@ -95,7 +101,9 @@ def _ascii(text: str) -> Any:
         yield code_at(text, i)
 
 
-implements(str.isdigit, str.isnumeric, str.isdecimal)(lambda text: text != "" and all(48 <= c <= 57 for c in _ascii(text)))
+implements(str.isdigit, str.isnumeric, str.isdecimal)(
+    lambda text: text != "" and all(48 <= c <= 57 for c in _ascii(text))
+)
 implements(str.isalpha)(lambda text: text != "" and all(97 <= c | 32 <= 122 for c in _ascii(text)))
 implements(str.isalnum)(lambda text: text != "" and all(each.isalpha() or each.isdigit() for each in text))
 implements(str.upper)(lambda text: from_codes(str, len(text), (c - 32 * (97 <= c <= 122) for c in _ascii(text))))

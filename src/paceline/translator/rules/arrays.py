@@ -9,7 +9,18 @@ import numpy as np
 from paceline.translator.builder import Word
 from paceline.translator.calls import call, rule
 from paceline.translator.code import Code
-from paceline.translator.kinds import name_of, NUMBERS, NUMPY_NUMBERS, TEXTS, UNKNOWN, Array, Container, Record, Scalar, Type
+from paceline.translator.kinds import (
+    NUMBERS,
+    NUMPY_NUMBERS,
+    TEXTS,
+    UNKNOWN,
+    Array,
+    Container,
+    Record,
+    Scalar,
+    Type,
+    name_of,
+)
 from paceline.translator.layout import PERHAPS_A_VIEW
 from paceline.translator.program import LIBRARY, PURE, Cause
 from paceline.translator.rules.numbers import apply_ufunc, cast, dtype_of, resolve, run_loop
@@ -101,7 +112,9 @@ def converted(code: Code, array: Value, dtype: Value) -> Value:
 def strided(code: Code, array: Value, offset: Value, shape: Value, strides: Value) -> Value:
     view = view_of(code, array)
     data = code.op("add", view.data, code.word(offset))
-    return array_of(code, replace(view, data=data, shape=words_in(code, shape), strides=words_in(code, strides), dense=False))
+    return array_of(
+        code, replace(view, data=data, shape=words_in(code, shape), strides=words_in(code, strides), dense=False)
+    )
 
 
 @rule()
@@ -130,7 +143,9 @@ def data_of(code: Code, array: Value) -> Value:
 @rule(np.broadcast_to)
 def broadcast_to(code: Code, array: Value, shape: Value) -> Value:
     def spread(one: Value) -> Value:
-        return array_of(code, replace(broadcast(code, view_of(code, one), words_in(code, shape)), access=PERHAPS_A_VIEW))
+        return array_of(
+            code, replace(broadcast(code, view_of(code, one), words_in(code, shape)), access=PERHAPS_A_VIEW)
+        )
 
     return code.split([call(code, np.asarray, array)], spread)
 
@@ -235,7 +250,7 @@ def call_ufunc(code: Code, callee: Value, /, *arguments: Value, out: Value = NON
         else:
             code.refuse(f"{ufunc.__name__} isn't supported for strings")
         is_single = not any(isinstance(each, View) for each in operands)
-        found = one(*operands) if is_single else map_elements(code, result, operands, one)
+        found: Any = one(*operands) if is_single else map_elements(code, result, operands, one)
         if out.known is None:
             return found if is_single else array_of(code, found)
         if not np.can_cast(result, out.kind.dtype, "same_kind"):

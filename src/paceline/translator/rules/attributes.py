@@ -10,10 +10,10 @@ from typing import Any
 
 from paceline.translator.calls import call, rule
 from paceline.translator.code import Code
-from paceline.translator.kinds import name_of, ABSENT, MISSING, Container, Fixed, Opaque, Record, Scalar, join
+from paceline.translator.kinds import ABSENT, MISSING, Container, Fixed, Opaque, Record, Scalar, join, name_of
 from paceline.translator.program import LIBRARY, RULES
 from paceline.translator.rules.primitives import known, note_write
-from paceline.translator.source import is_foreign
+from paceline.translator.source import can_change, is_foreign
 from paceline.translator.survey import COLLECTIONS, FIELDS
 from paceline.translator.values import FALSE, TRUE, UNBOUND, Value, of, record
 
@@ -35,13 +35,16 @@ def has_attributes(value: Value) -> bool:
 def find(code: Code, cls: type, name: str, after: type | None = None) -> tuple[Any, Any]:
     """A class attribute as it is stored, and the class that has it."""
     bases = cls.__mro__[cls.__mro__.index(after) + 1 :] if after else cls.__mro__
+    is_inherited = any(name in vars(base) for base in bases[:-1])  # then an override may be added later
     for base in bases:
-        if name in vars(base):
-            found = vars(base)[name]
+        found = vars(base).get(name, MISSING)
+        if can_change(base) and (hasattr(type(found), "__get__") or (found is MISSING and is_inherited)):
+            code.program.bindings.setdefault(
+                (id(base), name), (functools.partial(vars(base).get, name, MISSING), found)
+            )
+        if found is not MISSING:
             if isinstance(found, types.FunctionType) and found not in RULES and _is_generated(base, found):
                 RULES["generated"](base, name, found)
-            if not is_foreign(base) and hasattr(type(found), "__get__"):
-                code.program.bindings.setdefault((id(base), name), (functools.partial(vars(base).get, name, MISSING), found))
             return found, base
     return MISSING, None
 
@@ -68,7 +71,11 @@ def _bound(code: Code, receiver: Value | None, cls: type, found: Any, base: Any,
     if isinstance(found, classmethod):
         return record(types.MethodType, [code.lift(found.__func__), code.lift(cls)])
     if not hasattr(type(found), "__get__"):
-        return code.lift(found) if is_foreign(base) else code.binding(base, name, functools.partial(vars(base).get, name, MISSING))
+        return (
+            code.lift(found)
+            if not can_change(base)
+            else code.binding(base, name, functools.partial(vars(base).get, name, MISSING))
+        )
     if receiver is None or isinstance(found, types.ClassMethodDescriptorType):
         return code.lift(getattr(cls, name))
     if hasattr(type(found), "__set__") and (found in RULES or found in LIBRARY):
@@ -146,9 +153,17 @@ def attribute(code: Code, owner: Value, name: str, otherwise: Otherwise) -> Valu
 
 
 def _of_known(code: Code, thing: Any, name: str, otherwise: Otherwise) -> Value:
-    if isinstance(thing, types.ModuleType) and not is_foreign(types.SimpleNamespace(__module__=thing.__name__)) and name in vars(thing):
+    if (
+        isinstance(thing, types.ModuleType)
+        and not is_foreign(types.SimpleNamespace(__module__=thing.__name__))
+        and name in vars(thing)
+    ):
         return code.binding(vars(thing), name, functools.partial(vars(thing).get, name, MISSING))
-    if isinstance(thing, type) and not is_foreign(thing) and not (issubclass(thing, enum.Enum) and name in thing.__members__):
+    if (
+        isinstance(thing, type)
+        and not is_foreign(thing)
+        and not (issubclass(thing, enum.Enum) and name in thing.__members__)
+    ):
         found, base = find(code, thing, name)
         if found is not MISSING:
             return _bound(code, None, thing, found, base, name)
@@ -156,7 +171,11 @@ def _of_known(code: Code, thing: Any, name: str, otherwise: Otherwise) -> Value:
         return otherwise()
     found = getattr(thing, name)
     is_bound = getattr(found, "__self__", None) is thing and not isinstance(thing, type | types.ModuleType)
-    return record(types.MethodType, [of(Fixed(getattr(type(thing), name))), code.lift(thing)]) if is_bound else code.lift(found)
+    return (
+        record(types.MethodType, [of(Fixed(getattr(type(thing), name))), code.lift(thing)])
+        if is_bound
+        else code.lift(found)
+    )
 
 
 @rule(getattr, split=False)
@@ -169,7 +188,11 @@ def _getattr(code: Code, owner: Value, name: Value, default: Value | None = None
 
 @rule(hasattr)
 def _hasattr(code: Code, owner: Value, name: Value) -> Value:
-    if not has_attributes(owner) and not isinstance(owner.kind, Fixed | Opaque) and isinstance(owner.kind, Scalar | Record | Container):
+    if (
+        not has_attributes(owner)
+        and not isinstance(owner.kind, Fixed | Opaque)
+        and isinstance(owner.kind, Scalar | Record | Container)
+    ):
         return code.lift(hasattr(owner.cls, known(code, name, "an attribute's name")))
     found = _getattr(code, owner, name, UNBOUND)
     return code.split([found], lambda one: FALSE if one.kind.variant == ABSENT.variant else TRUE)
@@ -204,7 +227,9 @@ def _plain_setattr(code: Code, owner: Value, name: Value, value: Value) -> None:
     found = find(code, owner.cls, known(code, name, "an attribute's name"))[0]
     if isinstance(found, property) and found.fset is not None:
         call(code, found.fset, owner, value)
-    elif isinstance(found, types.MemberDescriptorType) or (owner.cls.__dictoffset__ and not hasattr(type(found), "__set__")):
+    elif isinstance(found, types.MemberDescriptorType) or (
+        owner.cls.__dictoffset__ and not hasattr(type(found), "__set__")
+    ):
         set_own(code, owner, name.known, value)
     else:
         code.refuse(f"the attribute {name.known} can't be assigned")

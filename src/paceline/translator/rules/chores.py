@@ -57,7 +57,9 @@ def _clock(function: Any, identifier: int) -> None:
         code.external("c.clock_gettime", "i32", ("i32", identifier), ("i64", cell))
         readings = code.op("add", code.emit(f"load i64, ptr {code.register(READINGS)}"), 1)
         code.do(f"store i64 {readings}, ptr {code.register(READINGS)}")
-        seconds = code.op("add", code.load(cell), code.op("mul", readings, code.emit(f"load i64, ptr {code.register(SKEW)}")))
+        seconds = code.op(
+            "add", code.load(cell), code.op("mul", readings, code.emit(f"load i64, ptr {code.register(SKEW)}"))
+        )
         nanoseconds = code.op("add", code.op("mul", seconds, 10**9), code.load(cell, 8))
         return from_real(code, code.emit(f"fdiv double {code.emit(f'sitofp i64 {nanoseconds} to double')}, 1.0e9"))
 

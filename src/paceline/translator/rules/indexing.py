@@ -42,7 +42,9 @@ def _with_index(code: Code, array: Value, index: Value, action: Callable[[View, 
         parts = list(index.parts)
     else:
         ndim = len(array.kind.shape)
-        code.assume(code.compare("eq", code.word(call(code, len, index)), ndim), "this index must have a part for each axis")
+        code.assume(
+            code.compare("eq", code.word(call(code, len, index)), ndim), "this index must have a part for each axis"
+        )
         parts = unpack(code, index, ndim)
     # An index that is one of several kinds of integer needs no case for each.
     parts = [call(code, operator.index, each) if _is_integer(each) else each for each in parts]
@@ -71,7 +73,9 @@ def _select(code: Code, view: View, parts: list[Value]) -> tuple[View, View | No
     spare = len(view.shape) - sum(map(axes_taken, parts))
     code.require(int(spare >= 0), IndexError)
     has_ellipsis = any(part.known is ... for part in parts)
-    data, shape, strides, axis, dense = view.data, [], [], 0, view.dense
+    data, axis, dense = view.data, 0, view.dense
+    shape: list[Word] = []
+    strides: list[Word] = []
     picks: list[tuple[View, Word, Word]] = []
     places: list[int] = []
     """For each number or array in the index, how many axes of the result come before it."""
@@ -97,7 +101,11 @@ def _select(code: Code, view: View, parts: list[Value]) -> tuple[View, View | No
             code.require(int(hasattr(part.cls, "__index__")), IndexError)
             at = checked_index(code, code.word(call(code, operator.index, part)), view.shape[axis])
             places.append(len(shape))
-            data, axis, dense = code.op("add", data, code.op("mul", at, view.strides[axis])), axis + 1, dense and not shape
+            data, axis, dense = (
+                code.op("add", data, code.op("mul", at, view.strides[axis])),
+                axis + 1,
+                dense and not shape,
+            )
     rest = replace(view, data=data, shape=shape, strides=strides, dense=dense and not picks)
     if not picks:
         return rest, None, not shape and not has_ellipsis
@@ -148,7 +156,9 @@ def _get(code: Code, array: Value, index: Value) -> Value:
     def get(view: View, offsets: View | None, is_element: bool) -> Value:
         if offsets is None:
             return load(code, view.dtype, view.data) if is_element else array_of(code, view)
-        result = view_of(code, call(code, np.zeros, Value((Record(tuple, ()),), parts=tuple(map(integer, view.shape))), view.dtype))
+        result = view_of(
+            code, call(code, np.zeros, Value((Record(tuple, ()),), parts=tuple(map(integer, view.shape))), view.dtype)
+        )
 
         def gather(target: Word, source: Word, offset: Word) -> None:
             code.move(target, code.op("add", source, code.load(offset)), view.dtype.itemsize)
@@ -182,8 +192,8 @@ def _set(code: Code, array: Value, index: Value, value: Value) -> None:
 
         return for_elements(code, [view, offsets, broadcast(code, copy_view(code, source, dtype), view.shape)], scatter)
 
-    def on_selection(*selection: Any) -> None:
-        code.split([value], lambda given: put(*selection, given))
+    def on_selection(view: View, offsets: View | None, is_element: bool) -> None:
+        code.split([value], lambda given: put(view, offsets, is_element, given))
 
     index = call(code, operator.index, index) if _is_integer(index) else index
     code.split([index], lambda one: _with_index(code, array, one, on_selection))

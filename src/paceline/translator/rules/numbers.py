@@ -23,9 +23,18 @@ FLOATS = (float, np.float64, np.float32)
 _BOOLS = (bool, np.bool_)
 _ORDERS = {"equal": "eq", "not_equal": "ne", "less": "lt", "less_equal": "le", "greater": "gt", "greater_equal": "ge"}
 _FLOAT_OPS = {"add": "fadd", "subtract": "fsub", "multiply": "fmul", "divide": "fdiv"}
-_FLOAT_INTRINSICS = {"absolute": "fabs", "fabs": "fabs", "sqrt": "sqrt", "floor": "floor", "ceil": "ceil", "rint": "rint"}
+_FLOAT_INTRINSICS = {
+    "absolute": "fabs",
+    "fabs": "fabs",
+    "sqrt": "sqrt",
+    "floor": "floor",
+    "ceil": "ceil",
+    "rint": "rint",
+}
 _INTEGER_OPS = {"add": "add", "subtract": "sub", "multiply": "mul", "bitwise_and": "and", "bitwise_or": "or"}
 _INTEGER_OPS |= {"bitwise_xor": "xor", "logical_and": "and", "logical_or": "or", "logical_xor": "xor"}
+_C_MATH = """sin cos tan asin acos atan atan2 sinh cosh tanh exp expm1 log log2 log10 log1p sqrt pow fabs fmod copysign
+erf erfc"""
 _OVERFLOW = "an integer outgrows 64 bits"
 
 
@@ -65,14 +74,18 @@ def cast(code: Code, value: Value, cls: Any, checked: bool = False) -> Value:
         except (ArithmeticError, ValueError):
             pass
     if cls in _BOOLS:
-        flag = code.emit(f"fcmp une double {real(code, value)}, 0.0") if source in FLOATS else code.compare("ne", word, 0)
+        flag = (
+            code.emit(f"fcmp une double {real(code, value)}, 0.0") if source in FLOATS else code.compare("ne", word, 0)
+        )
         return of(Scalar(cls), code.word(code.boolean(flag)))
     if cls in FLOATS:
         if source in FLOATS:
             return from_real(code, real(code, value), cls) if cls is np.float32 else of(Scalar(cls), word)
         conversion = "uitofp" if source is np.uint64 else "sitofp"
         if cls is np.float32 and source is not int:  # in one rounding
-            return from_real(code, code.emit(f"fpext float {code.emit(f'{conversion} i64 {word} to float')} to double"), cls)
+            return from_real(
+                code, code.emit(f"fpext float {code.emit(f'{conversion} i64 {word} to float')} to double"), cls
+            )
         return from_real(code, code.emit(f"{conversion} i64 {word} to double"), cls)
     if source in FLOATS:
         double = real(code, value)
@@ -84,7 +97,11 @@ def cast(code: Code, value: Value, cls: Any, checked: bool = False) -> Value:
     result = _wrapped(code, word, cls)
     if checked:
         is_positive = code.compare("sge", word, 0) if np.uint64 in (source, cls) else 1
-        code.assume(code.both(code.compare("eq", result, word), is_positive), f"a number doesn't fit {cls.__name__}", Cause.ERROR)
+        code.assume(
+            code.both(code.compare("eq", result, word), is_positive),
+            f"a number doesn't fit {cls.__name__}",
+            Cause.ERROR,
+        )
     return of(Scalar(cls), result)
 
 
@@ -125,11 +142,16 @@ def resolve(code: Code, ufunc: np.ufunc, classes: list[Any]) -> tuple[Any, ...]:
 @functools.cache
 def _resolve(ufunc: np.ufunc, classes: tuple[Any, ...]) -> tuple[Any, ...]:
     is_weak = any(cls not in (int, float) for cls in classes) and not ufunc.__name__.startswith("logical")
-    dtypes = ufunc.resolve_dtypes((*(cls if is_weak and cls in (int, float) else np.dtype(cls) for cls in classes), None))
+    dtypes = ufunc.resolve_dtypes(
+        (*(cls if is_weak and cls in (int, float) else np.dtype(cls) for cls in classes), None)
+    )
     if any(dtype.kind not in "biuf" or dtype == np.float16 for dtype in dtypes):
         raise TypeError
     if ufunc.__name__ in _ORDERS and int in classes and dtypes[0].kind in "iu":  # compared exactly, whatever its size
-        return (*(np.int64 if cls is int else dtype.type for cls, dtype in zip(classes, dtypes, strict=False)), np.bool_)
+        return (
+            *(np.int64 if cls is int else dtype.type for cls, dtype in zip(classes, dtypes, strict=False)),
+            np.bool_,
+        )
     return tuple(np.dtype(dtype.str).type for dtype in dtypes)
 
 
@@ -295,10 +317,16 @@ def _math(name: str) -> None:
             code.throw(TypeError)
         values = [call(code, float, each) for each in arguments]
         is_intrinsic = name in ("sqrt", "fabs")
-        result = from_real(code, _intrinsic(code, name, real(code, values[0]))) if is_intrinsic else c_math(code, name, values)
+        result = (
+            from_real(code, _intrinsic(code, name, real(code, values[0])))
+            if is_intrinsic
+            else c_math(code, name, values)
+        )
         were_finite = functools.reduce(code.both, (_is_finite(code, value) for value in values))
         is_error = code.both(were_finite, code.negate(_is_finite(code, result)))
-        is_error = code.either(is_error, code.both(compare(code, "ne", result, result), compare(code, "eq", *values[:1] * 2)))
+        is_error = code.either(
+            is_error, code.both(compare(code, "ne", result, result), compare(code, "eq", *values[:1] * 2))
+        )
         code.assume(code.negate(is_error), f"{name} is outside its domain or range", Cause.ERROR)
         return of(FLOAT, result.word)
 
@@ -306,6 +334,6 @@ def _math(name: str) -> None:
     rule(getattr(math, name))(function)
 
 
-for _name in "sin cos tan asin acos atan atan2 sinh cosh tanh exp expm1 log log2 log10 log1p sqrt pow fabs fmod copysign erf erfc".split():  # noqa: SIM905
+for _name in _C_MATH.split():
     _math(_name)
 PURE.update(each for each in vars(math).values() if callable(each) and (each in RULES or each.__name__ != "factorial"))

@@ -13,7 +13,7 @@ import numpy as np
 
 from paceline.translator.calls import apply, call, rule
 from paceline.translator.code import Code
-from paceline.translator.kinds import name_of, MISSING, UNKNOWN, YES, Container, Fixed, HugeInteger, Opaque, Scalar
+from paceline.translator.kinds import MISSING, UNKNOWN, YES, Container, Fixed, HugeInteger, Opaque, Scalar, name_of
 from paceline.translator.program import LIBRARY, RULES
 from paceline.translator.rules.attributes import find, has_attributes, own, set_own
 from paceline.translator.rules.primitives import known, new_container
@@ -47,7 +47,12 @@ def _construct(code: Code, callee: Value, /, *arguments: Value, **keywords: Valu
     if issubclass(cls, tuple) and hasattr(cls, "_fields") and "__new__" in vars(_named_base(cls)):
         given = _bound_arguments(code, cls, arguments, keywords)
         return record(cls, [code.lift(given[name]) for name in cls._fields])
-    if not has_plain_objects(cls) or cls in FIELDS or cls.__new__ is not object.__new__ or type(cls).__call__ is not type.__call__:
+    if (
+        not has_plain_objects(cls)
+        or cls in FIELDS
+        or cls.__new__ is not object.__new__
+        or type(cls).__call__ is not type.__call__
+    ):
         code.refuse(f"objects of {name_of(cls)} can't be made in compiled code")
     made = new_object(code, cls)
     apply(code, code.lift(find(code, cls, "__init__")[0]), [made, *arguments], keywords)
@@ -124,7 +129,9 @@ def _named_tuple_method(cls: Any, name: str, function: Any) -> None:
         rule(function)(lambda code, whole: call(code, dict, **dict(zip(cls._fields, whole.parts, strict=True))))
 
 
-RULES["generated"] = lambda cls, *more: (_named_tuple_method if issubclass(cls, tuple) else _dataclass_method)(cls, *more)
+RULES["generated"] = lambda cls, *more: (_named_tuple_method if issubclass(cls, tuple) else _dataclass_method)(
+    cls, *more
+)
 
 
 @rule(dataclasses.replace, split=False)
@@ -244,12 +251,12 @@ def _identity_hash(code: Code, value: Value) -> Value:
         return call(code, operator.getitem, _boxed_hash(value.known), 0)
     if not has_attributes(value):
         code.refuse(f"objects of {name_of(value.cls)} can't be keys")
-    return own(code, value, IDENTITY, lambda: code.refuse("an object made in compiled code can't be a key. Define __hash__"))
+    return own(
+        code, value, IDENTITY, lambda: code.refuse("an object made in compiled code can't be a key. Define __hash__")
+    )
 
 
 @functools.cache
 def _boxed_hash(thing: Any) -> list[int]:
     """It differs between processes, so it must not be part of the code, which is cached."""
     return [hash(thing)]
-
-

@@ -9,7 +9,7 @@ import numpy as np
 
 from paceline.translator.calls import call, rule
 from paceline.translator.code import Code
-from paceline.translator.kinds import name_of, NUMBERS, NUMPY_NUMBERS, TEXTS, UNKNOWN, Array, Fixed, Opaque, Scalar
+from paceline.translator.kinds import NUMBERS, NUMPY_NUMBERS, TEXTS, UNKNOWN, Array, Fixed, Opaque, Scalar, name_of
 from paceline.translator.program import LIBRARY, PURE
 from paceline.translator.rules.attributes import find, method
 from paceline.translator.rules.numbers import FLOATS, apply_ufunc, c_math, cast, on_python_numbers, resolve
@@ -17,14 +17,22 @@ from paceline.translator.rules.objects import is_, plain
 from paceline.translator.rules.primitives import flag_of
 from paceline.translator.values import FALSE, TRUE, Value
 
-_ARITHMETIC = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "truediv": np.divide, "floordiv": np.floor_divide}
+_ARITHMETIC: dict[str, Any] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "truediv": np.divide,
+    "floordiv": np.floor_divide,
+}
 _ARITHMETIC |= {"mod": np.remainder, "pow": np.power, "lshift": np.left_shift, "rshift": np.right_shift}
 _ARITHMETIC |= {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor, "matmul": np.matmul}
 _COMPARISONS = {"eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal, "gt": np.greater}
 _COMPARISONS |= {"ge": np.greater_equal}
 _UNARY = {"neg": np.negative, "pos": np.positive, "invert": np.invert, "abs": np.absolute}
 _UFUNCS: dict[str, Any] = _ARITHMETIC | _COMPARISONS | _UNARY
-_REFLECTED = {"eq": "eq", "ne": "ne", "lt": "gt", "gt": "lt", "le": "ge", "ge": "le"} | {n: f"r{n}" for n in _ARITHMETIC}
+_REFLECTED = {"eq": "eq", "ne": "ne", "lt": "gt", "gt": "lt", "le": "ge", "ge": "le"} | {
+    n: f"r{n}" for n in _ARITHMETIC
+}
 _SHORTCUTS = {2: np.square, 0.5: np.sqrt, -1: np.reciprocal}
 _MAX_CASES = 3
 
@@ -93,7 +101,12 @@ def _fold(code: Code, name: str, values: list[Value]) -> Value | None:
     known = [value.known for value in values]
     if any(each is UNKNOWN for each in known):
         return None
-    if name in ("pow", "lshift", "mul") and type(known[1]) is int and abs(known[1]) > 1000 and type(known[0]) is not float:
+    if (
+        name in ("pow", "lshift", "mul")
+        and type(known[1]) is int
+        and abs(known[1]) > 1000
+        and type(known[0]) is not float
+    ):
         return None
     try:
         with np.errstate(all="ignore"):
@@ -199,5 +212,9 @@ def _hash(code: Code, value: Value) -> Value:
     if isinstance(value.kind, Fixed):
         return call(code, object.__hash__, value)
     if (inner := plain(code, value)).cls in NUMBERS and not hasattr(find(code, value.cls, "__hash__")[0], "__code__"):
-        return call(code, LIBRARY[hash, float], call(code, float, inner)) if inner.cls in FLOATS else call(code, LIBRARY[hash, int], call(code, int, inner))
+        return (
+            call(code, LIBRARY[hash, float], call(code, float, inner))
+            if inner.cls in FLOATS
+            else call(code, LIBRARY[hash, int], call(code, int, inner))
+        )
     return call(code, method(code, value, "__hash__") or code.throw(TypeError))

@@ -186,7 +186,9 @@ def call_entry(code: Code, function: Value, argument: Value) -> Value:
 def call_c(code: Code, name: Value, result: Value, *arguments: Value) -> Value | None:
     """Calls one of the SYMBOLS. Floats are passed as doubles, and all else as words."""
     pairs = [
-        ("double", code.emit(f"bitcast i64 {code.word(each)} to double")) if each.cls is float else ("i64", code.word(each))
+        ("double", code.emit(f"bitcast i64 {code.word(each)} to double"))
+        if each.cls is float
+        else ("i64", code.word(each))
         for each in arguments
     ]
     form = {float: "double", np.float32: "float", int: "i64", None: "void"}[result.known]

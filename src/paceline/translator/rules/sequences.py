@@ -11,7 +11,17 @@ from typing import Any
 from paceline.translator.builder import Word
 from paceline.translator.calls import call, rule
 from paceline.translator.code import Code
-from paceline.translator.kinds import name_of, NUMBERS, UNKNOWN, Fixed, Record, Scalar, join_all, signature, without_values
+from paceline.translator.kinds import (
+    NUMBERS,
+    UNKNOWN,
+    Fixed,
+    Record,
+    Scalar,
+    join_all,
+    name_of,
+    signature,
+    without_values,
+)
 from paceline.translator.layout import ENTRIES, HASH, LENGTH, NO_TAG, SLOTS, START
 from paceline.translator.program import LIBRARY, PURE, known_fact
 from paceline.translator.rules.attributes import method

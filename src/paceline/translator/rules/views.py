@@ -10,7 +10,7 @@ import numpy as np
 from paceline.translator.builder import Word
 from paceline.translator.calls import call
 from paceline.translator.code import Code
-from paceline.translator.kinds import name_of, NUMBERS, Array, Opaque
+from paceline.translator.kinds import NUMBERS, Array, Opaque, name_of
 from paceline.translator.layout import ACCESS, ARRAY, BASE, DATA, RAW, SHAPE, WRITABLE
 from paceline.translator.program import LIBRARY, Cause
 from paceline.translator.rules.numbers import cast, load_number, store_number

@@ -41,7 +41,7 @@ def _memory(owner: Any, address: int, dtype: str, count: int) -> np.ndarray:
 
 
 def _bit_generator(generator: Any) -> Any:
-    return getattr(generator, "bit_generator", None) or generator._bit_generator  # noqa: SLF001 (RandomState has no other)
+    return getattr(generator, "bit_generator", None) or generator._bit_generator
 
 
 def _state_address(bits: Any) -> int:
@@ -49,7 +49,9 @@ def _state_address(bits: Any) -> int:
     return ctypes.c_void_p.from_address(_capsule_pointer(bits.capsule, b"BitGenerator")).value or 0
 
 
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(("PyCapsule_GetPointer", ctypes.pythonapi))
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
 
 
 def _state(generator: Any) -> np.ndarray:
@@ -63,14 +65,16 @@ def _state(generator: Any) -> np.ndarray:
 def _spare(generator: Any) -> np.ndarray:
     """The half of a PCG64's last output that is yet to be used."""
     bits = _bit_generator(generator)
-    return _memory(bits, _state_address(bits) + 8, "i8", 1) if isinstance(bits, np.random.PCG64) else np.zeros(1, np.int64)
+    return (
+        _memory(bits, _state_address(bits) + 8, "i8", 1) if isinstance(bits, np.random.PCG64) else np.zeros(1, np.int64)
+    )
 
 
 @functools.cache
 def _gauss_offset() -> int:
     """Where a RandomState keeps a flag and then its spare normal number."""
     probe, number = np.random.RandomState(0), 0.123456789
-    probe.set_state((*probe.get_state()[:3], 1, number))  # type: ignore[index,arg-type]
+    probe.set_state((*probe.get_state()[:3], 1, number))  # type: ignore[index]
     return ctypes.string_at(id(probe), type(probe).__basicsize__).index(struct.pack("d", number)) - 8
 
 
@@ -86,7 +90,9 @@ def _rebuilt(cls: Any, fields: dict[str, Any]) -> Any:
 
 
 FIELDS[np.random.Generator] = {"_state": _state, "_spare": _spare}
-FIELDS[np.random.RandomState] = FIELDS[np.random.Generator] | {"_gauss": lambda g: _memory(g, id(g) + _gauss_offset(), "i8", 2)}
+FIELDS[np.random.RandomState] = FIELDS[np.random.Generator] | {
+    "_gauss": lambda g: _memory(g, id(g) + _gauss_offset(), "i8", 2)
+}
 FIELDS[random.Random] = {"_state": lambda g: _memory(g, id(g) + object.__basicsize__, "u4", _WORDS + 1)}
 for _cls in (np.random.Generator, np.random.RandomState, random.Random):
     MEMORY[_cls] = tuple(FIELDS[_cls])
@@ -94,7 +100,7 @@ for _cls in (np.random.Generator, np.random.RandomState, random.Random):
 for _cls in (np.random.Generator, np.random.RandomState):
     ADMITS[_cls] = lambda generator: type(_bit_generator(generator)) in (np.random.PCG64, np.random.MT19937)
 
-_library = ctypes.CDLL(np.random._generator.__file__)  # noqa: SLF001 (as NumPy's own example of extending it does)
+_library = ctypes.CDLL(np.random._generator.__file__)
 link_c(_library, "", *(f"random_{name}" for name in C_FUNCTIONS))
 for _bits in (np.random.PCG64(0), np.random.MT19937(0)):
     _fields = (ctypes.c_void_p * 5).from_address(_capsule_pointer(_bits.capsule, b"BitGenerator"))

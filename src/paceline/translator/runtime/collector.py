@@ -6,6 +6,7 @@ from paceline.translator.layout import (
     ARRAY,
     ATTENDED,
     BASE,
+    CALLS,
     CHECK_DUE,
     COUNTDOWN,
     CURSOR,
@@ -34,7 +35,7 @@ from paceline.translator.program import link_c
 from paceline.translator.rules.primitives import call_c, call_entry, get_register, move, peek, poke, set_register
 
 MAX_ROUNDS = 2**28
-link_c(ctypes.pythonapi, "python.", "PyObject_CallNoArgs", "Py_DecRef", "PyErr_Clear")
+link_c(ctypes.pythonapi, "python.", "PyDict_GetItem", "PyObject_CallNoArgs", "Py_DecRef", "PyErr_Clear")
 
 
 def run(_: int) -> int:
@@ -49,6 +50,7 @@ def run(_: int) -> int:
         if status == DONE:
             set_register(CURSOR, get_register(CURSOR) + 1)
             set_register(COUNTDOWN, get_register(COUNTDOWN) - 1)
+            set_register(CALLS, get_register(CALLS) + 1)
     if status == DONE:
         set_register(CURSOR, 0)  # so that a machine of one lane needs no Python between its runs
     set_register(STATUS, status)
@@ -57,14 +59,17 @@ def run(_: int) -> int:
 
 def has_changed(_: int) -> int:
     """Whether Python has changed what the code was translated for. It needs the GIL."""
-    pair = get_register(WATCHED)
-    while peek(pair):
-        found = call_c("python.PyObject_CallNoArgs", int, peek(pair))
-        call_c("python.Py_DecRef", None, found)
-        if found != peek(pair + 8):
+    row = get_register(WATCHED)
+    while peek(row):
+        if peek(row + 8):
+            found = call_c("python.PyDict_GetItem", int, peek(row), peek(row + 8))
+        else:
+            found = call_c("python.PyObject_CallNoArgs", int, peek(row))
+            call_c("python.Py_DecRef", None, found)
+        if found != peek(row + 16):
             call_c("python.PyErr_Clear", None)
             return 1
-        pair += 16
+        row += 24
     return 0
 
 

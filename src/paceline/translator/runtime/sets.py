@@ -281,4 +281,8 @@ def is_disjoint(items: Any, others: Any) -> bool:
 
 @implements(set.__eq__, frozenset.__eq__)
 def equal(items: Any, others: Any) -> Any:
-    return len(items) == len(others) and is_subset(items, others) if isinstance(others, set | frozenset) else NotImplemented
+    return (
+        len(items) == len(others) and is_subset(items, others)
+        if isinstance(others, set | frozenset)
+        else NotImplemented
+    )

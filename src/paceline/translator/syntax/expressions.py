@@ -20,11 +20,31 @@ from paceline.translator.source import assigned_in, nested_source
 from paceline.translator.syntax.names import assign, key_of, look_up, outermost
 from paceline.translator.values import NONE, Lazy, Value, record, virtual
 
-_NAMES = {"Add": "add", "Sub": "sub", "Mult": "mul", "Div": "truediv", "FloorDiv": "floordiv", "Mod": "mod", "Pow": "pow"}
+_NAMES = {
+    "Add": "add",
+    "Sub": "sub",
+    "Mult": "mul",
+    "Div": "truediv",
+    "FloorDiv": "floordiv",
+    "Mod": "mod",
+    "Pow": "pow",
+}
 _NAMES |= {"LShift": "lshift", "RShift": "rshift", "BitAnd": "and", "BitOr": "or", "BitXor": "xor", "MatMult": "matmul"}
 _NAMES |= {"Eq": "eq", "NotEq": "ne", "Lt": "lt", "LtE": "le", "Gt": "gt", "GtE": "ge"}
 _NAMES |= {"USub": "neg", "UAdd": "pos", "Invert": "invert", "Not": "not"}
-_ONLY_READ = {np.array, np.asarray, np.concatenate, np.stack, np.hstack, np.vstack, np.float32, np.float64, min, max, sum}
+_ONLY_READ = {
+    np.array,
+    np.asarray,
+    np.concatenate,
+    np.stack,
+    np.hstack,
+    np.vstack,
+    np.float32,
+    np.float64,
+    min,
+    max,
+    sum,
+}
 """A list that is written as their first argument can as well be a tuple, whose items keep their own types."""
 Branches = tuple[list[Path], list[Path]]
 
@@ -78,7 +98,9 @@ def _boolean(code: Code, node: ast.BoolOp) -> Value:
         if i + 1 == len(node.values):
             return value
         if isinstance(node.op, ast.And):
-            return code.choose(flag_of(code, value), lambda: rest(i + 1), lambda: code.lift(False) if value.cls is bool else value)
+            return code.choose(
+                flag_of(code, value), lambda: rest(i + 1), lambda: code.lift(False) if value.cls is bool else value
+            )
         present = tuple(kind for kind in value.type if kind.cls is not type(None))
         return code.choose(flag_of(code, value), lambda: code.narrow(value, present), lambda: rest(i + 1))
 
@@ -130,7 +152,9 @@ def _narrow(code: Code, node: ast.expr, paths: Branches) -> None:
     match node:
         case ast.Compare(ast.Name(name), [ast.Is() | ast.IsNot() as op], [ast.Constant(None)]):
             holds = lambda kind: (kind.cls is type(None)) == isinstance(op, ast.Is)  # noqa: E731
-        case ast.Call(ast.Name("isinstance"), [ast.Name(name), classes]) if not any(isinstance(n, ast.Call) for n in ast.walk(classes)):
+        case ast.Call(ast.Name("isinstance"), [ast.Name(name), classes]) if not any(
+            isinstance(n, ast.Call) for n in ast.walk(classes)
+        ):
             code.merge(paths[0])
             is_builtin, wanted = code.evaluate(node.func).known is isinstance, code.evaluate(classes).known
             paths[0][:] = [code.leave()]
@@ -139,7 +163,9 @@ def _narrow(code: Code, node: ast.expr, paths: Branches) -> None:
             return
     for (path,), outcome in zip(paths, (True, False), strict=True):
         key = key_of(code.frame, name)
-        if key in path.variables and (kinds := tuple(k for k in path.variables[key].type if holds(k) in (outcome, None))):
+        if key in path.variables and (
+            kinds := tuple(k for k in path.variables[key].type if holds(k) in (outcome, None))
+        ):
             code.block = path.block
             path.variables[key] = code.narrow(path.variables[key], kinds)
             path.block = code.block
@@ -148,7 +174,9 @@ def _narrow(code: Code, node: ast.expr, paths: Branches) -> None:
 @syntax(ast.IfExp)
 def _conditional(code: Code, node: ast.IfExp) -> Value:
     yes, no = branch(code, node.test)
-    return code.merge(code.follow(yes, lambda: code.evaluate(node.body)) + code.follow(no, lambda: code.evaluate(node.orelse)))
+    return code.merge(
+        code.follow(yes, lambda: code.evaluate(node.body)) + code.follow(no, lambda: code.evaluate(node.orelse))
+    )
 
 
 def _items(code: Code, nodes: list[ast.expr]) -> list[Value] | Value:
@@ -186,7 +214,7 @@ def evaluate_to_read(code: Code, node: ast.expr) -> Value:
 
 @syntax(ast.Set)
 def _set(code: Code, node: ast.Set) -> Value:
-    items = _tuple(code, node)  # type: ignore[arg-type]
+    items = _tuple(code, node)
     with contextlib.suppress(ValueError):  # Python makes a frozen set of constants, which can change the order
         if len(node.elts) > 2 and ast.literal_eval(node):
             items = call(code, frozenset, items)
@@ -220,7 +248,11 @@ def _generator(code: Code, node: Any) -> Value:
         def level(i: int) -> None:
             if i == len(node.generators):
                 is_pair = isinstance(node, ast.DictComp)
-                item = record(tuple, [code.evaluate(node.key), code.evaluate(node.value)]) if is_pair else code.evaluate(node.elt)
+                item = (
+                    record(tuple, [code.evaluate(node.key), code.evaluate(node.value)])
+                    if is_pair
+                    else code.evaluate(node.elt)
+                )
                 with code.within(caller):
                     return on_yield(item)
             clause = node.generators[i]
@@ -305,7 +337,11 @@ def _call_value(code: Code, node: ast.Call, callee: Value) -> Value:
         return virtual(super, (after.known, receiver))
     if (known, "unevaluated") in RULES:  # such as print, whose arguments needn't compile
         return RULES[known, "unevaluated"](code, node, callee) or NONE
-    return apply(code, callee, *_arguments(code, node, (lambda n: evaluate_to_read(code, n)) if known in _ONLY_READ else code.evaluate))
+    return apply(
+        code,
+        callee,
+        *_arguments(code, node, (lambda n: evaluate_to_read(code, n)) if known in _ONLY_READ else code.evaluate),
+    )
 
 
 def _arguments(code: Code, node: ast.Call, evaluate_first: Any) -> tuple[list[Value], dict[str, Value]]:
@@ -331,6 +367,8 @@ def _spread(code: Code, items: Value, node: ast.Call) -> list[Value]:
     if isinstance(node.func, ast.Name) and code.evaluate(node.func).known is zip and len(node.args) == 1:
         return [virtual(ast.Starred, items)]
     count = len(node.args) + 1
-    code.assume(code.compare("eq", code.word(call(code, len, items)), count - (not isinstance(node.args[0], ast.Starred))),
-                "* needs a tuple, or a list that always has the same length")
+    code.assume(
+        code.compare("eq", code.word(call(code, len, items)), count - (not isinstance(node.args[0], ast.Starred))),
+        "* needs a tuple, or a list that always has the same length",
+    )
     return [call(code, operator.getitem, items, i) for i in range(count - (not isinstance(node.args[0], ast.Starred)))]

@@ -16,7 +16,7 @@ from paceline.translator.values import UNBOUND, UNUSABLE, Value, record
 def key_of(frame: Frame | None, name: str) -> Key | None:
     while frame is not None and name not in frame.names:
         frame = frame.parent
-    return frame and (frame.number, name)
+    return None if frame is None else (frame.number, name)
 
 
 def outermost(frame: Frame) -> Frame:
@@ -50,7 +50,9 @@ def look_up(code: Code, name: str) -> Value:
 def _local(code: Code, key: Key) -> Value:
     value = code.variables.get(key, UNBOUND)
     if value is UNUSABLE:
-        code.refuse(f"{key[1]} is a generator or an inner function that differs by the way here. Use a list or a method")
+        code.refuse(
+            f"{key[1]} is a generator or an inner function that differs by the way here. Use a list or a method"
+        )
     if ABSENT not in value.type:
         return value
     bound = tuple(kind for kind in value.type if kind is not ABSENT)

@@ -74,7 +74,7 @@ def _define(code: Code, node: ast.FunctionDef) -> None:
 def _import(code: Code, node: ast.Import | ast.ImportFrom) -> None:
     for alias in node.names:
         name = alias.name if isinstance(node, ast.Import) else node.module
-        if name not in sys.modules or getattr(node, "level", 0):
+        if name not in sys.modules or (isinstance(node, ast.ImportFrom) and node.level):
             code.refuse("import it at the top of the file")
         module = sys.modules[name if alias.asname or isinstance(node, ast.ImportFrom) else name.partition(".")[0]]
         value = code.lift(module) if isinstance(node, ast.Import) else call(code, getattr, module, alias.name)
@@ -121,12 +121,18 @@ def _matches(code: Code, pattern: ast.pattern, subject: Value) -> tuple[list[Pat
             bind(code, pattern.name, subject)
         return code.fork(1)
     if isinstance(pattern, ast.MatchValue | ast.MatchSingleton):
-        is_value = isinstance(pattern.value, ast.AST)
-        test = call(code, operator.eq, subject, code.evaluate(pattern.value)) if is_value else call(code, operator.is_, subject, pattern.value)  # type: ignore[arg-type]
+        if isinstance(pattern, ast.MatchValue):
+            test = call(code, operator.eq, subject, code.evaluate(pattern.value))
+        else:
+            test = call(code, operator.is_, subject, pattern.value)
         return code.fork(code.compare("ne", code.word(call(code, bool, test)), 0))
     if isinstance(pattern, ast.MatchOr):
         order, pairs = -1, [(each, subject) for each in pattern.patterns]
-    elif isinstance(pattern, ast.MatchSequence) and subject.cls is tuple and len(subject.parts or ()) == len(pattern.patterns):
+    elif (
+        isinstance(pattern, ast.MatchSequence)
+        and subject.cls is tuple
+        and len(subject.parts or ()) == len(pattern.patterns)
+    ):
         order, pairs = 1, list(zip(pattern.patterns, subject.parts, strict=True))
     else:
         code.refuse("only values, names, tuples and | are supported as patterns")
@@ -233,7 +239,10 @@ def _try(code: Code, node: ast.Try) -> None:
     jumps = (ast.Return, ast.Break, ast.Continue, ast.Yield)
     if node.finalbody and any(isinstance(each, jumps) for each in ast.walk(node)):
         code.refuse("a try with a finally can't be left by return, break or continue")
-    caught = [(known(code, code.evaluate(each.type), "an exception") if each.type else BaseException, []) for each in node.handlers]  # type: ignore[var-annotated]
+    caught = [
+        (known(code, code.evaluate(each.type), "an exception") if each.type else BaseException, [])
+        for each in node.handlers
+    ]  # type: ignore[var-annotated]
     outer = frame.handlers
     guarded = [*outer, (BaseException, None)] if node.finalbody else outer
     frame.handlers = [*guarded, *reversed(caught)]
@@ -257,5 +266,6 @@ def _with(code: Code, node: ast.With) -> None:
     match node.items:
         case [ast.withitem(ast.Call(function, [], keywords), None)] if code.evaluate(function).known is np.errstate:
             if all(code.evaluate(each.value).known == "ignore" for each in keywords):
-                return code.execute(node.body)
-    return code.refuse("`with` isn't supported")
+                code.execute(node.body)
+                return
+    code.refuse("`with` isn't supported")
