@@ -313,6 +313,7 @@ def test_resuming_is_exact_with_masks_and_global_draws(tmp_path):
     assert weights(resumed).equal(weights(agent(False).learn(200)))
 
 
+@pytest.mark.filterwarnings("error:.*leaves a step to Python")
 def test_a_curriculum_through_sb3s_wrappers():
     class Curriculum(paceline.Callback):
         def on_episode_end(self, agent, episode):

@@ -38,9 +38,7 @@ def report_ending(agent: "Agent", run: Path, modules: list[str]) -> None:
     clock = parts_of(agent).clock
     print(clock.describe_times(), file=sys.stderr)
     if not agent.settings.compile_env and clock.times()["env"] > sum(clock.times().values()) / 2:
-        print(
-            "The env took most of the time. Try --set compile_env=auto, which compiles it if it can.", file=sys.stderr
-        )
+        print("The env took most of the time. Try --set compile_env=auto to compile it.", file=sys.stderr)
     early = f", because {agent.stop_reason}" if agent.stop_reason else ""
     print(f"Finished after {agent.num_timesteps:,} steps{early}.\nNext: {command('evaluate', run, allow=modules)}")
 

@@ -19,7 +19,7 @@ def compile_env(
     env: str | gym.Env | Callable[[], gym.Env],
     n_envs: int = 1,
     *,
-    autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
+    autoreset_mode: AutoresetMode | str = "NextStep",
     threads: int | None = None,
 ) -> VectorEnv:
     """A Gymnasium vector env that gives what `SyncVectorEnv` would, from machine code made of the env's own source.

@@ -117,10 +117,6 @@ class Monitor(gym.Wrapper):
         if self._table is not None:
             self._table.append(row)
 
-    @property
-    def writes_monitor_file(self) -> bool:
-        return self._table is not None
-
     def get_episode_rewards(self) -> list[float]:
         """Of the episodes in the `history`."""
         return [episode["r"] for episode in self.episodes]

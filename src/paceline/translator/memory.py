@@ -201,6 +201,11 @@ class Memory(Builder):
         """Before a write, so that the call can be undone."""
         self.need_memory(self.emit(f"call i1 @remember(ptr %context, i64 {address}, i64 {size})"))
 
+    def is_young(self, address: Word) -> Word:
+        """Whether this call has made the object there."""
+        young, free = (self.emit(f"load i64, ptr {self.register(each)}") for each in (YOUNG, FREE))
+        return self.compare("ult", self.op("sub", address, young), self.op("sub", free, young))
+
     def allocate(self, words: Word, form: int) -> Word:
         size = self.op("mul", words, 8)
         address = self.emit(f"call i64 @allocate(ptr %context, i64 {self.op('add', size, 8)})")

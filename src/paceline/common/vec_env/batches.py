@@ -42,8 +42,10 @@ class _Handle(gym.Wrapper):
 
     def reset(self, **arguments: Any) -> Any:
         if self.next_reset_options:
-            arguments["options"], self.next_reset_options = self.next_reset_options, {}
-        result = self.env.reset(**arguments)
+            given, self.next_reset_options = {**arguments, "options": self.next_reset_options}, {}
+            result = self.env.reset(**given)
+        else:
+            result = self.env.reset(**arguments)
         self.last_reset_info = result[-1] if isinstance(result, tuple) else {}
         return result
 

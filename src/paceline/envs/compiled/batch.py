@@ -29,7 +29,7 @@ def compile_in_place(envs: Envs, with_masks: bool, threads: int) -> None:
             f"{envs.name} is a batch that steps itself, or in other processes, so it can't be compiled. Pass an id, a "
             "function that makes one env, or a DummyVecEnv, and use no workers."
         )
-    machine = Trial(batch.envs[0]).compiled(_equip_for_trial, with_masks)
+    machine = Trial(batch.envs[0]).compile(_equip_for_trial, with_masks)
     batch.__class__ = CompiledEnvs
     batch.begin(machine, threads)  # type: ignore[attr-defined]
 

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from paceline.translator import write_output
+
 _MAX_COLUMNS_A_KEY = 16
 _AS_THEY_ARE = (enum.Enum, str, type(None))
 Info = dict[Any, Any]
@@ -17,11 +19,12 @@ class Column:
     """For the values of one key that are like `sample`: of its type and shape, or if it is no number, equal to it."""
 
     sample: Any
-    values: np.ndarray | None
+    values: np.ndarray
+    """If it is no number, each is the sample already."""
     is_present: np.ndarray
 
     def row(self, i: int) -> "Column":
-        return Column(self.sample, None if self.values is None else self.values[i : i + 1], self.is_present[i : i + 1])
+        return Column(self.sample, self.values[i : i + 1], self.is_present[i : i + 1])
 
     def fits(self, value: Any) -> bool:
         sample = self.sample
@@ -34,8 +37,8 @@ class Column:
     def take(self, value: Any) -> bool:
         if not self.fits(value):
             return False
-        if self.values is not None:
-            self.values[0, ...] = value
+        if not isinstance(value, _AS_THEY_ARE):
+            write_output(self.values[0, ...], value)
         self.is_present[0] = True
         return True
 
@@ -76,7 +79,6 @@ class InfoTable:
         self._has_more = self._flags[0]
         for column, flags in zip(columns, self._flags[1:], strict=True):
             column.is_present = flags
-        self._nowhere = bytes(n_envs)
 
     def _add(self, key: Any, value: Any) -> None:
         is_number = type(value) in (int, float, bool) or isinstance(value, np.number | np.bool_)
@@ -85,8 +87,7 @@ class InfoTable:
             return
         columns = self._by_key.setdefault(key, [])
         if len(columns) < _MAX_COLUMNS_A_KEY and not any(column.fits(value) for column in columns):
-            dtype = value.dtype if is_array else type(value)
-            values = np.zeros((self._n_envs, *np.shape(value)), dtype) if is_number or is_array else None
+            values = np.array([value] * self._n_envs, value.dtype if is_array else type(value) if is_number else object)
             columns.append(Column(value, values, np.zeros(0)))
 
     def rows(self, i: int) -> Columns:
@@ -99,13 +100,17 @@ class InfoTable:
     def drain(self, read: Callable[[int], Info], add: Callable[[Info, Info, int], Info], given: Any) -> Info:
         """As Gymnasium batches them. `read` gives an env's info, `add` is `_add_info`, and `given` the envs to take."""
         infos: Info = {}
+        if 1 not in self._flags.tobytes():
+            return infos
         for key, columns in self._by_key.items():
-            if used := [column for column in columns if column.is_present.tobytes() != self._nowhere]:
+            if used := [column for column in columns if 1 in column.is_present.tobytes()]:
                 infos[key], infos[f"_{key}"] = self._joined(used)
-        has_more = self._has_more.tobytes() != self._nowhere
+        has_more = 1 in self._has_more.tobytes()
         others = {i: read(i) for i in np.flatnonzero(self._has_more).tolist()} if has_more else {}
         self.clear()
-        taken = {key: infos[f"_{key}"] for key in self._by_key if key in infos} if others else {}
+        if not others:
+            return infos
+        taken = {key: infos[f"_{key}"] for key in self._by_key if key in infos}
         if any(not taken[key][i] for i, info in others.items() for key in info.keys() & taken.keys()):
             infos, taken, others = {}, {}, {i: read(i) for i in np.flatnonzero(given).tolist()}
         for i, info in others.items():
@@ -114,17 +119,15 @@ class InfoTable:
 
     def _joined(self, columns: list[Column]) -> tuple[np.ndarray, np.ndarray]:
         """The first env that has the key decides the dtype."""
-        first = columns[0] if len(columns) == 1 else min(columns, key=lambda column: column.is_present.argmax())
-        values: Any = first.values
-        if values is None or type(first.sample) is np.bool_:
-            values = np.full(self._n_envs, None, object)
-        elif len(columns) == 1 and 0 not in first.is_present.tobytes():
-            return values.copy(), first.is_present.copy()
-        else:
-            values = np.zeros_like(values)
-        is_present = np.zeros(self._n_envs, bool)
+        if len(columns) > 1:
+            columns.sort(key=lambda column: column.is_present.tobytes().index(1))
+        first, is_present = columns[0].values, columns[0].is_present.copy()
+        is_object = first.dtype == object or type(columns[0].sample) is np.bool_
+        if not is_object and 0 not in is_present.tobytes():
+            return first.copy(), is_present
+        values = np.empty(first.shape, object) if is_object else np.zeros(first.shape, first.dtype)
         for column in columns:
-            where = column.is_present
-            values[where] = column.sample if column.values is None else column.values[where]
-            is_present |= where
+            np.copyto(values.T, column.values.T, "unsafe", column.is_present)
+        for column in columns[1:]:
+            is_present |= column.is_present
         return values, is_present

@@ -16,7 +16,7 @@ from paceline.envs.compiled.trail import Trail
 from paceline.envs.protocol import as_number, write_part
 from paceline.envs.serial import method_of, refuse_reset, refuse_step
 from paceline.spaces import Layout, Tree
-from paceline.translator import LIBRARY_FOLDERS, in_python
+from paceline.translator import LIBRARY_FOLDERS, in_python, write_output
 
 LIBRARY_FOLDERS.append(Path(__file__).parent)
 
@@ -27,7 +27,7 @@ NO_MASK, PLAIN_MASK, OTHER_MASK = range(3)
 
 @dataclass
 class Rows:
-    """One env's rows of the batch's arrays. Each has a first axis of length 1."""
+    """One env's rows of the batch's arrays. Each has a first axis of length 1. The order is the same for all."""
 
     order: np.ndarray
     is_chosen: np.ndarray
@@ -54,12 +54,12 @@ class Leaf:
             in_python()
             write_part(self.layout, self.source, self.name, self.row, 0, value)
         if not is_first:
-            self.next_row[...] = self.row
+            write_output(self.next_row, self.row)
 
     def _takes(self, part: Any) -> bool:
         if part is None or part.shape != self.row.shape[1:] or part.dtype.kind not in "biuf":
             return False
-        self.row[0, ...] = part
+        write_output(self.row[0, ...], part)
         if part.dtype != self.row.dtype and self.row.dtype.kind != "f" and not (part == self.row[0, ...]).all():
             return False
         if self.bounds is not None:

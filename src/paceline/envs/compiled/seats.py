@@ -21,7 +21,7 @@ _ESCAPES_TO_WARN_OF, _SHARE_TO_WARN_OF = 20, 0.001
 
 def writes_files(env: gym.Env) -> bool:
     if is_a(env, "Monitor"):
-        return bool(getattr(env, "writes_monitor_file", False) or getattr(env, "results_writer", None))
+        return bool(any(is_a(part, "SharedTable", "ResultsWriter") for part in vars(env).values()))
     return is_a(env, "RecordEpisodes", "RecordVideo")
 
 
@@ -31,7 +31,7 @@ class Seats:
     def __init__(self, arrays: Envs, equip: Callable[[Seat, int], None]) -> None:
         self._arrays, self._equip, n = arrays, equip, arrays.num_envs
         self.action = arrays.action_layout.allocate(n)
-        self.orders = np.full(n, STEP_AND_RESET, np.int8)
+        self._order = bytearray([STEP_AND_RESET])
         self.is_chosen, self.has_info, self.keeps_final_mask = (np.zeros(n, bool) for _ in range(3))
         size = sum(count for leaf in arrays.action_layout.leaves.values() for count in choice_counts(leaf))
         self._masks, self._mask_forms = np.zeros((n, size), bool), np.zeros(n, np.int8)
@@ -60,18 +60,18 @@ class Seats:
         )
         results = arrays.reward, arrays.terminated, arrays.truncated, self.has_info
         masks = self._masks, self._mask_forms, self.keeps_final_mask
-        given = row(self.orders), row(self.is_chosen), map_tree(row, self.action)
+        given = np.frombuffer(self._order, np.uint8), row(self.is_chosen), map_tree(row, self.action)
         seat = Seat(env, arrays.name, Rows(*given, leaves, *map(row, (*results, *masks))))
         self._equip(seat, i)
         return seat
 
     def give(self, order: int) -> None:
         """Between orders, the one for a step with its reset stands, which is what the driver runs."""
-        self.orders.fill(order)
+        self._order[0] = order
         try:
             self.machine.run()
         finally:
-            self.orders.fill(STEP_AND_RESET)
+            self._order[0] = STEP_AND_RESET
 
     def masks(self) -> list[Any]:
         """Plain ones are rows of flags, which the next call overwrites."""

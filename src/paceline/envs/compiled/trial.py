@@ -41,7 +41,7 @@ class Step:
 
 @dataclass
 class Trial:
-    """It plays in Python when it is made. `compiled` then does so again."""
+    """It plays in Python when it is made. `compile` then does so again."""
 
     env: gym.Env
     steps: list[Step] = field(default_factory=list)
@@ -79,7 +79,7 @@ class Trial:
             if has_ended and is_enough and len(self.steps) >= _LEAST_STEPS:
                 return
 
-    def compiled(self, equip: Callable[[Seat, SerialEnvs, Seats], None], with_masks: bool) -> Machine:
+    def compile(self, equip: Callable[[Seat, SerialEnvs, Seats], None], with_masks: bool) -> Machine:
         """Raises unless it compiles, and does what Python does. `equip` makes the seat like those of the batch."""
         machine, differing = self._play_compiled(equip, with_masks, None, _FIRST_CHECKED)
         if differing is not None:

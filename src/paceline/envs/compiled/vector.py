@@ -35,7 +35,7 @@ class CompiledVectorEnv(SyncVectorEnv):
         self._batch, self._threads, self._order = SerialEnvs(self.envs), threads, _ORDERS[self.autoreset_mode]
         trial = Trial(self.envs[0])
         self._infos, self._final_infos = (InfoTable(trial.infos, self.num_envs) for _ in range(2))
-        machine = trial.compiled(lambda seat, *_: self._equip(seat, 0), with_masks=False)
+        machine = trial.compile(lambda seat, *_: self._equip(seat, 0), with_masks=False)
         self._forget_infos()
         self._everyone = np.ones(self.num_envs, bool)
         self._seats = Seats(self._batch, self._equip)
@@ -73,7 +73,7 @@ class CompiledVectorEnv(SyncVectorEnv):
         if seed is None and options is not None and options.keys() == {"reset_mask"} and is_mask:
             self._seats.is_chosen[:] = options.pop("reset_mask")
             self._give(orders.RESET_IF_CHOSEN)
-            return map_tree(np.copy, batch.observation), self._drain(self._infos, self._latest_info, chosen)
+            return map_tree(np.copy, batch.observation), self._infos.drain(self._latest_info, self._add_info, chosen)
         rows = range(self.num_envs)
         self._env_obs = [_row(batch.observation, i) for i in rows]
         observation, infos = super().reset(seed=seed, options=options)
@@ -94,12 +94,10 @@ class CompiledVectorEnv(SyncVectorEnv):
         else:
             self._take(actions)
         self._give(self._order)
-        infos = self._drain(self._infos, self._latest_info, self._everyone)
+        infos = self._infos.drain(self._latest_info, self._add_info, self._everyone)
         if self._order == orders.STEP_AND_RESET and (ended := batch.terminated | batch.truncated).any():
             infos |= self._endings(ended)
-        observation = (
-            batch.observation.copy() if type(batch.observation) is np.ndarray else map_tree(np.copy, batch.observation)
-        )
+        observation = map_tree(np.ndarray.copy, batch.observation)
         return observation, batch.reward.copy(), batch.terminated.copy(), batch.truncated.copy(), infos
 
     def _give(self, order: int) -> None:
@@ -128,14 +126,11 @@ class CompiledVectorEnv(SyncVectorEnv):
         first = self._seats.machine.read(i, "first_info")
         return self._seats.machine.read(i, "info") if first is None else first
 
-    def _drain(self, table: InfoTable, read: Callable[[int], Any], given: np.ndarray) -> dict[str, Any]:
-        return table.drain(read, self._add_info, given)
-
     def _endings(self, ended: np.ndarray) -> dict[str, Any]:
         finals = np.full(self.num_envs, None, object)
         for i in ended.nonzero()[0].tolist():
             finals[i] = _row(self._batch.next_observation, i)
-        infos = self._drain(self._final_infos, functools.partial(self._seats.machine.read, name="info"), ended)
+        infos = self._final_infos.drain(functools.partial(self._seats.machine.read, name="info"), self._add_info, ended)
         return {"final_obs": finals, "_final_obs": ended, "final_info": infos, "_final_info": ended.copy()}
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:

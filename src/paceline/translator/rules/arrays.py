@@ -140,6 +140,17 @@ def data_of(code: Code, array: Value) -> Value:
     return integer(view_of(code, array).data)
 
 
+def write_output(target: np.ndarray, source: Any) -> None:
+    """`target[...] = source`, for a result that nothing reads before it is written, and that so needs no undoing."""
+    target[...] = source
+
+
+@rule(write_output)
+def _write_output(code: Code, target: Value, source: Value) -> None:
+    code.require(int(isinstance(source.kind, Scalar | Array)), TypeError)
+    assign(code, view_of(code, target), operand(code, source), is_logged=False)
+
+
 @rule(np.broadcast_to)
 def broadcast_to(code: Code, array: Value, shape: Value) -> Value:
     def spread(one: Value) -> Value:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -159,27 +159,37 @@ def copy_view(code: Code, view: View, dtype: np.dtype) -> View:
     return map_elements(code, dtype, [view], lambda value: element_for(code, value, dtype, checked=False))
 
 
-def assign(code: Code, target: View, source: View | Value) -> None:
+def assign(code: Code, target: View, source: View | Value, is_logged: bool = True) -> None:
     require_writable(code, target)
     dtype, size = target.dtype, code.op("mul", size_of(code, target.shape), target.dtype.itemsize)
-    if target.dense:
+    if target.dense and is_logged:
         code.remember(target.data, size)
-
-    def put(element: Value, address: Word) -> None:
-        if not target.dense:
-            code.remember(address, dtype.itemsize)
-        store(code, dtype, element, address)
-
+    elif is_logged:
+        code.choose(code.is_young(target.base), lambda: None, lambda: _remember_each(code, target))
     if isinstance(source, Value):
         element = element_for(code, source, dtype, checked=True)
-        return for_elements(code, [target], lambda address: put(element, address))
+        return for_elements(code, [target], lambda address: store(code, dtype, element, address))
 
     def by_elements() -> None:
-        copied = broadcast(code, copy_view(code, source, dtype), target.shape)  # the two may overlap
-        for_elements(code, [target, copied], lambda to, origin: put(load(code, dtype, origin), to))
+        # The two may overlap, unless one is in memory that this call has made, and the other isn't in the same.
+        is_new = code.either(code.is_young(target.base), code.is_young(source.base))
+        is_apart = code.both(is_new, code.compare("ne", target.base, source.base))
+        whole = code.choose(
+            is_apart, lambda: array_of(code, source), lambda: array_of(code, copy_view(code, source, source.dtype))
+        )
+        spread = broadcast(code, replace(view_of(code, whole), shape=source.shape), target.shape)
+
+        def put(address: Word, origin: Word) -> None:
+            store(code, dtype, element_for(code, load(code, source.dtype, origin), dtype, checked=False), address)
+
+        for_elements(code, [target, spread], put)
 
     is_alike = int(target.dense and source.dense and dtype == source.dtype and len(source.shape) == len(target.shape))
     for mine, its in zip(target.shape, source.shape, strict=False):
         is_alike = code.both(is_alike, code.compare("eq", mine, its))
     code.choose(is_alike, lambda: code.move(target.data, source.data, size), by_elements)
     return None
+
+
+def _remember_each(code: Code, view: View) -> None:
+    for_elements(code, [view], lambda address: code.remember(address, view.dtype.itemsize))
