@@ -24,7 +24,8 @@ class Column:
     is_present: np.ndarray
 
     def row(self, i: int) -> "Column":
-        return Column(self.sample, self.values[i : i + 1], self.is_present[i : i + 1])
+        sample = self.sample.copy() if isinstance(self.sample, np.ndarray) else self.sample  # threads can't share it
+        return Column(sample, self.values[i : i + 1], self.is_present[i : i + 1])
 
     def fits(self, value: Any) -> bool:
         sample = self.sample

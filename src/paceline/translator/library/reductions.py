@@ -8,9 +8,9 @@ import numpy as np
 
 from paceline.translator.library.containers import stable_order
 from paceline.translator.library.shapes import checked_axis, with_size, without_axis
-from paceline.translator.program import implements
-from paceline.translator.rules.arrays import multiply_into, on_arrays
-from paceline.translator.rules.primitives import for_each_kind, leave_to_python, tabulate, unsupported
+from paceline.translator.program import PURE, implements
+from paceline.translator.rules.arrays import multiply_into, on_arrays, strided
+from paceline.translator.rules.primitives import for_each_kind, is_known, leave_to_python, tabulate, unsupported
 
 _BLOCK = 128
 
@@ -385,6 +385,34 @@ implements(np.outer)(lambda a, b: np.ravel(a)[:, None] * np.ravel(b))
 implements(np.inner, np.vdot)(
     lambda a, b: matmul(a, b) if np.ndim(a) == np.ndim(b) == 1 else unsupported("this needs two vectors")
 )
+
+
+def _letters(subscripts: str) -> tuple[str, ...]:
+    """Those of each operand, then the result's, and then all, with the summed ones first."""
+    given, _, result = subscripts.replace(" ", "").partition("->")
+    is_plain = "->" in subscripts and "." not in subscripts
+    return (*given.split(","), result, "".join(sorted(set(given) - {",", *result})) + result) if is_plain else ()
+
+
+PURE.add(_letters)
+
+
+def _spread(a: Any, own: str, everyone: str) -> Any:
+    """With an axis for each of everyone's letters, of size 1 where it has none."""
+    if a.ndim != len(own) or any(tabulate(a.ndim, lambda k: own.count(own[k]) > 1)):
+        leave_to_python()
+    axes = tabulate(len(everyone), lambda k: own.find(everyone[k]))
+    shape = tabulate(len(axes), lambda k: a.shape[axes[k]] if axes[k] >= 0 else 1)
+    return strided(a, 0, shape, tabulate(len(axes), lambda k: a.strides[axes[k]] if axes[k] >= 0 else 0))
+
+
+@implements(np.einsum)
+def einsum(subscripts: str, a: Any, b: Any) -> Any:
+    if not is_known(subscripts) or len(_letters(subscripts)) != 4 or (a[:0] * b.dtype.type(0)).dtype.kind != "f":
+        unsupported("einsum is supported for two arrays of floats, with constant subscripts that have a ->")
+    first, second, result, everyone = _letters(subscripts)
+    terms = _spread(a, first, everyone) * _spread(b, second, everyone)
+    return terms.reshape(-1, *terms.shape[len(everyone) - len(result) :]).sum(0)
 
 
 @on_arrays(np.cross)
