@@ -1,4 +1,4 @@
-"""Generated programs, compiled and in Python. Any difference in a type or a bit is printed, and fails the run.
+"""Generated programs, compiled and in Python. Any difference beyond rounding is printed, and fails the run.
 
 python benchmarks/fuzz_translator.py [--programs 1000] [--first-seed 0]
 """
@@ -11,7 +11,7 @@ from pathlib import Path
 from paceline.translator import Cause, NotCompiled, Site
 
 sys.path.append(str(Path(__file__).parents[1]))
-from tests.translator.compare import compare, module_of
+from tests.translator.compare import RoundingOnly, compare, module_of
 from tests.translator.generating import generate
 
 
@@ -22,6 +22,8 @@ def outcome_of(seed: int) -> str:
     except NotCompiled as error:
         print(f"Seed {seed} is refused: {error} {error.__cause__!r}", flush=True)
         return "refused"
+    except RoundingOnly:
+        return "differed by rounding"
     except AssertionError as error:
         print(f"Seed {seed} DIFFERS in {error}", flush=True)
         return "differed"

@@ -11,7 +11,7 @@ import warnings
 
 import numpy as np
 
-from paceline.translator import Machine, NotCompiled
+from paceline.translator import Machine, NotCompiled, Snapshot
 
 HEADER = """
 import bisect, collections, copy, dataclasses, enum, functools, heapq, itertools, math, operator, random, typing
@@ -67,6 +67,10 @@ def spelt(thing):
     return type(thing), "nan" if isinstance(thing, float) and math.isnan(thing) else repr(thing)
 
 
+class RoundingOnly(AssertionError):
+    """As where NumPy sums an array that lies in memory in another order."""
+
+
 def outcome_of(action):
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -100,8 +104,9 @@ def compare(function, make=Inputs, subjects=6, rounds=2, escapes=None):
         assert outcome_of(machine.run) is raised
     machine.lend_all()
     for one, other in zip(mine, its, strict=True):
-        for (name, value), (_, expected) in zip(spelt(one)[1:], spelt(other)[1:], strict=True):
-            assert value == expected, name
+        if names := [a[0] for a, b in zip(spelt(one)[1:], spelt(other)[1:], strict=True) if a != b]:
+            is_far = any(Snapshot([one]).differences(Snapshot([other]), [""]))
+            raise (AssertionError if is_far else RoundingOnly)(names)
     return machine
 
 
