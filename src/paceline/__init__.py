@@ -13,11 +13,27 @@ from paceline.version import __version__
 
 if TYPE_CHECKING:
     from paceline import engine
-    from paceline.algorithms import A2C, DDPG, DQN, PPO, QRDQN, SAC, TD3, TQC, TRPO, DroQ, MaskablePPO, RecurrentPPO
+    from paceline.algorithms import (
+        A2C,
+        DDPG,
+        DQN,
+        PPO,
+        PQN,
+        QRDQN,
+        SAC,
+        TD3,
+        TD7,
+        TQC,
+        TRPO,
+        CrossQ,
+        DroQ,
+        MaskablePPO,
+        RecurrentPPO,
+    )
     from paceline.envs import WorkerEnvs, check_env, compile_env, make_atari, make_wrapped
     from paceline.errors import PacelineError
     from paceline.experience import Batch, EpisodicReplay, HerReplayBuffer, RandomAccessQueue, Replay, Transition
-    from paceline.experiments import from_config, resume, sweep, tune
+    from paceline.experiments import auto, from_config, resume, sweep, tune
     from paceline.policies import (
         BaseFeaturesExtractor,
         FractalPolicy,
@@ -46,15 +62,18 @@ __all__ = [
     "DDPG",
     "DQN",
     "PPO",
+    "PQN",
     "QRDQN",
     "SAC",
     "TD3",
+    "TD7",
     "TQC",
     "TRPO",
     "Agent",
     "BaseFeaturesExtractor",
     "Batch",
     "Callback",
+    "CrossQ",
     "DroQ",
     "Episode",
     "EpisodicReplay",
@@ -79,6 +98,7 @@ __all__ = [
     "Variant",
     "WorkerEnvs",
     "__version__",
+    "auto",
     "check_env",
     "compile_env",
     "engine",

@@ -12,7 +12,7 @@ from stable_baselines3.common import distributions
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.type_aliases import ReplayBufferSamples
 
-from paceline import A2C, DDPG, DQN, PPO, QRDQN, SAC, TD3, TQC, TRPO
+from paceline import A2C, DDPG, DQN, PPO, QRDQN, SAC, TD3, TQC, TRPO, CrossQ
 from tests.probes import name_of
 
 ENGINES = ["auto", "eager"]
@@ -48,7 +48,7 @@ def assert_same_movement(ours, theirs, before, tolerance=2e-3):
     moves = {name: value - before[name] for name, value in our_weights(theirs).items()}
     assert max(move.abs().max() for move in moves.values()) > 1e-5
     for name, move in moves.items():
-        assert (after[name] - before[name] - move).norm() <= tolerance * move.norm() + 2e-7, name
+        assert (after[name] - before[name] - move).float().norm() <= tolerance * move.float().norm() + 2e-7, name
 
 
 def assert_same_metrics(ours, theirs, names):
@@ -58,7 +58,7 @@ def assert_same_metrics(ours, theirs, names):
         assert statistics[name] == pytest.approx(expected, rel=2e-3, abs=2e-6), name
 
 
-@pytest.mark.parametrize("cls", [A2C, PPO, TRPO, DQN, QRDQN, DDPG, TD3, SAC, TQC], ids=name_of)
+@pytest.mark.parametrize("cls", [A2C, PPO, TRPO, DQN, QRDQN, DDPG, TD3, SAC, TQC, CrossQ], ids=name_of)
 def test_takes_every_argument_of_sb3_with_its_default(cls):
     ours, theirs = inspect.signature(cls).parameters, inspect.signature(twin_class(cls)).parameters
     expected = {name: each.default for name, each in theirs.items() if not name.startswith("_")}
@@ -66,12 +66,13 @@ def test_takes_every_argument_of_sb3_with_its_default(cls):
     assert list(ours)[:3] == list(theirs)[:3]
 
 
-@pytest.mark.parametrize("cls", [A2C, PPO, TRPO, DQN, QRDQN, DDPG, TD3, SAC, TQC], ids=name_of)
+@pytest.mark.parametrize("cls", [A2C, PPO, TRPO, DQN, QRDQN, DDPG, TD3, SAC, TQC, CrossQ], ids=name_of)
 def test_default_networks_and_optimisers_are_those_of_sb3(cls):
     env = "CartPole-v1" if cls in (DQN, QRDQN) else "Pendulum-v1"
     ours, theirs = cls("MlpPolicy", env), twin_class(cls)("MlpPolicy", env)
     shapes = {name: value.shape for name, value in ours.policy.named_parameters()}
-    assert shapes == {name: value.shape for name, value in our_weights(theirs).items()}
+    trained = {name.replace("quantile_net", "q_net") for name, _ in theirs.policy.named_parameters()}
+    assert shapes == {name: value.shape for name, value in our_weights(theirs).items() if name in trained}
     assert ours.policy.activation_fn is theirs.policy.activation_fn
     mine, other = (getattr(model.policy, "actor", model.policy).optimizer for model in (ours, theirs))
     assert type(mine).__name__ == type(other).__name__
@@ -133,6 +134,8 @@ def test_on_policy_update(cls, env, settings, engine, monkeypatch):
     assert_same_metrics(ours, theirs, metrics[cls])
 
 
+# The bias of a unit that is always on has no gradient before a normalisation, and Adam would blow up the rounding.
+CALM_ADAM = {"optimizer_kwargs": {"eps": 1e-3, "betas": (0.5, 0.999)}}
 OFF_POLICY_CASES = [
     (SAC, "Pendulum-v1", {}),
     (SAC, "Pendulum-v1", {"ent_coef": 0.2, "tau": 0.1, "n_steps": 3}),
@@ -140,6 +143,8 @@ OFF_POLICY_CASES = [
     (SAC, "Pendulum-v1", {"use_sde": True}),
     (TQC, "Pendulum-v1", {}),
     (TQC, "Pendulum-v1", {"use_sde": True, "top_quantiles_to_drop_per_net": 5}),
+    (CrossQ, "Pendulum-v1", {"policy_kwargs": CALM_ADAM}),
+    (CrossQ, "Pendulum-v1", {"policy_delay": 1, "n_steps": 2, "policy_kwargs": CALM_ADAM | {"renorm_warmup_steps": 1}}),
     (TD3, "Pendulum-v1", {"target_noise_clip": 0.2}),
     (DDPG, "Pendulum-v1", {}),
     (DQN, "CartPole-v1", {"max_grad_norm": 0.1}),

@@ -181,7 +181,6 @@ def test_events_do_not_drift_with_the_number_of_envs():
     [
         (lambda: paceline.ARS("MlpPolicy", "Pendulum-v1"), "use PPO"),
         (lambda: paceline.common.save_util.load_from_pkl("old"), "load_replay_buffer"),
-        (lambda: paceline.CrossQ.load("old"), "DroQ"),
         (lambda: quick(SAC, "Pendulum-v1", replay_buffer_kwargs={"copy_info_dict": True}), "in the goal"),
         (
             lambda: setattr(quick(paceline.DQN), "exploration_schedule", None),

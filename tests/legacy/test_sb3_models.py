@@ -93,20 +93,25 @@ def test_deterministic_actions_are_sb3s(name, policy, observed, actions, setting
         assert_acts_alike(each, theirs, observed, **options)
 
 
+@pytest.mark.parametrize(("kwargs", "settings"), [({}, {}), ({"batch_norm": False}, {}), ({}, {"use_sde": True})])
+def test_crossq_acts_with_its_running_statistics(kwargs, settings):
+    kwargs = kwargs | {"net_arch": [8, 6]}
+    theirs = made_by_sb3(their_class("CrossQ"), Noise(VECTOR, OFF_CENTRE), policy_kwargs=kwargs, **settings)
+    for statistic in theirs.policy.buffers():
+        statistic += 1
+    assert_acts_alike(paceline.CrossQ.load(saved(theirs), engine="eager"), theirs, VECTOR)
+
+
 @pytest.mark.parametrize(
     ("name", "policy", "actions", "kwargs"),
     [
         ("ARS", "MlpPolicy", OFF_CENTRE, {}),
         ("ARS", "MlpPolicy", CHOICE, {"with_bias": False}),
         ("ARS", "LinearPolicy", OFF_CENTRE, {}),
-        ("CrossQ", "MlpPolicy", OFF_CENTRE, {}),
-        ("CrossQ", "MlpPolicy", OFF_CENTRE, {"batch_norm": False}),
     ],
 )
 def test_an_algorithm_that_we_lack_gives_a_policy(name, policy, actions, kwargs):
     theirs = made_by_sb3(their_class(name), Noise(VECTOR, actions), policy, policy_kwargs=kwargs)
-    for statistic in theirs.policy.buffers():
-        statistic += 1
     assert_acts_alike(eagerly(Policy.load(saved(theirs))), theirs, VECTOR)
     with pytest.raises(FileError, match=f"lacks SB3's {name}.*Policy.load"):
         Agent.load(saved(theirs))
@@ -123,6 +128,7 @@ def test_an_algorithm_that_we_lack_gives_a_policy(name, policy, actions, kwargs)
         ("QRDQN", CHOICE, {"policy_kwargs": {"n_quantiles": 3}}),
         ("TD3", OFF_CENTRE, {"action_noise": noise.OrnsteinUhlenbeckActionNoise(np.zeros(2), np.ones(2), theta=0.3)}),
         ("SAC", OFF_CENTRE, {"train_freq": (1, "episode"), "ent_coef": "auto_0.3"}),
+        ("CrossQ", OFF_CENTRE, {"policy_kwargs": {"net_arch": [8]}}),
     ],
 )
 def test_training_goes_on_from_sb3s_state(name, actions, settings):

@@ -147,3 +147,19 @@ def test_mistakes_are_named():
     env = gym.make("paceline/BitFlipping-v0")
     with pytest.raises(SettingError, match="Hindsight"):
         small(DQN, env, "MultiInputGruPolicy", replay_buffer_class=HerReplayBuffer, engine="eager").learn(30)
+
+
+def test_two_speed_is_two_of_pytorchs_cells_of_which_one_ticks_every_third_step():
+    memory = MemoryPlan("two_speed", 5, 1, {"period": 3}).make(2)
+    fast, slow = nn.LSTMCell(2 + 5, 5), nn.LSTMCell(5, 5)
+    fast.weight_ih.data = torch.cat([memory.weight_ih_l0, memory.slow_to_fast[0].weight], dim=1)
+    fast.weight_hh, fast.bias_ih, fast.bias_hh = memory.weight_hh_l0, memory.bias_ih_l0, memory.bias_hh_l0
+    slow.weight_ih.data, slow.weight_hh.data = memory.slow[0].weight.chunk(2, dim=1)
+    slow.bias_ih, slow.bias_hh.data = memory.slow[0].bias, torch.zeros(20)
+    inputs, expected = torch.randn(8, 4, 2), []
+    fast_state = slow_state = (torch.zeros(4, 5), torch.zeros(4, 5))
+    for t, x in enumerate(inputs):
+        fast_state = fast(torch.cat([x, slow_state[0]], dim=1), fast_state)
+        slow_state = slow_state if t % 3 else slow(fast_state[0], slow_state)
+        expected.append(fast_state[0])
+    torch.testing.assert_close(memory(inputs, (torch.zeros(1, 4, 5),) * 5)[0], torch.stack(expected))

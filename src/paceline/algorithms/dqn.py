@@ -3,6 +3,7 @@
 `double_q` is van Hasselt, Guez and Silver (2016), and `dueling` Wang et al. (2016).
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,6 +38,13 @@ class DQNSettings(OffPolicySettings):
     use_masking: kinds.OptionalFixedFlag = None
 
 
+def falling_epsilon(numbers: Mapping[str, float], progress_remaining: float) -> float:
+    """ε falls linearly over the first `exploration_fraction` of training."""
+    start, end, done = numbers["exploration_initial_eps"], numbers["exploration_final_eps"], 1 - progress_remaining
+    fallen = done / numbers["exploration_fraction"] if done < numbers["exploration_fraction"] else 1
+    return start + fallen * (end - start)
+
+
 @extensions.extensible
 class DQN(OffPolicyAgent):
     """Deep Q-Network, for Discrete actions."""
@@ -63,11 +71,7 @@ class DQN(OffPolicyAgent):
         self.policy.exploration_rate.fill_(rate)
 
     def before_rollout(self) -> None:
-        """ε falls linearly over the first `exploration_fraction` of training."""
-        numbers, done = self.numbers, 1 - self.progress_remaining
-        start, end = numbers["exploration_initial_eps"], numbers["exploration_final_eps"]
-        fallen = done / numbers["exploration_fraction"] if done < numbers["exploration_fraction"] else 1
-        rate, tensor = start + fallen * (end - start), self.policy.exploration_rate
+        rate, tensor = falling_epsilon(self.numbers, self.progress_remaining), self.policy.exploration_rate
         # To fill it costs as much as a step of CartPole, and mostly it holds that value already.
         if self._epsilon_as_set != (rate, id(tensor), tensor._version):  # noqa: SLF001
             self._epsilon_as_set = rate, id(tensor), tensor.fill_(rate)._version  # noqa: SLF001

@@ -131,7 +131,10 @@ class SAC(OffPolicyAgent):
             values = [each.gather(1, action.unsqueeze(1)) for each in self.critic(batch.observation)]
         else:
             values = self.critic(batch.observation, action)
-        errors = torch.stack(values).squeeze(2) - target
+        return self._regression_loss(batch, torch.stack(values).squeeze(2) - target)
+
+    def _regression_loss(self, batch: Batch, errors: Tensor) -> Tensor:
+        """`errors` are [critics, batch]."""
         batch.prioritize(errors.abs().mean(dim=0))
         return 0.5 * (batch.weight * errors.square().sum(dim=0)).mean()
 

@@ -43,6 +43,11 @@ def report_ending(agent: "Agent", run: Path, modules: list[str]) -> None:
     print(f"Finished after {agent.num_timesteps:,} steps{early}.\nNext: {command('evaluate', run, allow=modules)}")
 
 
+def report_auto_ending(run: Path, modules: list[str]) -> None:
+    print(f"Finished. The best policy is {run / 'model.zip'}, and its settings are {run / 'settings.yml'}.")
+    print(f"Next: {command('evaluate', run, allow=modules)}")
+
+
 def summary(results: list["Result"]) -> str:
     from paceline.reporting import comparison
     from paceline.reporting.report.text import counted

@@ -28,13 +28,16 @@ def repeatable(name: str, metavar: str, text: str) -> Any:
 Algorithm = Annotated[
     str | None,
     typer.Argument(
-        metavar="ALGO", help="a2c, ppo, recurrentppo, maskableppo, trpo, dqn, qrdqn, ddpg, td3, sac, tqc or droq."
+        metavar="ALGO",
+        help="a2c, ppo, recurrentppo, maskableppo, trpo, dqn, qrdqn, pqn, "
+        "ddpg, td3, td7, sac, tqc, droq or crossq. For train, also auto.",
     ),
 ]
 Env = Annotated[
     str | None, typer.Argument(metavar="ENV", help="A Gymnasium id, such as CartPole-v1 or my_module:MyEnv-v0.")
 ]
 Steps = Annotated[str | None, count("Steps over all envs, such as 1e6. Default: the preset's, or 1e5.")]
+Minutes = Annotated[str | None, typer.Option(metavar="M", help="Train for this long. Schedules follow the time.")]
 Settings = Annotated[
     list[str] | None, repeatable("--set", "KEY=VALUE", "A setting, such as n_envs=8 or policy_kwargs.net_arch=[64,64].")
 ]

@@ -24,7 +24,10 @@ def sweep(
         list[str] | None, repeatable("--vary", "KEY=A,B", "Values to try, such as policy_kwargs.net_arch=[64],[64,64].")
     ] = None,
     configs: Annotated[list[Path] | None, repeatable("--config", "FILE", "A settings file to try.")] = None,
-    eval_every: Annotated[str | None, count("Steps between evaluations. Default: a tenth of the run.")] = None,
+    minutes: options.Minutes = None,
+    eval_every: Annotated[
+        str | None, count("Steps between evaluations, or as in 30s. Default: a tenth of the run.")
+    ] = None,
     eval_episodes: options.EvalEpisodes = "10",
 ) -> None:
     """Train every combination of algorithms, envs, settings and seeds.
@@ -48,6 +51,7 @@ def sweep(
             out=out,
             vary=spelling.assignments(vary or []),
             configs=configs or [],
+            minutes=minutes,
             eval_every=eval_every,
             eval_episodes=eval_episodes,
             **shared.arguments(seeds, modules),

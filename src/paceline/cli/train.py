@@ -1,6 +1,6 @@
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -8,11 +8,15 @@ from paceline.cli import messages, options
 from paceline.cli.options import count, flag, repeatable
 from paceline.errors import SettingError
 
+_FOR_AUTO = ("algorithm", "env", "minutes", "seed", "out", "settings", "env_args", "allow", "quiet")
+
 
 def train(
+    context: typer.Context,
     algorithm: options.Algorithm = None,
     env: options.Env = None,
     steps: options.Steps = None,
+    minutes: options.Minutes = None,
     episodes: Annotated[str | None, count("Stop after this many episodes.")] = None,
     seed: Annotated[int | None, typer.Option(metavar="S", help="Default: a random one, noted in params.json.")] = None,
     out: Annotated[
@@ -25,7 +29,7 @@ def train(
     ] = None,
     env_args: options.EnvArguments = None,
     preset: options.Preset = None,
-    eval_every: Annotated[str | None, count("Evaluate every N steps, and keep the best model.")] = None,
+    eval_every: Annotated[str | None, count("Evaluate every N steps, or as in 30s, and keep the best model.")] = None,
     eval_episodes: options.EvalEpisodes = "10",
     stop_at_return: Annotated[
         float | None, typer.Option(metavar="R", help="Stop when an evaluation reaches R.")
@@ -44,10 +48,17 @@ def train(
     """Train an agent, and write a run folder.
 
     \b
+    paceline train auto LunarLander-v3 --minutes 1
     paceline train ppo CartPole-v1
     paceline train sac Pendulum-v1 --steps 2e4 --eval-every 2000 --set gamma=0.98
     """
+    if algorithm and algorithm.lower() == "auto":
+        return _train_automatically(
+            context, env, minutes, seed, out, options.read_settings(settings, env_args), allow, quiet
+        )
+
     from paceline.experiments.configs import config_for
+    from paceline.experiments.runs import unused_folder
     from paceline.training import Callback, RunFolder
     from paceline.training.learning.team import launched_ranks
 
@@ -62,6 +73,7 @@ def train(
         preset,
         steps=steps,
         episodes=episodes,
+        minutes=minutes,
         seed=seed,
         env_options={
             "workers": workers,
@@ -71,7 +83,7 @@ def train(
             "record_format": record_format,
         },
     )
-    out = out or run.unused_folder()
+    out = out or unused_folder(run.algorithm, run.env)
     folder = RunFolder(out, checkpoint_every, log_formats=log or (), overwrite=overwrite)
     callbacks: list[Callback] = []
     if eval_every is not None:
@@ -86,3 +98,30 @@ def train(
     with messages.resumable(messages.command("resume", out, allow=modules)):
         run.train(agent, folder, callbacks, show_progress=not quiet)
     messages.report_ending(agent, out, modules)
+
+
+def _train_automatically(
+    context: typer.Context,
+    env: str | None,
+    minutes: str | None,
+    seed: int | None,
+    out: Path | None,
+    settings: dict[str, Any],
+    allow: list[str] | None,
+    quiet: bool,
+) -> None:
+    from paceline.experiments import auto
+    from paceline.experiments.runs import unused_folder
+
+    for option in context.command.params:
+        source: Any = context.get_parameter_source(option.name or "")
+        if option.name not in _FOR_AUTO and source.name != "DEFAULT":
+            raise SettingError(
+                f"auto takes no {option.opts[0]}. Leave it out, or train from the settings.yml that auto writes."
+            )
+    if env is None or minutes is None:
+        raise SettingError("auto needs an env and --minutes, as in: paceline train auto CartPole-v1 --minutes 1")
+    modules, out = options.import_modules(allow, env), out or unused_folder("auto", env)
+    with messages.resumable(messages.command("resume", out, allow=modules)):
+        auto(env, minutes, out=out, seed=seed, settings=settings, allow=modules, progress_bar=not quiet)
+    messages.report_auto_ending(out, modules)

@@ -43,6 +43,8 @@ _MASKABLE = "MaskableActorCriticPolicy", "MaskableActorCriticCnnPolicy", "Maskab
 _RECURRENT = "RecurrentActorCriticPolicy", "RecurrentActorCriticCnnPolicy", "RecurrentMultiInputActorCriticPolicy"
 _ON_POLICY = _policies(*_ACTOR_CRITIC) | _from("common.policies", " ".join(_ACTOR_CRITIC))
 _SOFT = {"Actor": "SACActor", "LOG_STD_MIN": "LOG_STD_MIN", "LOG_STD_MAX": "LOG_STD_MAX"}
+_CROSS_Q = _from("policies", "CrossQPolicy", MlpPolicy="CrossQPolicy")
+_CROSS_Q |= _from("common.unsupported", "CrossQCritic", Actor="CrossQActor")
 _HER = _from("experience", "HerReplayBuffer") | _from(
     "common.type_aliases", "GoalSelectionStrategy KEY_TO_GOAL_STRATEGY"
 )
@@ -69,7 +71,7 @@ MODULES: dict[str, _Names] = {
     **_algorithm("sac", _from("algorithms", "SAC"), _off_policy("SAC", **_SOFT)),
     **_algorithm("tqc", _from("algorithms", "TQC"), _off_policy("TQC", Critic="QuantileCritic", **_SOFT)),
     **_algorithm("ars", _missing("ARS"), _from("common.unsupported", MlpPolicy="ARS", LinearPolicy="ARS")),
-    **_algorithm("crossq", _missing("CrossQ"), _from("common.unsupported", MlpPolicy="CrossQ", Actor="CrossQ")),
+    **_algorithm("crossq", _from("algorithms", "CrossQ"), _CROSS_Q),
     "her": _HER,
     "her.her_replay_buffer": _HER,
     "her.goal_selection_strategy": _HER,
@@ -106,7 +108,7 @@ MODULES: dict[str, _Names] = {
     "common.envs.bit_flipping_env": _from("common.envs", "BitFlippingEnv"),
     "common.envs.multi_input_envs": _from("common.envs", "SimpleMultiObsEnv"),
 }
-TOP_LEVEL = _missing("ARS CrossQ HER") | _from("reporting.system", "get_system_info")
+TOP_LEVEL = _missing("ARS HER") | _from("reporting.system", "get_system_info")
 _IMPORTED = {
     **_from("common.base_class", "BaseAlgorithm"),
     **_from("common.on_policy_algorithm", "OnPolicyAlgorithm"),

@@ -6,12 +6,12 @@ from typing import Any
 from torch import nn
 
 from paceline.common.paths import submodule_getter
-from paceline.common.unsupported import stand_in
 from paceline.common.utils import get_device
 from paceline.policies import BaseFeaturesExtractor, CombinedExtractor, FlattenExtractor, NatureCNN
 from paceline.policies.arguments import split_net_arch
 from paceline.policies.families import actor_critic
 from paceline.policies.networks.encoders import Activation
+from paceline.policies.networks.renormalization import BatchRenorm1d
 
 __getattr__ = submodule_getter(__name__)
 
@@ -26,7 +26,6 @@ __all__ = [
     "get_actor_critic_arch",
 ]
 
-BatchRenorm1d = stand_in("BatchRenorm1d")
 _OfWidth = Sequence[Callable[[int], nn.Module]] | None
 
 

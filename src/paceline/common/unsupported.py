@@ -12,10 +12,10 @@ def _all(names: str, replacement: str) -> dict[str, str]:
 _FILES = "Use model.save and load, get_parameters and set_parameters, or save_replay_buffer and load_replay_buffer"
 REPLACEMENTS = {
     **_all("ARS ARSPolicy ARSLinearPolicy", "For a small, quick learner, use PPO with policy_kwargs=dict(net_arch=[])"),
-    **_all("CrossQ CrossQPolicy CrossQCritic", "For learning from few steps, use DroQ or TQC"),
+    **_all("CrossQActor CrossQCritic", "Override make_actor or make_critic in a subclass of CrossQPolicy"),
     "HER": "Pass replay_buffer_class=HerReplayBuffer to SAC, TQC, TD3, DDPG or DQN",
     "AsyncEval": "Use evaluate_policy on a SubprocVecEnv",
-    **_all("BatchRenorm BatchRenorm1d", "Use torch.nn.BatchNorm1d or torch.nn.LayerNorm"),
+    "BatchRenorm": "Use BatchRenorm1d",
     "CloudpickleWrapper": "SubprocVecEnv takes lambdas as they are",
     **_all("conjugate_gradient_solver flat_grad", "TRPO's steps are in paceline.algorithms.trpo"),
     "RNNStates": "predict takes and gives the state, so keep what it returns",

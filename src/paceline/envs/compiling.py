@@ -1,18 +1,17 @@
 """The ways to ask for compiled envs. The translator is imported only then."""
 
 import functools
-import os
 import warnings
 from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
-import psutil
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from paceline.envs.making import make_one
 from paceline.envs.protocol import Envs
 from paceline.errors import EnvError, SettingError
+from paceline.pools import count_cores
 
 
 def compile_env(
@@ -45,17 +44,13 @@ def compile_env(
         makers = [lambda: env, *[functools.partial(copy_of, env)] * (n_envs - 1)]
     else:
         makers = [functools.partial(_make, env)] * n_envs
-    return CompiledVectorEnv(makers, autoreset_mode, threads or _cores())
+    return CompiledVectorEnv(makers, autoreset_mode, threads or count_cores())
 
 
 def _make(source: Any) -> gym.Env:
     if not (isinstance(source, str) or callable(source)) or not isinstance(env := make_one(source), gym.Env):
         raise EnvError(f"compile_env takes an id, a gymnasium.Env or a function that makes one, not {source!r:.100}.")
     return env
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else psutil.cpu_count() or 1
 
 
 def compile_as_set(envs: Envs, setting: bool | str, with_masks: bool, threads: int) -> None:

@@ -1,5 +1,6 @@
 """A run's settings from a file: Paceline's own, or RL Zoo's."""
 
+import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -104,7 +105,7 @@ def _insert(settings: dict[str, Any], path: list[str], value: Any) -> None:
 def from_config(
     file: str | os.PathLike[str], algorithm: str | None = None, env: str | None = None, **changes: Any
 ) -> Agent:
-    """An untrained agent on its envs, as `paceline train --config` makes it. `agent.budget.steps` is the file's.
+    """An untrained agent on its envs, as `paceline train --config` makes it. `agent.budget` is the file's.
 
     Args:
         algorithm, env: A name and an id, needed unless the file has them.
@@ -112,5 +113,5 @@ def from_config(
     """
     run = read_config(file, algorithm, env).run(changes)
     agent = run.make_agent()
-    agent.budget = Budget(run.steps)
+    agent.budget = Budget(run.steps or math.inf, seconds=run.seconds or math.inf)
     return agent

@@ -1,7 +1,7 @@
 """Continues a run from its newest checkpoint."""
 
 import contextlib
-import dataclasses
+import math
 import os
 import warnings
 from collections.abc import Sequence
@@ -17,7 +17,8 @@ from paceline.training.callbacks import saved_states
 from paceline.training.callbacks.base import as_list
 from paceline.training.callbacks.checkpoints import warn_of_other_numerics
 from paceline.training.callbacks.resumed_folder import ResumedFolder
-from paceline.training.kinds import Whole
+from paceline.training.clock import Budget
+from paceline.training.kinds import DURATION, Whole
 from paceline.training.learning.team import launched_ranks
 from paceline.training.log import RunState
 from paceline.training.parts import parts_of
@@ -31,6 +32,7 @@ def resume(
     env: EnvLike | None = None,
     *,
     total_timesteps: float | str | None = None,
+    total_seconds: float | str | None = None,
     eval_env: EnvLike | None = None,
     callback: Callback | Sequence[Callback] | None = None,
     progress_bar: bool = False,
@@ -41,21 +43,21 @@ def resume(
 
     Args:
         env, eval_env: Needed where an id and plain arguments don't make them.
-        total_timesteps: A new total, counted from the start of the run. Schedules stretch to it, and a run that
-            had stopped early goes on.
+        total_timesteps, total_seconds: A new budget, counted from the start of the run. Schedules stretch to it,
+            and a run that had stopped early goes on.
         callback: The run's callbacks, made anew. Each gets back what its `state_dict` gave.
         grow: Adds a level to a fractal network first.
         overrides: Replace saved settings, such as a schedule function, which was saved as a table.
     """
     if Path(path, STUDY_MANIFEST).exists():
-        raise FileError(f"{path} holds a study. To go on, run the sweep or tune command that started it again.")
+        raise FileError(f"{path} holds a study. To go on, run the sweep or tune command, or the call of auto, again.")
     with ResumedFolder(path) as folder:
-        is_extended = total_timesteps is not None
+        is_extended = total_timesteps is not None or total_seconds is not None
         file, content = folder.read_checkpoint(is_extended or grow or bool(overrides), is_extended)
         with archive.blaming(file):
             run, agent = content["run"], model_file.build(Agent, Agent, file, content, overrides)
-            if total_timesteps is not None:
-                _extend(agent, convert("steps", total_timesteps, Whole(1)))
+            if is_extended:
+                _extend(agent, total_timesteps, total_seconds)
             log, callbacks = parts_of(agent).log, as_list(callback)
             log.run, log.notes = folder.state(), run["notes"]
             _note_tables(log.run, content["tabulated"], overrides)
@@ -80,12 +82,19 @@ def _note_tables(state: RunState, tabulated: list[str], overrides: dict[str, Any
         state.departures.pop(name, None)
 
 
-def _extend(agent: Agent, steps: int) -> None:
+def _extend(agent: Agent, steps: Any, seconds: Any) -> None:
+    steps = math.inf if steps is None else convert("steps", steps, Whole(1))
+    seconds = math.inf if seconds is None else convert("total_seconds", seconds, DURATION)
+    if seconds < min(agent.seconds, agent.budget.seconds):  # a run ends a moment after its time
+        raise SettingError(
+            f"The run has trained for {agent.seconds / 60:.3g} minutes already. "
+            f"Give a larger total, not {seconds / 60:.3g}."
+        )
     if steps < agent.num_timesteps:
         raise SettingError(
             f"The run has taken {agent.num_timesteps:,} steps already. Give a larger total, not {steps:,}."
         )
-    agent.budget = dataclasses.replace(agent.budget, steps=steps, episodes=float("inf"))
+    agent.budget = Budget(steps, seconds=seconds)
 
 
 def _plan(recipe: Any, argument: str, n_envs: int, options: dict[str, Any]) -> EnvPlan:

@@ -14,7 +14,7 @@ from paceline.errors import SettingError, UnknownSettingError, suggest
 from paceline.experiments import presets, values
 from paceline.experiments.env_plan import EnvPlan
 from paceline.training import Agent, Callback, Evaluator, OnPolicyAgent, RunFolder
-from paceline.training.kinds import NONE, Either, Whole
+from paceline.training.kinds import DURATION, NONE, Either, Whole
 from paceline.training.parts import parts_of
 from paceline.training.settings import Settings, convert
 
@@ -33,6 +33,8 @@ def algorithm_named(text: str) -> str:
     """The algorithm's key in `ALGORITHMS`."""
     name = re.sub(r"[-_\s]", "", text.lower())
     name = _OTHER_NAMES.get(name, name)
+    if name == "auto":
+        raise SettingError("auto is no single algorithm. Use paceline train auto, or paceline.auto in Python.")
     if name not in ALGORITHMS:
         raise SettingError(f"There is no algorithm {text!r}. {suggest(name, ALGORITHMS)}")
     return name
@@ -41,11 +43,16 @@ def algorithm_named(text: str) -> str:
 def require_known(algorithm: str, settings: Iterable[str], others: Iterable[str] = ()) -> None:
     """`others` are further keys that may have been meant."""
     cls = ALGORITHMS[algorithm]
-    known = [*cls.Settings.kinds(), *EnvPlan.SETTINGS, "policy", "steps"]
+    known = [*cls.Settings.kinds(), *EnvPlan.SETTINGS, "policy", "steps", "minutes"]
     if unknown := set(settings) - set(known):
         name = min(unknown)
         hint = f"Did you mean {_MEANT[name]!r}?" if name in _MEANT else suggest(name, [*known, *others])
         raise UnknownSettingError(f"{cls.__name__} has no setting {name!r}. {hint}")
+
+
+def unused_folder(algorithm: str, env: str) -> Path:
+    stem = re.sub(r"[^\w.-]+", "-", f"{algorithm}-{env.rpartition(':')[2]}")
+    return next(path for n in itertools.count(1) if not (path := Path("runs", f"{stem}-{n}")).exists())
 
 
 @dataclass
@@ -61,17 +68,24 @@ class Run:
     use_preset: bool = True
     env_options: dict[str, Any] = field(default_factory=dict)
     """Those of `EnvPlan` for workers and recordings, which don't change the result."""
+    minutes: Any = None
 
     def __post_init__(self) -> None:
         self.algorithm = algorithm_named(self.algorithm)
         self.preset = presets.find(self.algorithm, self.env) if self.use_preset else {}
-        self.settings = values.merge(self.preset, self.settings)
+        own_steps, self.settings = self.settings.get("steps"), values.merge(self.preset, self.settings)
         usual_steps, usual_seed = self.settings.pop("steps", DEFAULT_STEPS), self.settings.pop("seed", None)
-        if self.steps is None and self.episodes is None:
-            self.steps = usual_steps
+        usual_minutes = self.settings.pop("minutes", None)
+        if self.steps is None and self.episodes is None and self.minutes is None:
+            self.steps, self.minutes = usual_steps if usual_minutes is None else own_steps, usual_minutes
+        self.minutes = convert("minutes", self.minutes, Either(NONE, DURATION))
         budget = Either(NONE, Whole(1))
         self.steps, self.episodes = convert("steps", self.steps, budget), convert("episodes", self.episodes, budget)
         self.seed = next(each for each in (self.seed, usual_seed, secrets.randbelow(2**31)) if each is not None)
+
+    @property
+    def seconds(self) -> float | None:
+        return self.minutes and 60 * self.minutes
 
     @property
     def policy(self) -> Any:
@@ -98,16 +112,11 @@ class Run:
     def make_evaluator(self, interval: Any, episodes: Any, **options: Any) -> Evaluator:
         return Evaluator(self.plan().for_evaluation().make, interval, episodes, **options)
 
-    def unused_folder(self) -> Path:
-        stem = re.sub(r"[^\w.-]+", "-", f"{self.algorithm}-{self.env.rpartition(':')[2]}")
-        return next(path for n in itertools.count(1) if not (path := Path("runs", f"{stem}-{n}")).exists())
-
     def train(self, agent: Agent, folder: RunFolder, callbacks: list[Callback], show_progress: bool = False) -> None:
         parts_of(agent).log.notes = {"env": self.plan().options()}
         interval = agent.default_log_interval
         if isinstance(agent, OnPolicyAgent):
             interval = max(1, _STEPS_PER_LOG_ROW // agent.rollout.capacity)
         with contextlib.closing(agent.sampler.envs):
-            agent.learn(
-                self.steps, [*callbacks, folder], interval, progress_bar=show_progress, total_episodes=self.episodes
-            )
+            totals: dict[str, Any] = {"total_episodes": self.episodes, "total_seconds": self.seconds}
+            agent.learn(self.steps, [*callbacks, folder], interval, progress_bar=show_progress, **totals)

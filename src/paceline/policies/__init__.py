@@ -10,7 +10,9 @@ from paceline.policies.exploration.uniform import RandomPolicy
 from paceline.policies.families.actor_critic import ActorCriticPolicy
 from paceline.policies.families.critics import CriticPolicy
 from paceline.policies.families.deterministic import TD3Policy
-from paceline.policies.families.q_values import DQNPolicy, QRDQNPolicy
+from paceline.policies.families.embedded import TD7Policy
+from paceline.policies.families.q_values import DQNPolicy, PQNPolicy, QRDQNPolicy
+from paceline.policies.families.renormalized import CrossQPolicy
 from paceline.policies.families.soft import SACPolicy, TQCPolicy
 from paceline.policies.fractal.policy import FractalPolicy
 from paceline.policies.networks.base import Network, NetworkPolicy
@@ -30,6 +32,7 @@ __all__ = [
     "BaseFeaturesExtractor",
     "CombinedExtractor",
     "CriticPolicy",
+    "CrossQPolicy",
     "DQNPolicy",
     "Decision",
     "FlattenExtractor",
@@ -41,11 +44,13 @@ __all__ = [
     "NoisyPolicy",
     "NormalActionNoise",
     "OrnsteinUhlenbeckActionNoise",
+    "PQNPolicy",
     "Policy",
     "QRDQNPolicy",
     "RandomPolicy",
     "SACPolicy",
     "SymbolEncoder",
     "TD3Policy",
+    "TD7Policy",
     "TQCPolicy",
 ]

@@ -4,6 +4,6 @@ It imports nothing heavy, so that Dask's scheduler and workers never load PyTorc
 """
 
 from paceline.pools.cluster import ClusterPool
-from paceline.pools.local import InlinePool, LocalPool, Pool
+from paceline.pools.local import InlinePool, LocalPool, Pool, count_cores
 
-__all__ = ["ClusterPool", "InlinePool", "LocalPool", "Pool"]
+__all__ = ["ClusterPool", "InlinePool", "LocalPool", "Pool", "count_cores"]

@@ -12,6 +12,10 @@ from paceline.errors import SettingError
 from paceline.pools import workers
 
 
+def count_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 class Pool(Protocol):
     @property
     def size(self) -> int:
@@ -57,8 +61,7 @@ class LocalPool:
     def __init__(self, processes: int | None, threads: int) -> None:
         if os.name != "posix":
             raise SettingError("Worker processes need Linux or macOS. Ask for 0 processes here.")
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        self.size = processes or max(1, cores // threads)
+        self.size = processes or max(1, count_cores() // threads)
         self._executor, self._crew = ThreadPoolExecutor(self.size), workers.Crew(threads)
         self._keys: dict[Future[bytes], int] = {}
 

@@ -33,7 +33,7 @@ from paceline.training.callbacks.arranging import arrange, folder_among, short_f
 from paceline.training.callbacks.base import Callback
 from paceline.training.clock import Budget, Clock
 from paceline.training.feeds.base import Feed
-from paceline.training.kinds import MAX_ENVS, NONE, Either, Whole
+from paceline.training.kinds import DURATION, MAX_ENVS, NONE, Either, Whole
 from paceline.training.learning import footprint, hardware
 from paceline.training.learning.building import Blueprint, OptimizerChoice, make_optimizer
 from paceline.training.learning.learner import Learner, seed_globally
@@ -299,13 +299,14 @@ class Agent:
         progress_bar: bool = False,
         *,
         total_episodes: int | None = None,
+        total_seconds: float | None = None,
         eval_env: EnvLike | None = None,
-        eval_freq: int = 10_000,
+        eval_freq: int | str = 10_000,
         n_eval_episodes: int = 10,
         out: str | Path | None = None,
         checkpoint_freq: int | None = None,
     ) -> Self:
-        """Trains for `total_timesteps` steps or `total_episodes` episodes, whichever comes first.
+        """Trains for `total_timesteps` steps, `total_episodes` or `total_seconds`, whichever comes first.
 
         A budget of steps is rounded up to whole rollouts. With `reset_num_timesteps=False`, counts,
         schedules and open episodes go on from where they are, and the budget is additional; without
@@ -321,23 +322,26 @@ class Agent:
             "progress_bar": progress_bar,
         }
         built_in = short_for(progress_bar, eval_env, eval_freq, n_eval_episodes, out, checkpoint_freq)
-        self._run(arguments, built_in, total_episodes)
+        self._run(arguments, built_in, {"episodes": total_episodes, "seconds": total_seconds})
         return self
 
     @extensions.wrapped
-    def _run(self, arguments: dict[str, Any], built_in: list[Callback], total_episodes: int | None) -> None:
-        with self._opened(Session, arguments, built_in, total_episodes) as session:
+    def _run(self, arguments: dict[str, Any], built_in: list[Callback], totals: dict[str, Any]) -> None:
+        """`arguments` are those that SB3's `learn` has too, and `totals` the other parts of the budget."""
+        with self._opened(Session, arguments, built_in, totals) as session:
             session.run()
 
     @contextlib.contextmanager
     def _opened(
-        self, kind: type[Session], arguments: dict[str, Any], built_in: list[Callback], total_episodes: int | None
+        self, kind: type[Session], arguments: dict[str, Any], built_in: list[Callback], totals: dict[str, Any]
     ) -> Iterator[Any]:
         """A session that is ready to run, with the clock started and the log's outputs open."""
         parts, clock, from_zero = self._parts, self._parts.clock, arguments["reset_num_timesteps"]
         self.settings.require_schedules()
-        budget = self._budget_for(arguments["total_timesteps"], total_episodes, from_zero)
+        budget = self._budget_for(from_zero, arguments["total_timesteps"], **totals)
         parts.feed.join_ranks()
+        if budget.seconds < math.inf and self.team.size > 1:
+            raise SettingError("Ranks must stop at the same step, and their clocks differ. Give a budget of steps.")
         callbacks = arrange(arguments, built_in, is_leader=not self.team.rank)
         self._give_notices(self.sampler.envs)
         if from_zero:
@@ -362,15 +366,16 @@ class Agent:
             warnings.warn("This agent was trained under VecNormalize, and now learns without it.", stacklevel=3)
             self.policy.was_normalized = False
 
-    def _budget_for(self, steps: Any, episodes: Any, from_zero: bool) -> Budget:
-        if steps is None and episodes is None:
+    def _budget_for(self, from_zero: bool, steps: Any, episodes: Any = None, seconds: Any = None) -> Budget:
+        if steps is None and episodes is None and seconds is None:
             if from_zero or self.budget == Budget():
-                raise SettingError("learn needs total_timesteps or total_episodes.")
+                raise SettingError("learn needs total_timesteps or total_episodes, or total_seconds.")
             return self.budget
         done = Clock(0) if from_zero else self._parts.clock
         return Budget(
             math.inf if steps is None else done.steps + convert("total_timesteps", steps, Whole(0)),
             math.inf if episodes is None else done.episodes + convert("total_episodes", episodes, Whole(0)),
+            math.inf if seconds is None else done.seconds + convert("total_seconds", seconds, DURATION),
         )
 
     def stop(self, reason: str = "a callback") -> None:
@@ -473,6 +478,9 @@ class Agent:
 
     def configure(self) -> None:
         """Applies the settings, at the start and after any has changed."""
+
+    def before_rollout(self) -> None:
+        """A place to adjust exploration."""
 
     def default_optimizer(self) -> OptimizerChoice:
         return torch.optim.Adam, {}

@@ -206,6 +206,7 @@ REPEATS = "repeats"
 
 NONE, FLAG = Choice(None), Choice(True, False)
 REAL, WEIGHT, POSITIVE = Number(-_FINITE, _FINITE), Number(0, _FINITE), Number(0, _FINITE, above=True)
+DURATION = Number(0, _FINITE, above=True, varies=False)
 KWARGS = Either(NONE, Instance(dict, "a dict"))
 
 Scheduled = float | ScheduleFunction

@@ -99,9 +99,6 @@ class OffPolicyAgent(Agent):
         """For prioritised replay to work, it also calls `batch.prioritize`."""
         raise NotImplementedError
 
-    def before_rollout(self) -> None:
-        """A place to adjust exploration."""
-
     def after_rollout(self, first_step: int) -> None:
         """A place for whatever is due every so many steps. The rollout began after `first_step`."""
 

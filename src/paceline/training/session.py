@@ -97,6 +97,7 @@ class Session:
                 self._feed.sampler.on_episode_start = self._hook("on_episode_start")
                 with footprint.explaining_lack_of_memory():
                     self._iterate()
+                self._announce_time_up()
                 engine.verify_tapes(self._feed.captured_functions())
                 engine.raise_failed_checks()
             except BaseException as error:
@@ -105,9 +106,21 @@ class Session:
             self.has_finished = True
 
     def _set_alarms(self) -> None:
-        for key, callback in enumerate(self.callbacks):
-            if callback.interval:
-                self._clock.set_alarm(key, callback.interval)
+        for key in range(len(self.callbacks)):
+            self._set_alarm(key)
+
+    def _set_alarm(self, key: int) -> None:
+        callback = self.callbacks[key]
+        self._clock.alarms.pop(key, None)
+        self._clock.timers.pop(key, None)
+        if callback.interval:
+            self._clock.set_alarm(key, callback.interval)
+        if callback.interval_seconds:
+            self._clock.set_timer(key, callback.interval_seconds)
+
+    def _announce_time_up(self) -> None:
+        if self._clock.has_time_limit and not self._clock.stop_reason and (hook := self._hook("on_time_up")):
+            hook()
 
     def conclude(self, reason: str) -> None:
         self.conclusion = reason
@@ -156,9 +169,9 @@ class Session:
                 mark_as_written(self._log.logger, {key: values[key] for key in values if key.startswith(TRAIN)})
 
     def goes_on(self) -> bool:
-        clock, budget = self._clock, self._clock.budget
-        has_steps_left = clock.steps < budget.steps or clock.rollout is not None
-        return not clock.stop_reason and clock.episodes < budget.episodes and has_steps_left
+        clock = self._clock
+        has_steps_left = clock.steps < clock.budget.steps or clock.rollout is not None
+        return not clock.stop_reason and not clock.is_cut_off and has_steps_left
 
     def _iterate(self) -> None:
         feed, clock = self._feed, self._clock
@@ -181,7 +194,7 @@ class Session:
                     self._run_update(feed.finish_rollout)
                     self.iterations += 1
                     self._after_update()
-            if clock.steps >= clock.pause_at:
+            if clock.is_paused:
                 self._fire_alarms()
 
     def _listeners(self) -> tuple[Listener, Listener]:
@@ -237,7 +250,7 @@ class Session:
         return self._cycle is not None
 
     def _compose(self) -> Routine | None:
-        if self._clock.budget.steps >= sys.maxsize or not (cycle := self._feed.cycle()):
+        if not (cycle := self._feed.cycle()):
             return None
         is_heard = self.callbacks or self._log.has_readers
         return Routine(
@@ -269,14 +282,12 @@ class Session:
 
     def _fire_alarms(self) -> None:
         clock = self._clock
+        clock.read_time()
         for key in sorted(key for key, due in clock.alarms.items() if clock.steps >= due):
             start = time.perf_counter_ns()
-            (callback := self.callbacks[key]).on_interval(self._agent)
+            self.callbacks[key].on_interval(self._agent)
             clock.time_in_hooks.add_since(start)
-            if callback.interval:
-                clock.set_alarm(key, callback.interval)
-            else:
-                del clock.alarms[key]
+            self._set_alarm(key)
         clock.run_to_next_alarm()
 
     def report_evaluation(self, results: dict[str, Any]) -> None:

@@ -152,10 +152,10 @@ class Sb3Agent(Agent):
         """Starts the clock and the log. Gives the step to end at, and one callback that stands for all."""
         close_any(self)
         feed = sb3_feed(self)
-        arguments, built_in, episodes = feed.opening or (
+        arguments, built_in, totals = feed.opening or (
             {"log_interval": None},
             list[Callback]([Progress()] * progress_bar),
-            None,
+            {},
         )
         given, prepared = as_list(callback), _Prepared([])
         if initialises := overridden(self, ["_init_callback"]):
@@ -165,7 +165,7 @@ class Sb3Agent(Agent):
         if overridden(self, ["logger"]) and is_a(self.logger, "Logger") and self.logger is not self._parts.log.logger:
             self.set_logger(self.logger)
         with contextlib.ExitStack() as stack:
-            session = stack.enter_context(self._opened(Sb3Session, arguments, built_in, episodes))
+            session = stack.enter_context(self._opened(Sb3Session, arguments, built_in, totals))
             if initialises:
                 others = [each for each in given if not isinstance(each, Callback)]
                 prepared.callbacks.append(self._init_callback(others[0] if len(others) == 1 else others or None, False))

@@ -39,6 +39,8 @@ _POSITIONAL = {
     "DDPG": f"{_UPDATES} action_noise {_REPLAY} {_LOGGING.removeprefix('stats_window_size')}",
     "TD3": f"{_UPDATES} action_noise {_REPLAY} policy_delay target_policy_noise target_noise_clip {_LOGGING}",
     **dict.fromkeys(("SAC", "DroQ"), f"{_SAC} {_SDE} use_sde_at_warmup {_LOGGING}"),
+    "CrossQ": f"""{_UPDATES.replace(" tau", "")} action_noise {_REPLAY} ent_coef target_entropy policy_delay {_SDE}
+        use_sde_at_warmup {_LOGGING}""",
     "TQC": f"{_SAC} top_quantiles_to_drop_per_net {_SDE} use_sde_at_warmup {_LOGGING}",
 }
 """The order of SB3's arguments after `learning_rate`."""

@@ -22,9 +22,16 @@ _SETTINGS = """
     exploration_fraction exploration_initial_eps exploration_final_eps top_quantiles_to_drop_per_net
 """.split()  # noqa: SIM905
 _SCHEDULES = ("learning_rate", "clip_range", "clip_range_vf")
-_BUFFERS = (".running_mean", ".running_var", ".num_batches_tracked", "exploration_rate")
+_BUFFERS = (
+    ".running_mean",
+    ".running_var",
+    ".num_batches_tracked",
+    ".ra_mean",
+    ".ra_var",
+    ".steps",
+    "exploration_rate",
+)
 _GOAL_STRATEGIES = {0: "future", 1: "final", 2: "episode"}
-_ONLY_ACT = ("ARS", "CrossQ")
 
 
 def read(members: dict[str, bytes]) -> OldAgent:
@@ -33,7 +40,7 @@ def read(members: dict[str, bytes]) -> OldAgent:
     version = tuple(map(int, re.findall(r"\d+", text)[:2]))
     algorithm = _algorithm(data, weights)
     spaces = rebuild_space(data["observation_space"]), rebuild_space(data["action_space"])
-    agent = OldAgent(f"SB3's {algorithm}", None if algorithm in _ONLY_ACT else algorithm, *spaces)
+    agent = OldAgent(f"SB3's {algorithm}", None if algorithm == "ARS" else algorithm, *spaces)
     agent.settings = {name: data[name] for name in _SETTINGS if name in data}
     sb3_policies.take_policy(agent, algorithm, data, weights, version)
     if agent.algorithm:
@@ -75,6 +82,8 @@ def _take_settings(agent: OldAgent, data: Document, version: tuple[int, ...]) ->
     settings["stats_window_size"] = data.get("_stats_window_size", 100)
     if agent.algorithm == "A2C":
         settings["use_rms_prop"] = "RMSprop" in str(agent.policy_kwargs.get("optimizer_class"))
+    if agent.algorithm == "CrossQ":  # it has the attribute, and no target that would use it
+        del settings["tau"]
     if "buffer_size" not in data:
         return
     agent.take_action_noise(data.get("action_noise"))

@@ -22,7 +22,7 @@ _CLASSES: dict[str, type[policies.Policy]] = {
     "TD3": policies.TD3Policy,
     "SAC": policies.SACPolicy,
     "TQC": policies.TQCPolicy,
-    "CrossQ": policies.SACPolicy,
+    "CrossQ": policies.CrossQPolicy,
     "ARS": networks.ARSPolicy,
 }
 _EXTRACTORS = {"Cnn": "NatureCNN", "MultiInput": "CombinedExtractor", "Mlp": "FlattenExtractor"}
@@ -159,24 +159,7 @@ def _ars(agent: OldAgent, is_linear: bool) -> None:
 
 
 def _cross_q(agent: OldAgent) -> None:
-    """At rest a batch normalisation is affine, and folds into the layer after it. That leaves SAC's actor."""
-    kwargs, saved = agent.policy_kwargs, agent.weights
-    if agent.settings.get("use_sde"):
-        raise FileError("Paceline can't open a CrossQ agent that uses gSDE.")
-    epsilon, weights = kwargs.get("batch_norm_eps", 1e-3), {k: x for k, x in saved.items() if "actor.feat" in k}
-    hidden = [name.removesuffix(".weight") for name in saved if "actor.latent_pi" in name and name.endswith(".weight")]
-    norms = [name.removesuffix(".ra_mean") for name in saved if "actor.latent_pi" in name and name.endswith(".ra_mean")]
-    targets = {name: f"actor.latent_pi.{2 * i}" for i, name in enumerate(hidden)}
-    for i, layer in enumerate([*hidden, "actor.mu", "actor.log_std"]):
-        weight, bias = saved[f"{layer}.weight"], saved[f"{layer}.bias"]
-        if norms:
-            norm = norms[min(i, len(hidden))]
-            scale = saved[f"{norm}.scale"] / np.sqrt(saved[f"{norm}.ra_var"] + epsilon)
-            weight, bias = weight * scale, bias + weight @ (saved[f"{norm}.bias"] - scale * saved[f"{norm}.ra_mean"])
-        weights |= {f"{targets.get(layer, layer)}.weight": weight, f"{targets.get(layer, layer)}.bias": bias}
-    agent.weights = weights
-    agent.policy_kwargs = {
-        name: value for name, value in kwargs.items() if "norm_" not in name and name != "batch_norm"
-    }
-    agent.policy_kwargs |= {"net_arch": {"pi": widths(weights, "actor.latent_pi"), "qf": []}, "n_critics": 1}
-    agent.start_critics_afresh()
+    def linear_widths(prefix: str) -> list[int]:
+        return [len(x) for name, x in agent.weights.items() if name.startswith(prefix) and name.endswith(".weight")]
+
+    agent.policy_kwargs["net_arch"] = {"pi": linear_widths("actor.latent_pi."), "qf": linear_widths("critic.qf0.")[:-1]}

@@ -240,7 +240,7 @@ class Sb3Session(Session):
             if self._collect(on_step, on_episodes):
                 break
             self._fire_alarms()
-            if clock.stop_reason or clock.episodes >= clock.budget.episodes:
+            if clock.stop_reason or clock.is_cut_off:
                 return False
         self.fire("on_rollout_end")
         feed.end_rollout()
@@ -295,10 +295,12 @@ class Sb3Session(Session):
         self._after_episodes([episode])
 
 
-def run(agent: Any, arguments: dict[str, Any], built_in: list[Any], total_episodes: int | None) -> None:
+def run(agent: Any, arguments: dict[str, Any], built_in: list[Any], totals: dict[str, Any]) -> None:
     """Paceline's `learn`, by way of `_setup_learn`."""
     feed, names = sb3_feed(agent), ("total_timesteps", "callback", "reset_num_timesteps", "tb_log_name", "progress_bar")
-    feed.opening = arguments, built_in, total_episodes
+    if totals["seconds"] is not None and "_update_current_progress_remaining" in feed.overridden:
+        raise refuse(agent, "_update_current_progress_remaining", " under a budget of time", "Give total_timesteps")
+    feed.opening = arguments, built_in, totals
     try:
         total, callback = agent._setup_learn(*(arguments[name] for name in names))  # noqa: SLF001
     except BaseException:

@@ -60,7 +60,9 @@ class Seats:
         )
         results = arrays.reward, arrays.terminated, arrays.truncated, self.has_info
         masks = self._masks, self._mask_forms, self.keeps_final_mask
-        order = np.frombuffer(memoryview(self._order).toreadonly(), np.uint8)  # threads share only what they can't write
+        order = np.frombuffer(
+            memoryview(self._order).toreadonly(), np.uint8
+        )  # threads share only what they can't write
         given = order, row(self.is_chosen), map_tree(row, self.action)
         seat = Seat(env, arrays.name, Rows(*given, leaves, *map(row, (*results, *masks))))
         self._equip(seat, i)

@@ -1,4 +1,4 @@
-"""The settings file that tuning ends in."""
+"""The settings file that tuning or `auto` ends in."""
 
 import re
 import tempfile
@@ -25,12 +25,13 @@ _Dumper.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?[\d._
 
 
 def write(file: Path, setup: Setup, comment: str) -> None:
-    content = {key: setup.identity[key] for key in ("algorithm", "env", "steps")} | spelling.plain(setup.settings)
+    keys = [key for key in ("algorithm", "env", "steps", "minutes") if setup.identity.get(key)]
+    content = {key: setup.identity[key] for key in keys} | spelling.plain(setup.settings)
     with archive.atomic_writer(file) as stream:
         stream.write(f"# {comment}\n{yaml.dump(content, Dumper=_Dumper, sort_keys=False)}".encode())
 
 
-def require_writable(setups: list[Setup]) -> None:
+def require_writable(setups: list[Setup], what: str = "Tuning") -> None:
     """The file must give what was tuned, and hours of trials shouldn't come before learning that it can't."""
     with tempfile.TemporaryDirectory() as scratch:
         file = Path(scratch, "best.yml")
@@ -42,4 +43,4 @@ def require_writable(setups: list[Setup]) -> None:
             except (PacelineError, yaml.YAMLError) as error:
                 problem = str(error).removeprefix(f"{file}: ")
             if problem:
-                raise SettingError(f"Tuning ends in a settings file, which can't hold these settings: {problem}")
+                raise SettingError(f"{what} ends in a settings file, which can't hold these settings: {problem}")

@@ -62,7 +62,7 @@ def lay_out(
     *,
     n_seeds: int,
     preset: bool | None,
-    steps: Any,
+    budget: dict[str, Any],
     eval_every: Any,
     eval_episodes: Any,
 ) -> list[Cell]:
@@ -75,7 +75,7 @@ def lay_out(
         config = config_for(file, algorithm, env)
         for choice in itertools.product(*axes.values()):
             chosen = dict(zip(axes, choice, strict=True))
-            run = config.run(values.merge(settings, values.nested(chosen)), preset, steps=steps)
+            run = config.run(values.merge(settings, values.nested(chosen)), preset, **budget)
             setup = Setup.of(run, eval_every, eval_episodes)
             words = [setup.algorithm, *([Path(file).stem] if file else [])]
             words += [f"{key}={spelling.text(value)}" for key, value in chosen.items()]

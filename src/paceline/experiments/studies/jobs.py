@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import json
+import math
 import traceback
 import warnings
 from collections.abc import Iterator
@@ -65,9 +66,11 @@ class Job:
         return self._score()
 
     def _score(self) -> float | None:
-        step, file = self.pause_at or self.setup.evaluation_steps[-1], self.folder / "evaluations.csv"
+        file = self.folder / "evaluations.csv"
         rows = read_rows(file, ["step", "variant", "mean_return"]) if file.exists() else []
-        due = (row for row in rows if row["variant"] == "default" and float(row["step"]) >= step)
+        step = 0 if self.setup.minutes else self.pause_at or self.setup.evaluation_steps[-1]
+        due = [row for row in rows if row["variant"] == "default" and float(row["step"]) >= step]
+        due = due[-1:] if self.setup.minutes else due
         return next((float(row["mean_return"]) for row in due), None)
 
     def carry_out(self, options: WorkerOptions, pulse: Path) -> Outcome:
@@ -96,9 +99,11 @@ class Job:
         if has_begun:
             agent = resume(self.folder, callback=steward)
         else:
-            run = self.setup.run(self.seed)
+            setup, run = self.setup, self.setup.run(self.seed)
             agent = run.make_agent(self.folder)
-            evaluator = run.make_evaluator(self.setup.eval_every, self.setup.eval_episodes)
+            evaluator = run.make_evaluator(
+                setup.eval_every, setup.eval_episodes, max_episode_steps=setup.max_episode_steps
+            )
             folder = RunFolder(self.folder, options.checkpoint_every, keep=2)
             run.train(agent, folder, [evaluator, steward])
         if agent.stop_reason:
@@ -120,13 +125,21 @@ def has_params(folder: Path, setup: Setup, seed: int | None = None) -> bool:
     """Raises if they are not those of a run of `setup`."""
     try:
         params = json.loads((folder / "params.json").read_bytes())
-        identity = params["run"]["notes"]["study"] | {"steps": params["steps"]}  # which `resume` can raise
+        identity = _with_budget(params["run"]["notes"]["study"], params["steps"], params.get("seconds"))
     except (FileNotFoundError, NotADirectoryError):
         return False
     except (ValueError, LookupError, TypeError):
         raise FileError(f"{folder} holds a run that no study made, or its params.json is damaged. {_CURE}") from None
     _require_same(folder, identity | {"seed": None if seed is None else params.get("seed")}, setup, seed)
     return True
+
+
+def _with_budget(identity: dict[str, Any], steps: float | None, seconds: float | None) -> dict[str, Any]:
+    """`resume` may have changed the budget since the identity was noted."""
+    steps, seconds = (None if each == math.inf else each for each in (steps, seconds))
+    if seconds != (identity.get("minutes") and 60 * identity["minutes"]):
+        identity = identity | {"minutes": seconds and seconds / 60}
+    return identity | {"steps": steps}
 
 
 def _require_same(folder: Path, identity: dict[str, Any], setup: Setup, seed: int | None) -> None:
@@ -153,8 +166,8 @@ class _Steward(Callback):
     def on_training_start(self, agent: Agent) -> None:
         job, notes = self._job, parts_of(agent).log.notes
         if self._is_resumed:  # params.json may be missing, but the checkpoint says what the run is too
-            identity = notes.get("study", {}) | {"steps": agent.budget.steps, "seed": agent.settings.seed}
-            _require_same(job.folder, identity, job.setup, job.seed)
+            identity = _with_budget(notes.get("study", {}), agent.budget.steps, agent.budget.seconds)
+            _require_same(job.folder, identity | {"seed": agent.settings.seed}, job.setup, job.seed)
         notes["study"] = job.setup.identity
         self._lease.follow(agent)
 

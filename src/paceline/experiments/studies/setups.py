@@ -12,7 +12,9 @@ from paceline.experiments import runs
 from paceline.policies import recipes
 from paceline.reporting.report.groups import flatten
 from paceline.schedules import Schedule
-from paceline.training.kinds import NONE, Either, Whole
+from paceline.training.callbacks.evaluator import read_interval
+from paceline.training.evaluation import MAX_EPISODE_STEPS
+from paceline.training.kinds import Whole
 from paceline.training.settings import convert
 
 
@@ -20,20 +22,22 @@ from paceline.training.settings import convert
 class Setup:
     algorithm: str
     env: str
-    steps: int
+    steps: Any
+    """None if only the minutes bound it."""
     settings: dict[str, Any]
     """With the preset's among them."""
-    eval_every: int
+    eval_every: Any
     eval_episodes: int
     identity: dict[str, Any]
     """The same JSON data for setups that give the same runs, however they were spelled."""
+    minutes: float | None = None
+    max_episode_steps: int = MAX_EPISODE_STEPS
+    """In evaluations."""
 
     @classmethod
     def of(cls, run: runs.Run, eval_every: Any, eval_episodes: Any, usual_evaluations: int = 10) -> Self:
         """Checks what can be checked without an env."""
-        interval = convert("eval_every", eval_every, Either(NONE, Whole(1))) or max(1, run.steps // usual_evaluations)
-        if interval > run.steps:
-            raise SettingError(f"A run of {run.steps:,} steps is never evaluated if eval_every is {interval:,}.")
+        interval = _interval(run, eval_every, usual_evaluations)
         episodes = convert("eval_episodes", eval_episodes, Whole(1))
         checked, plan = run.checked_settings(), run.plan()
         # A checkpoint holds a function as a table, so only a run that follows the table resumes exactly.
@@ -42,6 +46,7 @@ class Setup:
             "algorithm": run.algorithm,
             "env": run.env.rpartition(":")[2],
             "steps": run.steps,
+            **({"minutes": run.minutes} if run.minutes else {}),
             "eval_every": interval,
             "eval_episodes": episodes,
             "policy": str(run.policy),
@@ -51,7 +56,13 @@ class Setup:
             **checked.changed(),
             **tables,
         }
-        return cls(run.algorithm, run.env, run.steps, run.settings | tables, interval, episodes, _as_json(identity))
+        settings = run.settings | tables
+        return cls(run.algorithm, run.env, run.steps, settings, interval, episodes, _as_json(identity), run.minutes)
+
+    @property
+    def budget(self) -> str:
+        limits = {"steps": self.steps, "minutes": self.minutes}
+        return " or ".join(f"{limit:,} {unit}" for unit, limit in limits.items() if limit)
 
     @property
     def evaluation_steps(self) -> range:
@@ -59,13 +70,27 @@ class Setup:
         return range(self.eval_every, self.steps + 1, self.eval_every)
 
     def run(self, seed: int) -> runs.Run:
-        return runs.Run(self.algorithm, self.env, self.steps, seed=seed, settings=self.settings, use_preset=False)
+        options: dict[str, Any] = {"settings": self.settings, "use_preset": False, "minutes": self.minutes}
+        return runs.Run(self.algorithm, self.env, self.steps, seed=seed, **options)
 
     def env_spec(self) -> EnvSpec:
         """Makes the env once, so that a wrong id or argument doesn't wait for the workers."""
         envs = self.run(0).plan().for_evaluation().make()
         envs.close()
         return gym.spec(envs.name)
+
+
+def _interval(run: runs.Run, eval_every: Any, usual_evaluations: int) -> int | str:
+    if eval_every is None:
+        return f"{run.seconds / usual_evaluations:g}s" if run.seconds else max(1, run.steps // usual_evaluations)
+    steps, seconds = read_interval("eval_every", eval_every)
+    if run.minutes:  # it ends with an evaluation in any case
+        return steps or f"{seconds:g}s"
+    if seconds:
+        raise SettingError(f"A run of {run.steps:,} steps is evaluated by steps, not every {seconds:g} seconds.")
+    if steps > run.steps:
+        raise SettingError(f"A run of {run.steps:,} steps is never evaluated if eval_every is {steps:,}.")
+    return steps
 
 
 def _as_json(identity: dict[str, Any]) -> dict[str, Any]:

@@ -33,6 +33,7 @@ def sweep(
     seeds: int | str | Iterable[int],
     out: AnyPath,
     steps: float | str | None = None,
+    minutes: float | str | None = None,
     settings: Mapping[str, Any] | None = None,
     vary: Mapping[str, Any] | None = None,
     configs: AnyPath | Sequence[AnyPath] = (),
@@ -45,10 +46,11 @@ def sweep(
 
     Args:
         seeds: How many, from 0 on, or the seeds themselves.
+        steps, minutes: Each run's budget.
         settings: For every run, laid over the preset or the settings file.
         vary: A list of values for each setting to vary. Dots reach into dicts.
         configs: Settings files, each of which is tried.
-        eval_every: By default a tenth of the steps.
+        eval_every: Steps, or seconds as in "30s". By default a tenth of the run.
         execution: `processes`, `threads`, `scheduler`, `checkpoint_every`, `allow` and `progress_bar`.
     """
     chosen = grids.seeds_from(seeds)
@@ -60,7 +62,7 @@ def sweep(
         vary or {},
         n_seeds=len(chosen),
         preset=preset,
-        steps=steps,
+        budget={"steps": steps, "minutes": minutes},
         eval_every=eval_every,
         eval_episodes=eval_episodes,
     )
@@ -76,7 +78,7 @@ def sweep(
 
 def _start_of(cell: grids.Cell) -> str:
     """A comparison is unfair if only one side has a preset, so that is said at once."""
-    return f"{cell.setup.algorithm} on {cell.setup.env}: {cell.setup.steps:,} steps from {cell.source}"
+    return f"{cell.setup.algorithm} on {cell.setup.env}: {cell.setup.budget} from {cell.source}"
 
 
 def run_cells(

@@ -87,6 +87,8 @@ def tune(
 
     def setup_for(chosen: dict[str, Any]) -> Setup:
         run = base.run(values.merge(fixed, values.nested(chosen)), preset, steps=steps)
+        if run.minutes:
+            raise SettingError("Trials are compared at equal steps, so tune takes no minutes. Give it steps.")
         return Setup.of(run, eval_every, eval_episodes, _EVALUATIONS)
 
     start = setup_for({})

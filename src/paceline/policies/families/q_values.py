@@ -1,13 +1,15 @@
-"""The policies of DQN and QR-DQN: ε-greedy on a value for each action."""
+"""The policies of DQN, QR-DQN and PQN: ε-greedy on a value for each action."""
 
 from typing import Any
 
+import numpy as np
 import torch
 from gymnasium import Space, spaces
 from torch import Tensor, nn
 
 from paceline.errors import SettingError
 from paceline.experience.situation import Situation
+from paceline.experience.store import Extras
 from paceline.policies.actions import DiscreteActions
 from paceline.policies.arguments import positive_count, split_net_arch
 from paceline.policies.distributions import legal_argmax
@@ -31,7 +33,9 @@ def epsilon_greedy(best: Tensor, epsilon: Tensor, actions: DiscreteActions, mask
 class QNetwork(Network):
     """Gives [batch, *leading, actions]. If `dueling`, that is V(s) + A(s, a) - mean A (Wang et al. 2016)."""
 
-    def __init__(self, policy: "DQNPolicy", leading: tuple[int, ...], net_arch: Any, dueling: bool) -> None:
+    def __init__(
+        self, policy: "DQNPolicy", leading: tuple[int, ...], net_arch: Any, dueling: bool, layer_norm: bool = False
+    ) -> None:
         super().__init__(policy)
         self._leading = leading
         if net_arch is None:
@@ -39,7 +43,7 @@ class QNetwork(Network):
 
         def head(outputs: int) -> nn.Module:
             (widths,) = split_net_arch(net_arch, "qf")
-            layers, width = hidden_layers(self.features_dim, widths, policy.activation_fn)
+            layers, width = hidden_layers(self.features_dim, widths, policy.activation_fn, layer_norm=layer_norm)
             return nn.Sequential(*layers, nn.Linear(width, outputs * torch.Size(leading).numel()))
 
         self.q_net = head(policy.actions.size)
@@ -122,3 +126,26 @@ class QRDQNPolicy(DQNPolicy):
 
     def q_values(self, observation: Tree) -> Tensor:
         return self.q_net(observation).mean(dim=1)
+
+
+class PQNPolicy(DQNPolicy):
+    """One `q_net`, with layer normalisation. By default its layers are 120 and 84 wide."""
+
+    def _build_networks(self) -> None:
+        self.q_net = self.make_q_net()
+
+    def make_q_net(self) -> Any:
+        net_arch, dueling = self._q_net_options
+        return QNetwork(self, (), [120, 84] if net_arch is None else net_arch, dueling, layer_norm=True)
+
+    def extras(self) -> Extras:
+        """A rollout keeps the memory with which each step began."""
+        return {name: (shape, np.float32) for name, shape in self.carry_shapes().items()}
+
+    def act(self, observation: Tree | Situation, carry: Carry, deterministic: bool) -> Decision:
+        return super().act(observation, carry, deterministic)._replace(extras=dict(carry))
+
+    def predict_values(self, observation: Tree | Situation) -> Tensor:
+        """[batch, 1]: the value of the best legal action."""
+        values = self.q_values(observation)
+        return values.gather(1, best_legal(values, observation)[:, None])

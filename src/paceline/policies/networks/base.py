@@ -26,7 +26,7 @@ class NetworkPolicy(Policy):
     """
     Args:
         critic_only_keys: Keys of a Dict observation that the actor never sees, and `predict` doesn't need.
-        memory: "lstm" or "gru", between the feature extractor and the layers of `net_arch`.
+        memory: "lstm", "gru" or "two_speed", between the feature extractor and the layers of `net_arch`.
         use_masking: It was trained under action masks, so samplers and evaluations apply them.
     """
 

@@ -20,7 +20,7 @@ class Memory(nn.RNNBase):
     parts: ClassVar[tuple[str, ...]]
     keys: list[str]
 
-    def cell(self, projected: Tensor, state: State, weight: Tensor, bias: Tensor) -> State:
+    def cell(self, projected: Tensor, state: State, *weights: Any) -> State:
         raise NotImplementedError
 
     def carry_shapes(self) -> dict[str, tuple[int, ...]]:
@@ -51,8 +51,9 @@ class Memory(nn.RNNBase):
         return [tuple(carry[key][:, layer] for key in self.keys) for layer in range(self.num_layers)]
 
     def _step(self, x: Tensor, states: list[State]) -> list[State]:
-        if self._has_hooks():
-            return self._step_through_pytorch(x, states)
+        return self._step_through_pytorch(x, states) if self._has_hooks() else self._step_by_cells(x, states)
+
+    def _step_by_cells(self, x: Tensor, states: list[State]) -> list[State]:
         after = []
         for layer, state in enumerate(states):
             after.append(self.cell(self._project(x, layer), state, *self._recurrent_weights(layer)))
@@ -119,7 +120,7 @@ class Memory(nn.RNNBase):
     def _input_bias(self, layer: int) -> Tensor:
         return getattr(self, f"bias_ih_l{layer}")
 
-    def _recurrent_weights(self, layer: int) -> tuple[Tensor, Tensor]:
+    def _recurrent_weights(self, layer: int) -> tuple[Any, ...]:
         return getattr(self, f"weight_hh_l{layer}").t(), getattr(self, f"bias_hh_l{layer}")
 
 
@@ -131,10 +132,8 @@ class LSTM(Memory, nn.LSTM):
     def _input_bias(self, layer: int) -> Tensor:
         return super()._input_bias(layer) + self._recurrent_weights(layer)[1]
 
-    def cell(self, projected: Tensor, state: State, weight: Tensor, bias: Tensor) -> State:
-        input_gate, forget_gate, candidate, output_gate = torch.addmm(projected, state[0], weight).chunk(4, dim=1)
-        c = forget_gate.sigmoid() * state[1] + input_gate.sigmoid() * candidate.tanh()
-        return output_gate.sigmoid() * c.tanh(), c
+    def cell(self, projected: Tensor, state: State, *weights: Any) -> State:
+        return _lstm_update(torch.addmm(projected, state[0], weights[0]), state[1])
 
 
 class GRU(Memory, nn.GRU):
@@ -142,8 +141,8 @@ class GRU(Memory, nn.GRU):
 
     parts = ("h",)
 
-    def cell(self, projected: Tensor, state: State, weight: Tensor, bias: Tensor) -> State:
-        sizes = [2 * self.hidden_size, self.hidden_size]
+    def cell(self, projected: Tensor, state: State, *weights: Any) -> State:
+        (weight, bias), sizes = weights, [2 * self.hidden_size, self.hidden_size]
         gates_x, candidate_x = projected.split(sizes, 1)
         gates_h, candidate_h = bias.addmm(state[0], weight).split(sizes, 1)
         reset_gate, update_gate = (gates_x + gates_h).sigmoid().chunk(2, dim=1)
@@ -151,23 +150,70 @@ class GRU(Memory, nn.GRU):
         return (candidate + update_gate * (state[0] - candidate),)
 
 
-_KINDS = {"lstm": LSTM, "gru": GRU}
+class TwoSpeed(Memory):
+    """A fast LSTM cell, and a slow one that reads it every `period` steps and feeds it at every step.
+
+    This is the core of Jaderberg et al. (2019) without the latent variable. What the slow cell holds fades `period`
+    times more slowly, and so does its gradient. `phase` counts an episode's steps since the last tick.
+    """
+
+    parts = ("h", "c", "slow_h", "slow_c", "phase")
+
+    def __init__(self, features: int, size: int, layers: int, dropout: float, period: int = 10) -> None:
+        super().__init__("LSTM", features, size, layers, dropout=dropout)
+        self.period = period
+        self.slow = nn.ModuleList(nn.Linear(2 * size, 4 * size) for _ in range(layers))
+        self.slow_to_fast: Any = nn.ModuleList(nn.Linear(size, 4 * size, bias=False) for _ in range(layers))
+
+    def _recurrent_weights(self, layer: int) -> tuple[Any, ...]:
+        weight, bias = super()._recurrent_weights(layer)
+        return torch.cat([weight, self.slow_to_fast[layer].weight.t()]), bias, self.slow[layer]
+
+    def _input_bias(self, layer: int) -> Tensor:
+        return super()._input_bias(layer) + super()._recurrent_weights(layer)[1]
+
+    def cell(self, projected: Tensor, state: State, *weights: Any) -> State:
+        (h, c, slow_h, slow_c, phase), (weight, _, slow) = state, weights
+        h, c = _lstm_update(torch.addmm(projected, torch.cat([h, slow_h], dim=1), weight), c)
+        ticked, ticks = _lstm_update(slow(torch.cat([h, slow_h], dim=1)), slow_c), phase == 0
+        slow_h, slow_c = torch.where(ticks, ticked[0], slow_h), torch.where(ticks, ticked[1], slow_c)
+        return h, c, slow_h, slow_c, torch.where(phase >= self.period - 1, 0.0, phase + 1)
+
+    def forward(self, x: Tensor, state: State) -> tuple[Tensor, State]:
+        """As an `nn.LSTM` does, from [steps, batch, features] and a [layers, batch, units] tensor for each part."""
+        states, outputs = list(zip(*(part.unbind() for part in state), strict=True)), []
+        for step in x:
+            states = self._step_by_cells(step, states)
+            outputs.append(states[-1][0])
+        return torch.stack(outputs), tuple(torch.stack(part) for part in zip(*states, strict=True))
+
+
+def _lstm_update(gates: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
+    input_gate, forget_gate, candidate, output_gate = gates.chunk(4, dim=1)
+    c = forget_gate.sigmoid() * c + input_gate.sigmoid() * candidate.tanh()
+    return output_gate.sigmoid() * c.tanh(), c
+
+
+_KINDS: dict[str, Any] = {"lstm": LSTM, "gru": GRU, "two_speed": TwoSpeed}
 
 
 class MemoryPlan:
-    """A policy's arguments about memory, checked. The names are sb3-contrib's, and hold for a GRU too."""
+    """A policy's arguments about memory, checked. The names are sb3-contrib's, and hold for every kind."""
 
     def __init__(self, kind: Any, size: Any, layers: Any, options: dict[str, Any] | None) -> None:
         if str(kind).lower() not in _KINDS:
             raise SettingError(f"There is no memory {kind!r}. {suggest(str(kind), _KINDS)}")
-        for name in (options or {}).keys() - {"dropout"}:
-            raise SettingError(f"lstm_kwargs may only hold dropout, not {name!r}.")
-        self._class = _KINDS[str(kind).lower()]
+        self._class, options = _KINDS[str(kind).lower()], options or {}
+        known = ("dropout", "period") if self._class is TwoSpeed else ("dropout",)
+        for name in options.keys() - known:
+            raise SettingError(f"lstm_kwargs may only hold {' and '.join(known)}, not {name!r}.")
         self.size = positive_count("lstm_hidden_size", 256 if size is None else size)
         self._layers = positive_count("n_lstm_layers", 1 if layers is None else layers)
-        self._dropout = number_in("dropout", (options or {}).get("dropout", 0.0), 0, 1)
+        self._options = {"dropout": number_in("dropout", options.get("dropout", 0.0), 0, 1)}
+        if "period" in options:
+            self._options["period"] = positive_count("period", options["period"])
 
     def make(self, features: int, prefix: str = "") -> Memory:
-        memory = self._class(features, self.size, self._layers, dropout=self._dropout)
+        memory = self._class(features, self.size, self._layers, **self._options)
         memory.keys = [prefix + part for part in memory.parts]
         return memory

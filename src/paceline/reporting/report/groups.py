@@ -8,9 +8,15 @@ from typing import Any
 from paceline.reporting.report.runs import Run
 from paceline.reporting.report.text import setting, shorten
 
-_NOT_SETTINGS = ("seed", "run", "layers", "format_version", "verbose", "tensorboard_log")
+_NOT_SETTINGS = ("seed", "run", "layers", "format_version", "verbose", "tensorboard_log", "compile_env")
 _MAX_SETTINGS_IN_LABEL = 3
-_ALGORITHM_NAMES = {"droq": "DroQ", "maskableppo": "MaskablePPO", "qrdqn": "QR-DQN", "recurrentppo": "RecurrentPPO"}
+_ALGORITHM_NAMES = {
+    "crossq": "CrossQ",
+    "droq": "DroQ",
+    "maskableppo": "MaskablePPO",
+    "qrdqn": "QR-DQN",
+    "recurrentppo": "RecurrentPPO",
+}
 
 
 @dataclass(eq=False)

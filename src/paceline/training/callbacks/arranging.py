@@ -12,7 +12,7 @@ from paceline.training.callbacks.run_folder import RunFolder
 
 
 def short_for(
-    progress_bar: bool, eval_env: Any, eval_freq: int, n_eval_episodes: int, out: Any, checkpoint_freq: int | None
+    progress_bar: bool, eval_env: Any, eval_freq: int | str, n_eval_episodes: int, out: Any, checkpoint_freq: int | None
 ) -> list[Callback]:
     """Those that some arguments of `learn` are short for."""
     if (eval_env is None and (eval_freq, n_eval_episodes) != (10_000, 10)) or (out is None and checkpoint_freq):

@@ -18,6 +18,8 @@ class Callback(Generic[AnyAgent]):
 
     interval: int | None = None
     """Steps, over all envs, between calls of `on_interval`."""
+    interval_seconds: float | None = None
+    """The same in seconds of training."""
 
     def on_training_start(self, agent: AnyAgent) -> None: ...
 
@@ -38,6 +40,9 @@ class Callback(Generic[AnyAgent]):
 
     def on_evaluation(self, agent: AnyAgent, results: dict[str, Any]) -> None:
         """`results` has an `Evaluation` for each variant."""
+
+    def on_time_up(self, agent: AnyAgent) -> None:
+        """Called when training with a budget of time has come to its end, and wasn't stopped."""
 
     def on_training_end(self, agent: AnyAgent) -> None:
         """Also called when training ends with an exception."""

@@ -22,11 +22,18 @@ from paceline.training.evaluation import (
     require_room_for,
     trains_on,
 )
-from paceline.training.kinds import NONE, Either, Number, Whole
+from paceline.training.kinds import DURATION, NONE, Either, Number, Whole
 from paceline.training.parts import AgentLike, Parts, parts_of, session_of
 from paceline.training.settings import convert
 
 DEFAULT = "default"
+
+
+def read_interval(name: str, value: Any) -> tuple[Any, Any]:
+    """Steps and None, or None and seconds."""
+    if isinstance(value, str) and value.strip().lower().endswith("s"):
+        return None, convert(name, value.strip()[:-1], DURATION)
+    return convert(name, value, Whole(1)), None
 
 
 @dataclass(frozen=True)
@@ -42,7 +49,10 @@ class Variant:
 class Evaluator(Callback[Any]):
     """Every `interval` steps, plays `episodes` on envs of its own, and adds a row to `agent.evaluations`.
 
+    Under a budget of time it also evaluates at the end.
+
     Args:
+        interval: Steps, or seconds as in "30s".
         variants: Each is scored as well, in a series under its name.
         policy_variants: Whether the policy's own `variants()` are scored too: on `env` under their
             names, and on the env of each variant that leaves the policy as it is, under "variant/name".
@@ -68,7 +78,7 @@ class Evaluator(Callback[Any]):
         min_gain: float = 0.0,
         best_model_path: str | Path | None = None,
     ) -> None:
-        self.interval = convert("eval_freq", interval, Whole(1))
+        self.interval, self.interval_seconds = read_interval("eval_freq", interval)
         self._episodes = convert("n_eval_episodes", episodes, Whole(1))
         require_room_for(self._episodes)
         self._max_steps = convert("max_episode_steps", max_episode_steps, Whole(1))
@@ -161,6 +171,11 @@ class Evaluator(Callback[Any]):
             log.record(group, {key: value for key, value in scores.items() if value is not None})
         session_of(agent).report_evaluation(results)
 
+    def on_time_up(self, agent: AgentLike) -> None:
+        parts = parts_of(agent)
+        if not any(row["step"] == parts.clock.steps for row in parts.log.evaluations[-1:]):
+            self.on_interval(agent)
+
     def _judge(self, agent: AgentLike, series: list[float]) -> None:
         """Saves the agent if the last of these mean returns is the best, and stops it if a rule says so."""
         session = session_of(agent)
@@ -181,7 +196,7 @@ class Evaluator(Callback[Any]):
     def _describe(self) -> dict[str, Any]:
         """What a resumed run makes this evaluator from. None stands for an env or a variant that isn't plain data."""
         options = {
-            "interval": self.interval,
+            "interval": self.interval or f"{self.interval_seconds}s",
             "episodes": self._episodes,
             "deterministic": self._deterministic,
             "policy_variants": self._policy_variants,

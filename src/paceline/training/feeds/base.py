@@ -1,6 +1,7 @@
 """What all feeds share: the sampler, the course of a rollout, and the position that a loaded agent goes on from."""
 
 import contextlib
+import sys
 import warnings
 from typing import Any, NamedTuple, Protocol
 
@@ -21,6 +22,8 @@ from paceline.training.sampling.sampler import Listener, StepProcessor
 
 class Configurable(Protocol):
     def configure(self) -> None: ...
+
+    def before_rollout(self) -> None: ...
 
 
 class Cycle(NamedTuple):
@@ -178,7 +181,8 @@ class Feed:
         reads = attributes(learner, "settings", "adopted", "policy") + attributes(clock, "budget", "stop_reason")
         watch = Watch([*reads, *attributes(self, "_sampler"), *learner.optimizers.sources(), *own.reads])
         is_under_way = Watch(attributes(clock, "rollout"), [progress])
-        start = Stage(None, kernels.start_rollout, (clock, progress, kernels.NAMES, int(clock.budget.steps)))
+        last_step = int(min(clock.budget.steps, sys.maxsize))
+        start = Stage(None, kernels.start_rollout, (clock, progress, kernels.NAMES, last_step))
         learning = Routine([watch.stage(), *own.learning]).as_stage(self.finish_rollout)
         sampling = [watch.stage(), start, learner.schedules and self.sync, *own.sampling, is_under_way.stage()]
         return Cycle(sampling, [learning], [])
@@ -245,7 +249,8 @@ class Feed:
                 return
             if position["rollout"]:
                 self.clock.rollout = RolloutProgress(**position["rollout"])
-                self._refresh(self.clock.rollout.progress_remaining)
+                as_of = self.clock if self.clock.has_time_limit else self.clock.rollout
+                self._refresh(as_of.progress_remaining)
             self._go_to_own(position["family"])
         lost = self.sampler.load_state_dict(position["sampler"])
         if lost and not self.sampler.envs.restarts_on_resume:

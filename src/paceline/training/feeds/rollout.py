@@ -13,7 +13,8 @@ from paceline.errors import SettingError
 from paceline.experience import Batch
 from paceline.experience.draws import new_stream
 from paceline.experience.rollout import Rollout
-from paceline.experience.situation import MASK, mask_columns
+from paceline.experience.situation import MASK, NEXT_MASK, mask_columns
+from paceline.policies import DQNPolicy
 from paceline.training.clock import Clock, RolloutProgress
 from paceline.training.feeds.base import Configurable, Cycle, Feed
 from paceline.training.feeds.lockstep import Lockstep, join_ranks
@@ -58,7 +59,7 @@ class RolloutFeed(Feed):
     def _configure(self) -> None:
         super()._configure()
         settings, policy = self.learner.settings, self.learner.policy
-        if policy.sde:
+        if getattr(policy, "sde", None):
             policy.sde.period = settings.sde_sample_freq if settings.sde_sample_freq > 0 else settings.n_steps
         if self._sampler and self._sampler.buffer is None:
             self._new_rollout(settings.n_steps)
@@ -66,7 +67,8 @@ class RolloutFeed(Feed):
     def _new_rollout(self, length: int) -> None:
         learner, policy = self.learner, self.learner.policy
         spaces = learner.observation_space, learner.action_space
-        extras = policy.extras() | (mask_columns(learner.action_space, MASK) if policy.use_masking else {})
+        masks = (MASK, NEXT_MASK) if isinstance(policy, DQNPolicy) else (MASK,)  # its values are of legal actions
+        extras = policy.extras() | (mask_columns(learner.action_space, *masks) if policy.use_masking else {})
         placement = learner.device, learner.keeps_store_on_device
         self.rollout = Rollout(length, *spaces, self.n_envs, extras, self._stream, *placement)
         self.sampler.buffer, self._estimated_with = self.rollout.store, None
@@ -96,6 +98,7 @@ class RolloutFeed(Feed):
         self.rollout.store.clear()
         self.sampler.note_episode_starts(self.starts_episodes)()
         self._estimated_with = None
+        self._algorithm.before_rollout()
 
     def collect(self, on_step: Listener, on_episodes: Listener) -> bool:
         store = self.rollout.store
@@ -143,6 +146,7 @@ class RolloutFeed(Feed):
             return None
         (clearing, of_store), (steps, of_sampler) = store.clearing(), sampler.steps_stage(store.length)
         sampling = [*clearing, sampler.note_episode_starts(self.starts_episodes), assign(self, "_estimated_with", None)]
+        sampling.append(functools.partial(operator.methodcaller("before_rollout"), self._algorithm))
         learning = [
             Watch(attributes(self, "_estimated_with"), [None]).stage(),
             learner.schedules and self._follow_schedules,

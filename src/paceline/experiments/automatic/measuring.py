@@ -1,0 +1,78 @@
+"""What can be found out about an env in a moment. Its name is no part of that."""
+
+import contextlib
+import time
+import warnings
+from dataclasses import dataclass
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import Space
+
+from paceline.envs import Envs
+from paceline.envs.compiling import compile_as_set
+from paceline.experiments.env_plan import EnvPlan
+from paceline.policies import RandomPolicy
+from paceline.training import Sampler
+
+_SECONDS_TO_MEASURE = 0.15
+_BATCH = 8
+
+
+@dataclass(frozen=True)
+class Facts:
+    observation_space: Space
+    action_space: Space
+    has_masks: bool
+    step_seconds: float
+    """Of one env on one core, as it will run in training."""
+    python_step_seconds: float
+    not_compiled: str | None
+    """Why it stays in Python, if it does."""
+    observation_bytes: int
+    time_limit: int | None
+
+    def __str__(self) -> str:
+        how = "in Python" if self.not_compiled else f"compiled, and {self.python_step_seconds * 1e6:,.0f} µs in Python"
+        masks = " It has action masks." if self.has_masks else ""
+        return f"A step takes {self.step_seconds * 1e6:,.1f} µs {how}.{masks} {self.not_compiled or ''}".strip()
+
+
+def measure(plan: EnvPlan, seed: int, may_compile: bool) -> Facts:
+    with contextlib.closing(plan.make()) as envs:
+        envs.reset(seed)
+        has_masks = envs.action_masks()[0] is not None
+        in_python = seconds = _step_seconds(envs, has_masks, seed)
+        size = sum(np.asarray(part).nbytes for part in envs.observation_layout.flatten(envs.observation))
+        limit = plan.kwargs.get("max_episode_steps") or gym.spec(envs.name).max_episode_steps
+    not_compiled: str | None = "compile_env is off."
+    if may_compile:
+        with contextlib.closing(EnvPlan(plan.id, plan.kwargs, plan.wrappers, _BATCH).make()) as batch:
+            if not (not_compiled := _compile(batch, has_masks)):
+                seconds = _step_seconds(batch, has_masks, seed)
+    return Facts(envs.observation_space, envs.action_space, has_masks, seconds, in_python, not_compiled, size, limit)
+
+
+def _compile(envs: Envs, has_masks: bool) -> str | None:
+    from paceline.translator import NotCompiled
+
+    try:
+        compile_as_set(envs, True, has_masks, threads=1)
+    except NotCompiled as error:
+        return str(error)
+    return None
+
+
+def _step_seconds(envs: Envs, has_masks: bool, seed: int) -> float:
+    """Under random actions, with the resets. Each round is twice as long, and the first ones only warm up."""
+    policy = RandomPolicy(envs.observation_space, envs.action_space)
+    sampler, steps = Sampler(envs, policy, seed=seed, history=0, use_masking=has_masks), 1
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # training will give them
+        while True:
+            start = time.perf_counter()
+            sampler.collect(steps)
+            took = time.perf_counter() - start
+            if took > _SECONDS_TO_MEASURE / 2 and steps >= _BATCH:
+                return took / (steps * envs.num_envs)
+            steps *= 2
