@@ -14,6 +14,9 @@ RECALL = {
 }
 TWINS = {"LSTM": {"policy": "MlpLstmPolicy", **MEMORY}, "GRU": {"policy": "MlpGruPolicy", **MEMORY}}
 TWINS["no memory"] = {"policy_kwargs": {"net_arch": [32, 32]}}
+LONG_RECALL = RECALL["ppo"] | {"steps": 500_000, "n_envs": 32, "n_steps": 41, "batch_size": 656}
+LONG_RECALL |= {"gae_lambda": 1.0, "ent_coef": 0.01}
+LONG_TWINS = {"LSTM": "lstm", "two-speed": "two_speed"}
 SIGHT = {
     "policy": "CnnPolicy",
     "learning_rate": 1e-3,
@@ -27,6 +30,16 @@ CELLS = [
         Cell(algorithm, "CueRecallContinuous-v0" if algorithm == "sac" else "CueRecall-v0", None, name, settings | twin)
         for algorithm, settings in RECALL.items()
         for name, twin in TWINS.items()
+    ),
+    *(
+        Cell(
+            "ppo",
+            "LongCueRecall-v0",
+            None,
+            name,
+            LONG_RECALL | {"policy_kwargs": MEMORY["policy_kwargs"] | {"memory": kind}},
+        )
+        for name, kind in LONG_TWINS.items()
     ),
     Cell(
         "ppo",

@@ -11,6 +11,7 @@ again, and several copies can share the work.
 """
 
 import argparse
+import importlib
 import itertools
 import json
 import re
@@ -20,10 +21,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import filelock
+import gymnasium
 import numpy as np
 import torch
 
 import paceline
+from paceline.algorithms import ALGORITHMS as ALL_ALGORITHMS
 from paceline.archive import atomic_writer
 from paceline.experiments.runs import Run
 
@@ -43,6 +46,7 @@ PUBLISHED = {
 # Over five minutes a run. They are trained only if --only names them.
 LONG = {f"{name}/MountainCarContinuous-v0" for name in ("ddpg", "td3", "tqc")} | {"qrdqn/LunarLander-v3"}
 LONG |= {f"{name}/{env}" for name in ("td3", "sac", "tqc") for env in ("HalfCheetah-v5", "Hopper-v5")}
+LONG |= {"td7/HalfCheetah-v5 300k"}
 
 ZOO_HOPPER = {
     "n_steps": 512,
@@ -89,6 +93,11 @@ CELLS = [
     Cell("ppo", "Hopper-v5", 2410, "Zoo's settings", ZOO_HOPPER),
     Cell("sac", "HalfCheetah-v5", None, "300k", {"steps": 300_000}, seeds=1),
     Cell("sac", "CartPole-v1", None, "discrete"),
+    Cell("td7", "HalfCheetah-v5", 15031, "300k", {"steps": 300_000, "buffer_size": 300_000}, seeds=1),
+    Cell("pqn", "CartPole-v1", 495),
+    Cell("pqn", "Acrobot-v1", -96),
+    Cell("pqn", "MinAtar/Breakout-v1", None, "", {"compile_env": True}, seeds=1),
+    Cell("crossq", "Pendulum-v1", None, "narrow", {"steps": 8000, "policy_kwargs": {"net_arch": [128, 128]}}),
     Cell("droq", "Pendulum-v1", None),
     Cell("dqn", "paceline/BitFlipping-v0", None, "hindsight"),
     Cell("dqn", "paceline/BitFlipping-v0", None, "plain replay", {"replay_buffer_class": None}),
@@ -125,6 +134,8 @@ def train(cell: Cell, library: str, seed: int) -> dict[str, Any]:
 
 def train_missing(cell: Cell, library: str, folder: Path, seeds: int) -> None:
     try:
+        if cell.env.startswith("MinAtar/") and cell.env not in gymnasium.registry:
+            importlib.import_module("minatar.gym").register_envs()
         Run(cell.algorithm, cell.env).plan().for_evaluation().make().reset()
     except Exception as error:
         print(f"{cell.name}: skipped, since the env doesn't run here ({error!r:.150})")
@@ -154,20 +165,22 @@ def falls_short(cell: Cell, folder: Path) -> bool:
 
 def describe(results: list[dict[str, Any]]) -> str:
     digits = 0 if max(abs(result["mean_return"]) for result in results) > 20 else 1
-    seeds = ", ".join(f"{result['mean_return']:z.{digits}f}" for result in results)
-    text = f"**{median(results):z.{digits}f}**" + (f" ({seeds})" if len(results) > 1 else "")
+    low, *_, high = sorted(2 * [result["mean_return"] for result in results])
+    text = f"**{median(results):z,.{digits}f}**"
+    text += f" ({low:z,.{digits}f} to {high:z,.{digits}f})" if f"{low:.{digits}f}" != f"{high:.{digits}f}" else ""
     return text if results[0]["success_rate"] is None else f"{text}, success {median(results, 'success_rate'):.0%}"
 
 
 def print_table(cells: list[Cell], folder: Path) -> None:
-    print("| Env | Algorithm | Steps | Paceline: median (seeds) | Published | SB3, same settings | CPU seconds |")
-    print("|---|---|--:|---|--:|---|--:|")
+    print("| Env | Algorithm | Steps | Seeds | Paceline | Published | SB3, same settings | CPU seconds |")
+    print("|---|---|--:|--:|---|--:|---|--:|")
     for cell in cells:
         ours, theirs = cell.results(folder), cell.results(folder, "sb3")
         row = [
             cell.env.rpartition(":")[2],
             f"{cell.algorithm} {cell.variant}".strip(),
             f"{ours[0]['steps'] // 1000:,}k" if ours else "",
+            str(len(ours)),
             describe(ours) + (" †" if falls_short(cell, folder) else "") if ours else "not run",
             "" if cell.published is None else f"{cell.published:g}",
             describe(theirs) if theirs else "",
@@ -183,7 +196,7 @@ def plot(cells: list[Cell], folder: Path, file: Path) -> None:
 
     cells = [cell for cell in cells if cell.results(folder)]
     envs = list(dict.fromkeys(cell.env for cell in cells))
-    colours = dict(zip([*ALGORITHMS, "droq"], colormaps["tab10"].colors, strict=True))
+    colours = dict(zip(ALL_ALGORITHMS, colormaps["tab20"].colors, strict=False))
     figure = Figure(figsize=(12, 3 * -(-len(envs) // 3)), layout="constrained")
     for i, env in enumerate(envs):
         axes = figure.add_subplot(-(-len(envs) // 3), 3, i + 1, title=env.rpartition(":")[2], xlabel="steps")

@@ -92,5 +92,6 @@ class Catch(gym.Env):
 
 gym.register("CueRecall-v0", CueRecall)
 gym.register("CueRecallContinuous-v0", CueRecall, kwargs={"continuous": True})
+gym.register("LongCueRecall-v0", CueRecall, kwargs={"delay": 40})
 gym.register("Orders-v0", Orders)
 gym.register("Catch-v0", Catch)

@@ -20,7 +20,7 @@ from tests.cli.test_commands import paceline  # noqa: F401
 from tests.probes import UNIT, Bandit, Sampled, small, weights
 
 VECTOR, IMAGE = spaces.Box(-1, 1, (4,), np.float32), spaces.Box(0, 255, (36, 36, 3), np.uint8)
-FACTS = measuring.Facts(VECTOR, UNIT, False, 1e-6, 1e-5, None, 16, 100)
+FACTS = measuring.Facts(VECTOR, UNIT, False, 1e-6, 1e-5, None, 16, 100, False)
 
 
 @pytest.fixture

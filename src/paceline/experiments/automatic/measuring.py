@@ -2,13 +2,13 @@
 
 import contextlib
 import time
-import warnings
 from dataclasses import dataclass
 
 import gymnasium as gym
 import numpy as np
-from gymnasium import Space
+from gymnasium.spaces import Box, Space
 
+from paceline.engine.jit import Compiling
 from paceline.envs import Envs
 from paceline.envs.compiling import compile_as_set
 from paceline.experiments.env_plan import EnvPlan
@@ -31,11 +31,14 @@ class Facts:
     """Why it stays in Python, if it does."""
     observation_bytes: int
     time_limit: int | None
+    is_sparse: bool
+    """Whether many inputs are nearly always zero, and none is large."""
 
     def __str__(self) -> str:
         how = "in Python" if self.not_compiled else f"compiled, and {self.python_step_seconds * 1e6:,.0f} µs in Python"
         masks = " It has action masks." if self.has_masks else ""
-        return f"A step takes {self.step_seconds * 1e6:,.1f} µs {how}.{masks} {self.not_compiled or ''}".strip()
+        sparse = " Many inputs are nearly always zero, so they aren't normalised." if self.is_sparse else ""
+        return f"A step takes {self.step_seconds * 1e6:,.1f} µs {how}.{masks}{sparse} {self.not_compiled or ''}".strip()
 
 
 def measure(plan: EnvPlan, seed: int, may_compile: bool) -> Facts:
@@ -43,6 +46,7 @@ def measure(plan: EnvPlan, seed: int, may_compile: bool) -> Facts:
         envs.reset(seed)
         has_masks = envs.action_masks()[0] is not None
         in_python = seconds = _step_seconds(envs, has_masks, seed)
+        is_sparse = _is_sparse(envs, has_masks, seed, min(max(int(_SECONDS_TO_MEASURE / seconds), _BATCH), 300))
         size = sum(np.asarray(part).nbytes for part in envs.observation_layout.flatten(envs.observation))
         limit = plan.kwargs.get("max_episode_steps") or gym.spec(envs.name).max_episode_steps
     not_compiled: str | None = "compile_env is off."
@@ -50,7 +54,9 @@ def measure(plan: EnvPlan, seed: int, may_compile: bool) -> Facts:
         with contextlib.closing(EnvPlan(plan.id, plan.kwargs, plan.wrappers, _BATCH).make()) as batch:
             if not (not_compiled := _compile(batch, has_masks)):
                 seconds = _step_seconds(batch, has_masks, seed)
-    return Facts(envs.observation_space, envs.action_space, has_masks, seconds, in_python, not_compiled, size, limit)
+    return Facts(
+        envs.observation_space, envs.action_space, has_masks, seconds, in_python, not_compiled, size, limit, is_sparse
+    )
 
 
 def _compile(envs: Envs, has_masks: bool) -> str | None:
@@ -63,16 +69,32 @@ def _compile(envs: Envs, has_masks: bool) -> str | None:
     return None
 
 
+def _at_random(envs: Envs, has_masks: bool, seed: int) -> Sampler:
+    policy = RandomPolicy(envs.observation_space, envs.action_space)
+    return Sampler(envs, policy, seed=seed, history=0, use_masking=has_masks)
+
+
+def _is_sparse(envs: Envs, has_masks: bool, seed: int, steps: int) -> bool:
+    """Divided by its spread, such an input is a rare shout that drowns the others."""
+    sampler, layout = _at_random(envs, has_masks, seed), envs.observation_layout
+    boxes = [i for i, leaf in enumerate(layout.leaves.values()) if isinstance(leaf, Box)]
+    if not boxes:
+        return False
+    times_set, largest = np.zeros(()), 0.0
+    for _ in range(steps):
+        sampler.collect(1)
+        inputs = np.concatenate([layout.flatten(envs.observation)[i].ravel() for i in boxes], dtype=float)
+        times_set, largest = times_set + (inputs != 0), max(largest, np.abs(inputs).max(initial=0))
+    return bool(np.mean(times_set <= 0.05 * steps) > 1 / 3 and largest < 100)
+
+
 def _step_seconds(envs: Envs, has_masks: bool, seed: int) -> float:
     """Under random actions, with the resets. Each round is twice as long, and the first ones only warm up."""
-    policy = RandomPolicy(envs.observation_space, envs.action_space)
-    sampler, steps = Sampler(envs, policy, seed=seed, history=0, use_masking=has_masks), 1
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # training will give them
-        while True:
-            start = time.perf_counter()
-            sampler.collect(steps)
-            took = time.perf_counter() - start
-            if took > _SECONDS_TO_MEASURE / 2 and steps >= _BATCH:
-                return took / (steps * envs.num_envs)
-            steps *= 2
+    sampler, steps = _at_random(envs, has_masks, seed), 1
+    while True:
+        start, compiling = time.perf_counter(), Compiling.seconds
+        sampler.collect(steps)
+        took = time.perf_counter() - start
+        if took > _SECONDS_TO_MEASURE / 2 and steps >= _BATCH and Compiling.seconds == compiling:
+            return took / (steps * envs.num_envs)
+        steps *= 2

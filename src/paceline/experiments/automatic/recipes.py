@@ -57,7 +57,8 @@ def _power_of_two(value: float, low: int, high: int) -> int:
 
 def _shared(facts: Facts) -> dict[str, Any]:
     masks = {"use_masking": True} if facts.has_masks else {}
-    return {"compile_env": "auto" if not facts.not_compiled else False, "normalize": True, **masks}
+    normalize = {"norm_obs": False} if facts.is_sparse else True
+    return {"compile_env": False if facts.not_compiled else "auto", "normalize": normalize, **masks}
 
 
 def _ppo(facts: Facts, seconds: float, reason: str) -> Recipe:
