@@ -19,7 +19,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from gymnasium import spaces
 from learning import EVALUATION_SEED, median
 
 import paceline
@@ -36,6 +35,8 @@ class Task(NamedTuple):
     minutes: int = 1
     seeds: int = 5
     episodes: int = 100
+    zoo: str = ""
+    """The algorithm whose settings from RL Zoo SB3 gets, if it has any for this env."""
 
     def file(self, folder: Path, library: str, seed: int) -> Path:
         return folder / f"minutes_{library}_{self.env}_{seed}.json"
@@ -46,17 +47,17 @@ class Task(NamedTuple):
 
 
 LOCOMOTION = [
-    Task(env, goal, minutes=5, seeds=3, episodes=20)
+    Task(env, goal, minutes=5, seeds=3, episodes=20, zoo="sac")
     for env, goal in {"HalfCheetah-v5": 11_300, "Hopper-v5": 3500, "Walker2d-v5": 5000, "Ant-v5": 4600}.items()
 ]
 # The goals are Gymnasium's thresholds. Where it has none, or one above the optimum, they lie just below the optimum.
 SMALL = [
-    Task("CartPole-v1", 475),
-    Task("Acrobot-v1", -100),
-    Task("MountainCar-v0", -110),
-    Task("MountainCarContinuous-v0", 90),
-    Task("Pendulum-v1", -160),
-    Task("LunarLander-v3", 200),
+    Task("CartPole-v1", 475, zoo="ppo"),
+    Task("Acrobot-v1", -100, zoo="ppo"),
+    Task("MountainCar-v0", -110, zoo="ppo"),
+    Task("MountainCarContinuous-v0", 90, zoo="sac"),
+    Task("Pendulum-v1", -160, zoo="sac"),
+    Task("LunarLander-v3", 200, zoo="ppo"),
     Task("FrozenLake-v1", 0.7, episodes=2000),
     Task("FrozenLake8x8-v1", 0.85, episodes=2000),
     Task("CliffWalking-v1", -13, episodes=5),
@@ -90,11 +91,10 @@ def train_auto(task: Task, seed: int) -> dict[str, Any]:
 
 
 def train_sb3(task: Task, seed: int) -> dict[str, Any]:
-    """SAC or PPO on one thread, until the time or the Zoo's steps are spent. Its evaluations don't count as time."""
+    """On one thread, until the time or the Zoo's steps are spent. Its evaluations don't count as time."""
     from peers import Sb3Policy, sb3_twin
 
-    is_continuous = isinstance(Run("ppo", task.env).plan().make().action_space, spaces.Box)
-    run = Run("sac" if is_continuous else "ppo", task.env, seed=seed)
+    run = Run(task.zoo, task.env, seed=seed)
     model, curve, start = sb3_twin(run.make_agent(), task.env), [], time.monotonic()
 
     def goes_on(*_: Any) -> bool:
@@ -104,9 +104,9 @@ def train_sb3(task: Task, seed: int) -> dict[str, Any]:
             start = time.monotonic() - seconds
         return len(curve) < POINTS
 
-    model.learn(run.steps if run.preset else 10**9, goes_on)
+    model.learn(run.steps, goes_on)
     result = {"algorithm": type(model).__name__, "seconds": time.monotonic() - start, "steps": model.num_timesteps}
-    return result | {"mean_return": score(Sb3Policy(model), task, min(task.episodes, 2000)), "curve": curve}
+    return result | {"mean_return": score(Sb3Policy(model), task, task.episodes), "curve": curve}
 
 
 TRAINERS = {"auto": train_auto, "sb3": train_sb3}
@@ -126,7 +126,7 @@ def print_table(tasks: list[Task], folder: Path) -> None:
             ", ".join(sorted({each["algorithm"] for each in ours})),
             number(task.goal),
             f"{sum(each['mean_return'] >= task.goal for each in ours)} of {len(ours)}",
-            number(median(theirs)) if theirs else "not run",
+            number(median(theirs)) if theirs else "",
         ]
         print(f"| {' | '.join(row)} |")
 
@@ -162,7 +162,7 @@ def main() -> None:
     for seed in range(0 if args.report else args.seeds):
         for task in (task for task in tasks if seed < task.seeds):
             for library in [args.library] if args.library else TRAINERS:
-                if not (file := task.file(args.out, library, seed)).exists():
+                if (library == "auto" or task.zoo) and not (file := task.file(args.out, library, seed)).exists():
                     result = TRAINERS[library](task, seed)
                     with atomic_writer(file) as stream:
                         stream.write(json.dumps(result).encode())

@@ -2,7 +2,8 @@
 
     python benchmarks/tuning.py [--out FOLDER] [--processes N] [further options of paceline tune]
 
-Each of those agents plays 100 episodes at 100,000 steps. It exits with 1 unless their mean return reaches -200.
+The defaults are trained on those seeds too. Each agent plays 100 episodes at 100,000 steps. It exits with 1 unless the
+tuned settings beat the defaults on every seed.
 """
 
 import argparse
@@ -15,8 +16,8 @@ from pathlib import Path
 
 from paceline.reporting.tables import read_rows
 
-TARGET = -200
-TUNE = "tune ppo Pendulum-v1 --no-preset --steps 1e5 --trials 30"
+TUNE = "tune ppo Pendulum-v1 --no-preset --steps 1e5 --trials 30 --set compile_env=true"
+START = "ppo --env Pendulum-v1 --no-preset --steps 1e5 --set compile_env=true"
 CHECK = "sweep --seeds 5 --first-seed 1000 --eval-every 1e5 --eval-episodes 100"
 
 
@@ -33,13 +34,17 @@ def main() -> None:
         out, processes = arguments.out or Path(scratch), ("--processes", arguments.processes)
         paceline(TUNE, "--out", out / "tuning", *processes, *further)
         paceline(CHECK, "--config", out / "tuning" / "best.yml", "--out", out / "check", *processes)
+        paceline(f"{CHECK} {START}", "--out", out / "start", *processes)
         states = [row["state"] for row in read_rows(out / "tuning" / "trials.csv")]
-        scores = [float(row["score"]) for row in read_rows(out / "check" / "scores.csv")]
+        tuned, start = (
+            [float(row["score"]) for row in read_rows(out / name / "scores.csv")] for name in ("check", "start")
+        )
     usage = resource.getrusage(resource.RUSAGE_CHILDREN)
     print(", ".join(f"{states.count(state)} {state}" for state in ("complete", "pruned", "fail")))
-    print(f"Mean return {statistics.fmean(scores):.0f}, from {', '.join(f'{score:.0f}' for score in scores)}")
+    for name, scores in {"Defaults": start, "Tuned": tuned}.items():
+        print(f"{name}: mean return {statistics.fmean(scores):.0f}, from {min(scores):.0f} to {max(scores):.0f}")
     print(f"{usage.ru_utime + usage.ru_stime:.0f} CPU seconds")
-    sys.exit(statistics.fmean(scores) < TARGET)
+    sys.exit(min(tuned) <= max(start))
 
 
 if __name__ == "__main__":

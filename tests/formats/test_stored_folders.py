@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 
 import paceline
+from paceline.experiments.studies.dispatch import Dispatcher
+from paceline.pools import InlinePool
 from paceline.reporting.tables import read_numbers, read_table
 
 TINY = {"engine": "eager", "n_steps": 8, "policy_kwargs": {"net_arch": []}}
@@ -55,3 +57,10 @@ def test_tuning_keeps_its_trial_and_adds_another(unpack):
     paceline.tune("a2c", "CartPole-v1", trials=2, seeds=1, confirm=0, space=space, out=study, **STUDY)
     old, new = read_table(study / "trials.csv")
     assert (old["gamma"], old["score"], new["state"]) == ("0.854", "10.0", "complete")
+
+
+def test_auto_goes_on_with_its_plan(unpack, monkeypatch):
+    monkeypatch.setattr(Dispatcher, "_make_pool", lambda _: InlinePool())
+    settings = {"compile_env": False, "engine": "eager"}
+    agent = paceline.auto("CartPole-v1", 0.01, out=unpack("auto"), seed=0, settings=settings)
+    assert (type(agent), agent.n_envs, agent.budget.seconds) == (paceline.DQN, 3, 0.3)

@@ -136,7 +136,7 @@ class TD7(OffPolicyAgent):
         new, self.episodes_counted = clock.episodes - self.episodes_counted, clock.episodes
         if new <= 0 or not self.n_updates or not self.policy.use_checkpoints:
             return
-        self.worst = min(self.worst, *(episode.total_reward for episode in list(clock.recent)[-new:]))
+        self.worst = min([self.worst, *(episode.total_reward for episode in list(clock.recent)[-new:])])
         self.episodes_played += new
         if self.worst >= self.record:
             if self.episodes_played < (self.now.checkpoint_episodes if self.is_patient else 1):

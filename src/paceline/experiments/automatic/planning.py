@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import json
+import re
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -75,7 +76,10 @@ class Plan:
     def save(self, root: Path) -> None:
         for each in self.candidates:
             best_file.write(each.folder(root).with_suffix(".yml"), each.setup, f"Chosen by auto. {each.reason}")
-        candidates = [[each.name, each.reason, each.seed, each.setup.max_episode_steps] for each in self.candidates]
+        candidates = {
+            each.name: {"reason": each.reason, "seed": each.seed, "max_episode_steps": each.setup.max_episode_steps}
+            for each in self.candidates
+        }
         content = {"format_version": _FORMAT_VERSION, **vars(self), "candidates": candidates}
         with archive.atomic_writer(root / _FILE) as stream:
             stream.write(json.dumps(content, indent=2).encode() + b"\n")
@@ -89,10 +93,13 @@ class Plan:
             if content.pop("format_version") > _FORMAT_VERSION:
                 raise FileError(f"{file} was written by a newer Paceline. Upgrade to go on with it.")
             candidates = []
-            for name, reason, seed, longest in content.pop("candidates"):
-                name = Path(name).name  # a file must not choose where training writes
+            for name, saved in content.pop("candidates").items():
+                if not re.fullmatch(r"[\w-]+", name):  # a file must not choose where training writes
+                    raise ValueError(f"{name!r} is no candidate's name")
                 run = read_config(_place(root, name).with_suffix(".yml"), env=env).run({})
-                candidates.append(Candidate(name, reason, seed, _setup(run, longest)))
+                candidates.append(
+                    Candidate(name, saved["reason"], saved["seed"], _setup(run, saved["max_episode_steps"]))
+                )
             return cls(**content, candidates=candidates)
 
 

@@ -12,6 +12,8 @@ from paceline.policies.networks.renormalization import BatchRenorm1d
 
 
 class CrossQPolicy(SACPolicy):
+    """By default the actor's layers are 256 wide, and the critics' 1,024."""
+
     def __init__(
         self,
         observation_space: Space,
