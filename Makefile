@@ -2,7 +2,11 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test setup lint install-check test-processors
+TESTS := $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
+# The tests start many processes, which would each compile the package's source again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-all setup lint install-check test-processors
 
 demo: $(READY)
 	rm -rf runs/demo
@@ -10,7 +14,11 @@ demo: $(READY)
 	$(BIN)/paceline evaluate runs/demo
 
 test: $(READY)
-	$(BIN)/pytest -q -n auto --maxprocesses 4
+	$(TESTS)
+
+# With the slow cases that repeat a test for further algorithms and spaces. Run it before a release.
+test-all: $(READY)
+	$(TESTS) --every-case
 
 setup: $(READY)
 

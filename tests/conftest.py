@@ -1,4 +1,6 @@
+import collections
 import gc
+import itertools
 import signal
 
 import pytest
@@ -10,6 +12,19 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--every-case", action="store_true", help="Also run the cases that `thinned` leaves out.")
+
+
+def pytest_collection_modifyitems(config, items):
+    counters, kept, dropped = collections.defaultdict(itertools.count), [], []
+    for item in items:
+        mark = None if config.getoption("--every-case", False) else item.get_closest_marker("thinned")
+        (dropped if mark and next(counters[item.function]) % mark.args[0] else kept).append(item)
+    config.hook.pytest_deselected(items=dropped)
+    items[:] = kept
 
 
 def pytest_collection_finish():

@@ -61,6 +61,7 @@ def test_nothing_leaks_across_episodes(cls):
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("cls", [A2C, PPO, TRPO, DQN, SAC], ids=name_of)
+@pytest.mark.thinned(2)
 def test_rows_1_and_2_hold_in_every_autoreset_mode(cls, mode):
     envs = vector([lambda n=n: Steady(usual_actions(cls), rewards=(0.0, 1.0), length=n) for n in (3, 5)], mode)
     agent = value_learner(cls, envs, **({} if cls in ON_POLICY else {"n_steps": 2, "gradient_steps": -1}))

@@ -64,6 +64,7 @@ def agent(find, name, cls=None, **settings):
 
 
 @pytest.mark.parametrize("name", ALGORITHMS)
+@pytest.mark.thinned(2)
 def test_of_an_algorithm(name):
     def scenario(find, cls):
         use(agent(find, name, cls)).save(file := io.BytesIO())

@@ -53,6 +53,7 @@ class EachUpdate(Callback):
 
 
 @pytest.mark.parametrize("cls", ALGORITHMS, ids=name_of)
+@pytest.mark.thinned(3)
 def test_a_seed_fixes_a_run_whatever_else_happens_in_the_process(cls):
     def meddle(agent):
         small(cls, usual_env(cls), seed=5).learn(30)
@@ -127,6 +128,7 @@ def trained_with(cls, engine, callback=None):
 
 
 @pytest.mark.parametrize(("cls", "name", "value"), CHANGES, ids=lambda x: name_of(x) or str(x))
+@pytest.mark.thinned(2)
 def test_a_setting_changed_from_a_callback_takes_effect(cls, name, value):
     change = At(70, lambda agent: setattr(agent, name, value))
     unchanged = trained_with(cls, "auto")
@@ -269,6 +271,7 @@ def test_an_unusual_extractor_trains_as_eager_with_or_without_kernels(cls, quirk
 
 
 @pytest.mark.parametrize("cls", ALGORITHMS, ids=name_of)
+@pytest.mark.thinned(3)
 def test_dropout_and_batch_norm_are_off_when_acting_and_statistics_reach_the_target(cls):
     agent = with_extractor(cls, "modes").learn(128 if cls not in OFF_POLICY else 60)
     observations = np.stack([agent.observation_space.sample() for _ in range(50)]).clip(-1, 1)
@@ -359,6 +362,7 @@ OBSERVATIONS = {
 
 @pytest.mark.parametrize("kind", OBSERVATIONS)
 @pytest.mark.parametrize("cls", [PPO, DQN, SAC], ids=name_of)
+@pytest.mark.thinned(3)
 def test_observation_spaces_train_save_load_and_predict(cls, kind, tmp_path):
     env = lambda: Sampled(OBSERVATIONS[kind](), usual_actions(cls))  # noqa: E731
     agent = small(cls, env, "MultiInputPolicy", n_envs=2, normalize=True).learn(30)

@@ -147,6 +147,7 @@ def test_the_driver_gives_the_bits_and_logs_of_the_python_loop(case, driven):
 
 
 @pytest.mark.parametrize("cls", [DQN, A2C])
+@pytest.mark.thinned(2)
 def test_what_a_callback_changes_takes_effect_at_the_same_step(cls, driven):
     make = functools.partial(small, cls, "CartPole-v1", **({"n_steps": 3} if cls is A2C else {"train_freq": 3}))
     with in_python():
