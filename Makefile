@@ -16,7 +16,7 @@ demo: $(READY)
 test: $(READY)
 	$(TESTS)
 
-# With the slow cases that repeat a test for further algorithms and spaces. Run it before a release.
+# With the slowest tests, and the cases that repeat one for further algorithms and spaces. Run it before a release.
 test-all: $(READY)
 	$(TESTS) --every-case
 

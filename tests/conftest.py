@@ -15,14 +15,17 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--every-case", action="store_true", help="Also run the cases that `thinned` leaves out.")
+    parser.addoption("--every-case", action="store_true", help="Also run what `slow` and `thinned` leave out.")
 
 
 def pytest_collection_modifyitems(config, items):
+    if config.getoption("--every-case", False):
+        return
     counters, kept, dropped = collections.defaultdict(itertools.count), [], []
     for item in items:
-        mark = None if config.getoption("--every-case", False) else item.get_closest_marker("thinned")
-        (dropped if mark and next(counters[item.function]) % mark.args[0] else kept).append(item)
+        mark = item.get_closest_marker("thinned")
+        is_left_out = item.get_closest_marker("slow") or (mark and next(counters[item.function]) % mark.args[0])
+        (dropped if is_left_out else kept).append(item)
     config.hook.pytest_deselected(items=dropped)
     items[:] = kept
 

@@ -102,6 +102,7 @@ FEATURES = [(cls, {}) for cls in ALGORITHMS] + [
 
 
 @pytest.mark.parametrize(("cls", "settings"), FEATURES, ids=name_of)
+@pytest.mark.thinned(3)
 def test_a_captured_run_follows_the_eager_one_on_native_kernels_alone(cls, settings):
     env = "Pendulum-v1" if "use_sde" in settings else usual_env(cls)
     captured, eager = (small(cls, env, engine=engine, **settings) for engine in ("auto", "eager"))

@@ -86,6 +86,7 @@ POLICIES = [
 
 
 @pytest.mark.parametrize(("name", "path", "settings"), POLICIES)
+@pytest.mark.thinned(2)
 def test_of_a_policy(name, path, settings):
     assert ignored(path, lambda find, cls: use(agent(find, name, policy=cls, **settings))) == []
 

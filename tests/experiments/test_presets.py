@@ -33,7 +33,7 @@ def test_every_preset_builds_its_agent(algorithm):
         if name == "atari":
             run.settings |= {"n_envs": 1} | ({"buffer_size": 100} if "dqn" in algorithm else {})
             run.settings = merge(run.settings, {"policy_kwargs": {"features_extractor_kwargs": {"features_dim": 4}}})
-        if name != "FetchReach":  # its package isn't a dependency
+        if not name.startswith(("FetchReach", "MinAtar/")):  # their packages aren't dependencies
             assert run.make_agent().num_timesteps == 0
 
 

@@ -49,7 +49,7 @@ def model_times(folder):
 
 
 def cells(algorithms=("ppo",), files=(), settings=None, steps=1000, n_seeds=1, **vary):
-    options = {"n_seeds": n_seeds, "preset": None, "steps": steps, "eval_every": None, "eval_episodes": 1}
+    options = {"n_seeds": n_seeds, "preset": None, "budget": {"steps": steps}, "eval_every": None, "eval_episodes": 1}
     return grids.lay_out(algorithms, ["CartPole-v1"], files, settings or {}, vary, **options)
 
 

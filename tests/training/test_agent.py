@@ -197,6 +197,7 @@ def test_hooks_fire_in_order_and_stop_ends_training():
 
 @pytest.mark.parametrize("cls", OFF_POLICY, ids=name_of)
 @pytest.mark.parametrize(("train_freq", "updates"), [(5, 12), ((2, "episode"), 10)])
+@pytest.mark.thinned(3)
 def test_training_every_so_many_steps_or_episodes_with_many_envs(cls, train_freq, updates):
     envs = [Counter((6,), usual_actions(cls)) for _ in range(2)]
     agent = small(cls, envs, train_freq=train_freq, gradient_steps=1, learning_starts=0).learn(120)
@@ -250,6 +251,7 @@ def with_extractor(cls, quirk, **settings):
     ("quirk", "reason"),
     [("item", r"value in Python at test_agent.py:\d+"), ("counter", "calls"), ("numpy noise", "RandomState")],
 )
+@pytest.mark.thinned(2)
 def test_an_extractor_that_no_tape_can_stand_for_trains_as_eager(cls, quirk, reason):
     steps = 128 if cls is PPO else 40
     expected = weights(with_extractor(cls, quirk, engine="eager").learn(steps))
@@ -290,6 +292,7 @@ def test_dropout_and_batch_norm_are_off_when_acting_and_statistics_reach_the_tar
 
 @pytest.mark.parametrize("optimizer", [torch.optim.SGD, torch.optim.Adagrad, torch.optim.AdamW], ids=name_of)
 @pytest.mark.parametrize("cls", [PPO, SAC], ids=name_of)
+@pytest.mark.thinned(2)
 def test_any_optimizer_class(cls, optimizer):
     captured, eager = (
         small(cls, usual_env(cls), engine=e, policy_kwargs={"optimizer_class": optimizer}) for e in ("auto", "eager")
@@ -391,7 +394,7 @@ def test_observation_spaces_train_save_load_and_predict(cls, kind, tmp_path):
         (lambda: PPO("MlpPolicy", "CartPole-v1", normalize={"clip_ob": 1}), TypeError, "mean 'clip_obs'"),
         (lambda: PPO("MlpPolicy", gym.make("CartPole-v1"), n_envs=2), SettingError, "id or a factory"),
         (lambda: PPO("CnnPolicy", "CartPole-v1"), SpaceError, "Use MlpPolicy"),
-        (lambda: DQN("MlpPolicy", "Pendulum-v1"), SpaceError, "needs a Discrete. These can: A2C, DDPG"),
+        (lambda: DQN("MlpPolicy", "Pendulum-v1"), SpaceError, "needs a Discrete. These can: A2C, CrossQ, DDPG"),
         (lambda: SAC("MlpPolicy", Steady(spaces.Box(0, np.inf))), SpaceError, "bounded .* can: A2C, .*PPO, TRPO"),
         (lambda: PPO("MlpPolicy", Sampled(spaces.Dict(a=spaces.Text(3)), UNIT)), SpaceError, r"observation\.a space"),
         (lambda: SAC("MlpPolicy", "Pendulum-v1", buffer_size=1e12), TooLargeError, r"needs [\d,]+ bytes .* available"),

@@ -162,6 +162,7 @@ def places(value):
 
 
 @pytest.mark.parametrize(("name", "load"), [("model", Agent.load), ("policy", Policy.load), ("replay", Replay.load)])
+@pytest.mark.thinned(3)
 def test_a_whole_zip_with_altered_content_opens_or_gives_a_clear_error(name, load):
     rng, refused = random.Random(0), 0
 

@@ -292,6 +292,7 @@ def test_params_have_every_setting_and_progress_has_no_cell_that_viskit_would_re
     assert np.isnan(cells).any()
 
 
+@pytest.mark.slow
 def test_real_kills():
     script = Path(__file__).parents[2] / "benchmarks" / "kill.py"
     result = subprocess.run([sys.executable, script, "--kills", "3", "--only", "dqn"], capture_output=True, text=True)
