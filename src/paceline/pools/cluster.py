@@ -6,10 +6,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import cloudpickle
-
 from paceline.errors import MissingExtraError, SettingError, WorkerError
-from paceline.pools import workers
+from paceline.pools import pickling, workers
 
 # A host that is cut off neither answers nor hangs up.
 _SECONDS_FOR_AN_ANSWER, _SECONDS_TO_DISMISS = 120, 10
@@ -50,7 +48,7 @@ class ClusterPool:
 
     def submit(self, key: int, function: Callable[[], Any]) -> None:
         self._require_scheduler()
-        self._futures[key] = self._client.submit(workers.call, self._crew, cloudpickle.dumps(function), pure=False)
+        self._futures[key] = self._client.submit(workers.call, self._crew, pickling.dumps(function), pure=False)
 
     def collect(self, timeout: float) -> dict[int, Any]:
         if not any(future.done() for future in self._futures.values()):

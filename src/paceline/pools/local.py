@@ -6,10 +6,8 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Protocol
 
-import cloudpickle
-
 from paceline.errors import SettingError
-from paceline.pools import workers
+from paceline.pools import pickling, workers
 
 
 def count_cores() -> int:
@@ -66,7 +64,7 @@ class LocalPool:
         self._keys: dict[Future[bytes], int] = {}
 
     def submit(self, key: int, function: Callable[[], Any]) -> None:
-        self._keys[self._executor.submit(workers.call, self._crew, cloudpickle.dumps(function))] = key
+        self._keys[self._executor.submit(workers.call, self._crew, pickling.dumps(function))] = key
 
     def collect(self, timeout: float) -> dict[int, Any]:
         done, _ = concurrent.futures.wait(self._keys, timeout, concurrent.futures.FIRST_COMPLETED)

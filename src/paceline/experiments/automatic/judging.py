@@ -16,9 +16,11 @@ def judge(files: list[Path], setup: Setup, seed: int, seconds: float) -> dict[Pa
     """In rounds that double in length, each from a seed of its own. The best comes first."""
     played: dict[Path, list] = {file: [] for file in files}
     policies = {file: Policy.load(file) for file in files}
-    deadline, count = time.monotonic() + seconds, _LEAST_EPISODES
     with contextlib.closing(setup.run(seed).plan().for_evaluation().make()) as envs:
         samplers = {file: Sampler(envs, each, deterministic=True, history=0) for file, each in policies.items()}
+        for sampler in samplers.values():
+            sampler.collect(1)  # this records the policy, which would make the first round look slow
+        deadline, count = time.monotonic() + seconds, _LEAST_EPISODES
         while count >= 1:
             start, seed = time.monotonic(), seed + 1
             for file, sampler in samplers.items():
