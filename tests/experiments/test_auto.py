@@ -20,7 +20,7 @@ from tests.cli.test_commands import paceline  # noqa: F401
 from tests.probes import UNIT, Bandit, Sampled, small, weights
 
 VECTOR, IMAGE = spaces.Box(-1, 1, (4,), np.float32), spaces.Box(0, 255, (36, 36, 3), np.uint8)
-FACTS = measuring.Facts(VECTOR, UNIT, False, 1e-6, 1e-5, None, 16, 100, False)
+FACTS = measuring.Facts(VECTOR, UNIT, False, 1e-6, 1e-5, None, 16, 100, False, True)
 
 
 @pytest.fixture
@@ -34,6 +34,8 @@ def inline(monkeypatch):
     [
         ({}, ["ppo", "sac"], 1),
         ({"step_seconds": 1e-4}, ["sac"], 2),
+        ({"step_seconds": 1e-4, "is_sparse": True}, ["ppo"], 2),
+        ({"step_seconds": 1e-4, "is_sparse": True, "is_shaped": False}, ["sac"], 2),
         ({"step_seconds": 10.0, "not_compiled": "no"}, ["sac", "ppo"], 1),
         ({"action_space": spaces.Discrete(3), "has_masks": True}, ["ppo", "dqn"], 1),
         ({"action_space": spaces.Discrete(3), "step_seconds": 1e-3}, ["dqn", "ppo"], 1),
@@ -63,12 +65,21 @@ def test_masks_in_the_info_are_found():
     assert [(each.has_masks, each.time_limit) for each in facts] == [(True, 200), (False, 100)]
 
 
+def test_sparse_inputs_and_shaped_rewards_are_found():
+    facts = [measuring.measure(EnvPlan(name), 0, may_compile=False) for name in ("Pendulum-v1", "FrozenLake-v1")]
+    assert [(each.is_sparse, each.is_shaped) for each in facts] == [(False, True), (False, False)]
+
+
 def test_policies_are_judged_on_the_same_episodes(tmp_path):
     files = [tmp_path / f"{name}.zip" for name in "abc"]
     for file, seed in zip(files, (0, 1, 0), strict=True):
-        small(library.PPO, "Pendulum-v1", seed=seed).save(file)
+        agent = small(library.PPO, "Pendulum-v1", seed=seed)
+        agent.policy.log_std.data += files.index(file)  # so the third is no copy, though it acts as the first does
+        agent.save(file)
+    (copy := tmp_path / "copy.zip").write_bytes(files[0].read_bytes())
     setup = Setup.of(Run("ppo", "Pendulum-v1", settings={"env_kwargs": {"max_episode_steps": 5}}), None, 1)
-    ranking = judging.judge(files, setup, 0, 0.2)
+    ranking = judging.judge([*files, copy], setup, 0, 0.2)
+    assert copy not in ranking
     a, b, c = (ranking[file].returns.tolist() for file in files)
     assert a == c != b
     assert len(set(a)) == len(a) == len(b) >= 5
@@ -83,7 +94,7 @@ def test_one_call_finds_the_best_arm_of_an_env_without_an_id(tmp_path, inline):
     agent = library.auto(make, 0.02, **options)
     assert agent.gamma == 0.5
     scores = read_rows(tmp_path / "scores.csv")
-    assert sorted(row["model"].split("/")[1] for row in scores) == ["dqn", "dqn", "ppo", "ppo"]
+    assert {row["model"].split("/")[1] for row in scores} == {"dqn", "ppo"}
     assert float(scores[0]["mean_return"]) == (agent.predict(np.ones(1), deterministic=True)[0] == 2)
     assert (tmp_path / "model.zip").read_bytes() == (tmp_path / scores[0]["model"]).read_bytes()
     assert weights(library.auto(make, 0.02, **options)).equal(weights(agent))

@@ -19,19 +19,26 @@ from paceline.policies.families.q_values import best_legal
 from paceline.training import captured, kinds
 from paceline.training.agent import forwarded
 from paceline.training.off_policy import OffPolicyAgent, OffPolicySettings, takes_samples
+from paceline.training.settings import Settings
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class DQNSettings(OffPolicySettings):
+class EpsilonSettings(Settings):
+    """For `falling_epsilon`."""
+
+    exploration_fraction: kinds.Fraction = 0.1
+    exploration_initial_eps: kinds.Fraction = 1.0
+    exploration_final_eps: kinds.Fraction = 0.05
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class DQNSettings(EpsilonSettings, OffPolicySettings):
     learning_rate: kinds.Weight = 1e-4
     batch_size: kinds.Count = 32
     tau: kinds.Fraction = 1.0
     train_freq: kinds.Frequency = 4
     target_update_interval: kinds.Count = 10_000
     """In steps over all envs."""
-    exploration_fraction: kinds.Fraction = 0.1
-    exploration_initial_eps: kinds.Fraction = 1.0
-    exploration_final_eps: kinds.Fraction = 0.05
     max_grad_norm: kinds.GradientLimit = 10.0
     double_q: kinds.Flag = False
     dueling: kinds.FixedFlag = False

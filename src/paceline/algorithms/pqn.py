@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import torch
 
 from paceline import engine
-from paceline.algorithms.dqn import falling_epsilon
+from paceline.algorithms.dqn import EpsilonSettings, falling_epsilon
 from paceline.experience import Batch
 from paceline.policies import PQNPolicy
 from paceline.policies.actions import is_discrete
@@ -23,7 +23,7 @@ _NO_ACTOR = kinds.Custom(kinds.NONE.convert, "left out, since PQN has one networ
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class PQNSettings(OnPolicySettings):
+class PQNSettings(EpsilonSettings, OnPolicySettings):
     learning_rate: kinds.Weight = Schedule.linear(2.5e-4)  # noqa: RUF009
     n_steps: kinds.Count = 128
     batch_size: kinds.Count = 128
@@ -31,8 +31,6 @@ class PQNSettings(OnPolicySettings):
     gae_lambda: kinds.Fraction = 0.65
     """The λ of Q(λ)."""
     exploration_fraction: kinds.Fraction = 0.5
-    exploration_initial_eps: kinds.Fraction = 1.0
-    exploration_final_eps: kinds.Fraction = 0.05
     max_grad_norm: kinds.GradientLimit = 10.0
     dueling: kinds.FixedFlag = False
     normalize_advantage: Annotated[Any, _NO_ACTOR] = None

@@ -45,6 +45,8 @@ class Policy(nn.Module, recipes.Recipe):
 
     takes_masks: ClassVar[bool] = False
     """Whether `act` can be given a `Situation` with action masks in place of the observations."""
+    values_need_masks: ClassVar[bool] = False
+    """Whether a state's value depends on which actions are legal in it."""
     use_masking = False
     was_normalized: bool | None = False
     """Whether it expects observations that a `VecNormalize` has normalised, since it was trained under one."""

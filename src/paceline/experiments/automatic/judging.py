@@ -13,9 +13,9 @@ _LEAST_EPISODES, _MOST_EPISODES = 5, 2000
 
 
 def judge(files: list[Path], setup: Setup, seed: int, seconds: float) -> dict[Path, Evaluation]:
-    """In rounds that double in length, each from a seed of its own. The best comes first."""
-    played: dict[Path, list] = {file: [] for file in files}
-    policies = {file: Policy.load(file) for file in files}
+    """In rounds that double in length, each from a seed of its own. The best comes first; copies are left out."""
+    policies = _distinct({file: Policy.load(file) for file in files})
+    played: dict[Path, list] = {file: [] for file in policies}
     with contextlib.closing(setup.run(seed).plan().for_evaluation().make()) as envs:
         samplers = {file: Sampler(envs, each, deterministic=True, history=0) for file, each in policies.items()}
         for sampler in samplers.values():
@@ -33,3 +33,11 @@ def judge(files: list[Path], setup: Setup, seed: int, seconds: float) -> dict[Pa
             count = min(2 * count, affordable, _MOST_EPISODES - len(played[files[0]]))
     evaluations = {file: Evaluation(episodes) for file, episodes in played.items()}
     return dict(sorted(evaluations.items(), key=lambda item: -item[1].mean_return))
+
+
+def _distinct(policies: dict[Path, Policy]) -> dict[Path, Policy]:
+    """A run's best model is often its last."""
+    first: dict[tuple[bytes, ...], Path] = {}
+    for file, policy in policies.items():
+        first.setdefault(tuple(each.numpy(force=True).tobytes() for each in policy.state_dict().values()), file)
+    return {file: policies[file] for file in first.values()}

@@ -33,6 +33,8 @@ class Facts:
     time_limit: int | None
     is_sparse: bool
     """Whether many inputs are nearly always zero, and none is large."""
+    is_shaped: bool
+    """Whether most steps have a reward of their own, so that an action's worth shows soon."""
 
     def __str__(self) -> str:
         how = "in Python" if self.not_compiled else f"compiled, and {self.python_step_seconds * 1e6:,.0f} µs in Python"
@@ -46,7 +48,7 @@ def measure(plan: EnvPlan, seed: int, may_compile: bool) -> Facts:
         envs.reset(seed)
         has_masks = envs.action_masks()[0] is not None
         in_python = seconds = _step_seconds(envs, has_masks, seed)
-        is_sparse = _is_sparse(envs, has_masks, seed, min(max(int(_SECONDS_TO_MEASURE / seconds), _BATCH), 300))
+        signals = _signals(envs, has_masks, seed, min(max(int(_SECONDS_TO_MEASURE / seconds), _BATCH), 300))
         size = sum(np.asarray(part).nbytes for part in envs.observation_layout.flatten(envs.observation))
         limit = plan.kwargs.get("max_episode_steps") or gym.spec(envs.name).max_episode_steps
     not_compiled: str | None = "compile_env is off."
@@ -55,7 +57,7 @@ def measure(plan: EnvPlan, seed: int, may_compile: bool) -> Facts:
             if not (not_compiled := _compile(batch, has_masks)):
                 seconds = _step_seconds(batch, has_masks, seed)
     return Facts(
-        envs.observation_space, envs.action_space, has_masks, seconds, in_python, not_compiled, size, limit, is_sparse
+        envs.observation_space, envs.action_space, has_masks, seconds, in_python, not_compiled, size, limit, *signals
     )
 
 
@@ -74,18 +76,18 @@ def _at_random(envs: Envs, has_masks: bool, seed: int) -> Sampler:
     return Sampler(envs, policy, seed=seed, history=0, use_masking=has_masks)
 
 
-def _is_sparse(envs: Envs, has_masks: bool, seed: int, steps: int) -> bool:
-    """Divided by its spread, such an input is a rare shout that drowns the others."""
+def _signals(envs: Envs, has_masks: bool, seed: int, steps: int) -> tuple[bool, bool]:
+    """`is_sparse` and `is_shaped`. Divided by its spread, a sparse input is a rare shout that drowns the others."""
     sampler, layout = _at_random(envs, has_masks, seed), envs.observation_layout
     boxes = [i for i, leaf in enumerate(layout.leaves.values()) if isinstance(leaf, Box)]
-    if not boxes:
-        return False
-    times_set, largest = np.zeros(()), 0.0
+    times_set, largest, rewards = np.zeros(()), 0.0, set()
     for _ in range(steps):
         sampler.collect(1)
-        inputs = np.concatenate([layout.flatten(envs.observation)[i].ravel() for i in boxes], dtype=float)
+        inputs = np.concatenate([[], *(layout.flatten(envs.observation)[i].ravel() for i in boxes)], dtype=float)
+        rewards.add(float(envs.reward[0]))
         times_set, largest = times_set + (inputs != 0), max(largest, np.abs(inputs).max(initial=0))
-    return bool(np.mean(times_set <= 0.05 * steps) > 1 / 3 and largest < 100)
+    is_sparse = np.sum(times_set <= 0.05 * steps) > times_set.size / 3 and largest < 100
+    return bool(is_sparse), len(rewards) > steps / 2
 
 
 def _step_seconds(envs: Envs, has_masks: bool, seed: int) -> float:

@@ -28,13 +28,15 @@ def choose(facts: Facts, seconds: float, cores: int) -> tuple[list[Recipe], int]
     """The recipes, the most promising first, and the threads for each."""
     actions = facts.action_space
     if _has_pictures(facts):
-        return [_ppo(facts, seconds, "It learns from pictures at the least cost a step.")], cores
+        return [_ppo_for_pictures(facts)], cores
     ppo = _ppo(facts, seconds, "It makes the most of many cheap steps.")
     if is_discrete(actions):
         replaying = _dqn(facts, seconds)
     elif not is_bounded(actions):
         return [ppo._replace(reason="No other algorithm acts in this space.")], 1
     elif not facts.not_compiled and facts.step_seconds > _DEAR_STEP:
+        if facts.is_sparse and facts.is_shaped:
+            return [_short_sighted_ppo(facts)], cores
         return [_sac(facts, seconds, "Steps are dear, so it learns from each many times.")], cores
     else:
         replaying = _sac(facts, seconds, "It learns from each step many times, and explores smoothly.")
@@ -63,9 +65,6 @@ def _shared(facts: Facts) -> dict[str, Any]:
 
 def _ppo(facts: Facts, seconds: float, reason: str) -> Recipe:
     """The fewer steps there will be, the smaller the rollouts, and the more often each is gone over."""
-    if _has_pictures(facts):
-        settings = {"policy": "CnnPolicy", "n_envs": 8, "n_steps": 64, "batch_size": 128, "n_epochs": 2}
-        return Recipe("ppo", reason, _shared(facts) | settings | {"learning_rate": "lin_5e-4", "ent_coef": 0.01})
     steps = _steps_within(seconds, facts, _PPO_SECONDS_A_STEP)
     rollout = _power_of_two(steps / 300, 128, 2048)
     settings = {
@@ -76,6 +75,19 @@ def _ppo(facts: Facts, seconds: float, reason: str) -> Recipe:
         "learning_rate": "lin_2e-3",
         "ent_coef": 0.0 if isinstance(facts.action_space, spaces.Box) else "lin_0.02",
     }
+    return Recipe("ppo", reason, _shared(facts) | settings)
+
+
+def _ppo_for_pictures(facts: Facts) -> Recipe:
+    settings = {"policy": "CnnPolicy", "n_envs": 8, "n_steps": 64, "batch_size": 128, "n_epochs": 2}
+    settings |= {"learning_rate": "lin_5e-4", "ent_coef": 0.01}
+    return Recipe("ppo", "It learns from pictures at the least cost a step.", _shared(facts) | settings)
+
+
+def _short_sighted_ppo(facts: Facts) -> Recipe:
+    reason = "Sparse inputs slow SAC's critics down. Each step is rewarded, so a short horizon will do."
+    settings: dict[str, Any] = {"n_envs": 16, "n_steps": 128, "batch_size": 256, "learning_rate": "lin_5e-4"}
+    settings |= {"gamma": 0.96, "gae_lambda": 0.8, "policy_kwargs": {"net_arch": [128, 128], "log_std_init": -1}}
     return Recipe("ppo", reason, _shared(facts) | settings)
 
 

@@ -68,10 +68,12 @@ class Job:
     def _score(self) -> float | None:
         file = self.folder / "evaluations.csv"
         rows = read_rows(file, ["step", "variant", "mean_return"]) if file.exists() else []
-        step = 0 if self.setup.minutes else self.pause_at or self.setup.evaluation_steps[-1]
-        due = [row for row in rows if row["variant"] == "default" and float(row["step"]) >= step]
-        due = due[-1:] if self.setup.minutes else due
-        return next((float(row["mean_return"]) for row in due), None)
+        rows = [row for row in rows if row["variant"] == "default"]
+        if self.setup.minutes:
+            due = rows[-1:]
+        else:
+            due = [row for row in rows if float(row["step"]) >= (self.pause_at or self.setup.evaluation_steps[-1])]
+        return float(due[0]["mean_return"]) if due else None
 
     def carry_out(self, options: WorkerOptions, pulse: Path) -> Outcome:
         """Keeps the share that is done in the file `pulse`, and stops at a checkpoint once that file's folder goes."""

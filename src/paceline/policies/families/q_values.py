@@ -61,6 +61,7 @@ class QNetwork(Network):
 class DQNPolicy(NetworkPolicy):
     """A `q_net` and its `q_net_target`. Unless deterministic, it acts at random with the `exploration_rate`."""
 
+    values_need_masks = True
     exploration_rate: Tensor
     optimizer: torch.optim.Optimizer
 

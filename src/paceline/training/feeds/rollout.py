@@ -14,7 +14,6 @@ from paceline.experience import Batch
 from paceline.experience.draws import new_stream
 from paceline.experience.rollout import Rollout
 from paceline.experience.situation import MASK, NEXT_MASK, mask_columns
-from paceline.policies import DQNPolicy
 from paceline.training.clock import Clock, RolloutProgress
 from paceline.training.feeds.base import Configurable, Cycle, Feed
 from paceline.training.feeds.lockstep import Lockstep, join_ranks
@@ -67,7 +66,7 @@ class RolloutFeed(Feed):
     def _new_rollout(self, length: int) -> None:
         learner, policy = self.learner, self.learner.policy
         spaces = learner.observation_space, learner.action_space
-        masks = (MASK, NEXT_MASK) if isinstance(policy, DQNPolicy) else (MASK,)  # its values are of legal actions
+        masks = (MASK, NEXT_MASK) if policy.values_need_masks else (MASK,)
         extras = policy.extras() | (mask_columns(learner.action_space, *masks) if policy.use_masking else {})
         placement = learner.device, learner.keeps_store_on_device
         self.rollout = Rollout(length, *spaces, self.n_envs, extras, self._stream, *placement)
