@@ -269,6 +269,27 @@ def test_mujoco_on_threads():
     assert twins.can_run_apart or len(twins.lanes) == 1 == paceline.envs.compiling._cores()
 
 
+class GloballyNoisy(gym.RewardWrapper):
+    def reward(self, reward):
+        return reward + np.random.random()  # noqa: NPY002
+
+
+@pytest.mark.parametrize("is_noisy", [False, True])
+def test_an_agents_mujoco_envs_share_threads_unless_they_draw_from_a_global_generator(is_noisy, monkeypatch):
+    pytest.importorskip("mujoco")
+
+    def make():
+        env = gym.make("InvertedPendulum-v5")
+        return GloballyNoisy(env) if is_noisy else env
+
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    compiled, plain = (
+        paceline.A2C("MlpPolicy", make, n_envs=4, seed=0, compile_env=setting).learn(200) for setting in (True, False)
+    )
+    assert compiled.envs.innermost()._seats.machine._twins.can_run_apart != is_noisy
+    assert weights(compiled).equal(weights(plain))
+
+
 def weights(agent):
     return torch.cat([each.flatten() for each in agent.policy.state_dict().values()])
 

@@ -32,6 +32,7 @@ from paceline.translator.survey import COLLECTIONS, FIELDS, IDENTITY, attribute_
 
 Slot = tuple[int, int]
 _CHUNK_WORDS = 2**15
+_LEGACY_GENERATORS = (np.random.RandomState, random.Random)
 
 
 def write_words(address: int, words: Any) -> None:
@@ -189,7 +190,10 @@ class Importer:
         layout, opened = self._program.layout(kind), kind.cells.types
         copy.names = [name for name in opened if isinstance(name, str) and name[0] != "#"]
         things = [attribute_of(copy.thing, name) if name in opened else MISSING for name in layout]
+        is_only_read = type(copy.thing) in _LEGACY_GENERATORS and not self._program.moves_legacy_generators
+        arrays = set(self.arrays) if is_only_read else self.arrays
         copy.slots = [self._slot(thing, False) for thing in things]
+        self.arrays = arrays  # threads can share a global generator that the code only copies
         return [word for slot in copy.slots for word in slot]
 
     def _collection(self, thing: Any, copy: Copy, in_table: bool) -> list[int]:

@@ -94,6 +94,8 @@ class Program:
         """The bindings that have been seen to change, which are therefore data."""
         self.is_heavy = False
         """Whether it calls C functions that take long enough to be worth threads."""
+        self.moves_legacy_generators = False
+        """Whether it draws from or seeds any `RandomState` or `Random`, as the global generators are."""
         self._tags: dict[Hashable, int] = {ABSENT.variant: NO_TAG}
         self._constants: dict[Hashable, int] = {}
         self._layouts: dict[Hashable, tuple[dict[str, int], Container]] = {}

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from paceline.translator.calls import rule
+from paceline.translator.code import Code
 from paceline.translator.exporting import ForeignMemory
 from paceline.translator.program import SYMBOLS, implements, link_c
 from paceline.translator.rules.arrays import data_of
@@ -107,6 +109,11 @@ for _bits in (np.random.PCG64(0), np.random.MT19937(0)):
     SYMBOLS.update({f"{type(_bits).__name__}.{i}": _fields[i] for i in (1, 2, 3, 4)})
 
 
+@rule()
+def _moves_legacy_generator(code: Code) -> None:
+    code.program.moves_legacy_generators = True
+
+
 def _call(kind: str, state: int, name: str, result: Any, arguments: Any) -> Any:
     functions = tabulate(4, lambda k: address_of_c(kind + "." + "1234"[k]))
     return call_c("random_" + name, result, scratch(state, *functions), *arguments)  # that is a `bitgen_t`
@@ -114,6 +121,8 @@ def _call(kind: str, state: int, name: str, result: Any, arguments: Any) -> Any:
 
 def draw(generator: Any, name: str, result: Any, count: int, *arguments: Any) -> Any:
     """Calls one of NumPy's C functions, which makes `count` numbers."""
+    if not isinstance(generator, np.random.Generator):
+        _moves_legacy_generator()
     state = data_of(generator._state)
     if generator._state.dtype.kind == "u":
         may_twist = peek(state + 4 * _WORDS, 4) + 4 * count + 100 > _WORDS  # 100 is for draws that are rejected
@@ -199,6 +208,7 @@ _HIGH_FIRST = int(_state(np.random.default_rng(0))[0]) % 2**64 == np.random.PCG6
 
 @implements(np.random.RandomState.seed)
 def seed_legacy(generator: Any, seed: Any = None) -> None:
+    _moves_legacy_generator()
     word, state = _whole_seed(seed, 32), generator._state
     if state.dtype.kind != "u":
         raise TypeError
@@ -219,6 +229,7 @@ def new_legacy(seed: Any = None) -> Any:
 
 def _next_word(generator: Any) -> int:
     """Of Python's own twister, which keeps its position first."""
+    _moves_legacy_generator()
     at = data_of(generator._state)
     position, words = peek(at, 4), at + 4
     remember(at, 4 if position < _WORDS else 4 * _WORDS + 4)
