@@ -87,7 +87,9 @@ def _ppo_for_pictures(facts: Facts) -> Recipe:
 def _short_sighted_ppo(facts: Facts) -> Recipe:
     reason = "Sparse inputs slow SAC's critics down. Each step is rewarded, so a short horizon will do."
     settings: dict[str, Any] = {"n_envs": 16, "n_steps": 128, "batch_size": 256, "learning_rate": "lin_5e-4"}
-    settings |= {"gamma": 0.96, "gae_lambda": 0.8, "policy_kwargs": {"net_arch": [128, 128], "log_std_init": -1}}
+    settings |= {"gamma": "Schedule([(0.3, 0.96), (0.8, 0.98)])", "gae_lambda": 0.8, "ent_coef": "lin_0.02"}
+    settings |= {"normalize": {"epsilon": 0.01}}  # so that no rare input grows more than tenfold
+    settings |= {"policy_kwargs": {"net_arch": [128, 128], "log_std_init": -0.7}}
     return Recipe("ppo", reason, _shared(facts) | settings)
 
 
