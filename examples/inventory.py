@@ -1,16 +1,21 @@
-"""An env of your own, with Dict observations and action masks: check it, tune, train, evaluate and export to ONNX.
+"""An env of your own, with Dict observations and action masks: check it, tune, train, evaluate and export to C.
 
-It needs the `tune` and `onnx` extras. The command line can use the env too, from this folder:
+It needs the `tune` extra and a C compiler. The command line can do the same, from this folder:
 
-    paceline train maskableppo inventory:Shop-v0 --set normalize=true
+    paceline check inventory:Shop-v0
+    paceline train maskableppo inventory:Shop-v0 --set normalize=true --out runs/shop
+    paceline diagnose runs/shop
+    paceline export runs/shop shop.c
 """
 
+import ctypes
+import os
+import subprocess
 from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
-import onnxruntime
 from gymnasium import spaces
 
 import paceline
@@ -67,20 +72,23 @@ def reorder_rule(observations: dict) -> np.ndarray:
     return np.where(units <= 18, (40 - units) // CASE, 0).clip(max=MOST_CASES).astype(int)
 
 
-def exported_policy(file: str) -> Callable[[dict], np.ndarray]:
-    """This needs neither Paceline nor PyTorch."""
-    session = onnxruntime.InferenceSession(file)
+def compiled_policy(parts: list[str]) -> Callable[[dict], np.ndarray]:
+    """Builds shop.c, and calls it as any C program would. shop.h lists the `parts` of the observation."""
+    subprocess.run(["cc", "-O2", "-Wall", "-Werror", "-shared", "-fPIC", "shop.c", "-o", "shop.so", "-lm"], check=True)
+    shop_act = ctypes.CDLL(os.path.abspath("shop.so")).shop_act
 
     def act(observations: dict) -> np.ndarray:
-        inputs = {f"observation.{key}": part for key, part in observations.items()}
-        masks = np.array([orders_that_fit(units) for units in units_in(observations)])
-        return session.run(["action"], inputs | {"action_mask": masks})[0]
+        rows = np.column_stack([observations[key] for key in parts]).astype(np.float32)
+        actions = np.zeros((len(rows), 1), np.float32)
+        for row, units, action in zip(rows, units_in(observations), actions, strict=True):
+            shop_act(row.ctypes, orders_that_fit(units).ctypes, None, action.ctypes)
+        return actions[:, 0].astype(int)
 
     return act
 
 
 def main(steps: int = 100_000, trials: int = 8, episodes: int = 100, processes: int | None = None) -> None:
-    paceline.check_env("Shop-v0")
+    print(paceline.examine_env("Shop-v0"))
 
     # A quick search, on short runs. Started again, it goes on where it stopped.
     tuned = paceline.tune(
@@ -101,8 +109,9 @@ def main(steps: int = 100_000, trials: int = 8, episodes: int = 100, processes: 
 
     model = paceline.from_config(tuned.file, seed=0).learn(steps, progress_bar=True)
     model.save("shop")
-    model.policy.export("shop.onnx")
-    for name, policy in {"Rule": reorder_rule, "Agent": model, "ONNX": exported_policy("shop.onnx")}.items():
+    print("Diagnosis:", *model.diagnose() or ["no fault"])
+    parts = [part["name"].removeprefix("observation.") for part in model.policy.export("shop.c")["observation"]]
+    for name, policy in {"Rule": reorder_rule, "Agent": model, "C": compiled_policy(parts)}.items():
         print(f"{name}: {paceline.evaluate(policy, 'Shop-v0', episodes, seed=1)}")
 
 

@@ -12,14 +12,14 @@ TINY = {"steps": 200, "trials": 1, "seeds": 1, "episodes": 1, "processes": 0}
 NEEDS = {
     "compare_mujoco": ["mujoco", "matplotlib"],
     "from_sb3": ["stable_baselines3", "onnxruntime", "onnxscript"],
-    "inventory": ["optuna", "onnxruntime", "onnxscript"],
+    "inventory": ["optuna"],
 }
 PRINTS = {
     "compare_mujoco": r"beats A2C: [01]\.\d\d.*\nWrote report\.html",
     "from_sb3": r"return -\d+ .*Eval at .*pendulum\.onnx",
     "new_algorithm": r"Munchausen\.update: 1 captures, 0 eager calls.*return \d+\.\d ± .* of 10 episodes",
     # The exported policy earns what the agent did in the same episode.
-    "inventory": r"Agent: return (-?[\d.]+) .*ONNX: return \1 ",
+    "inventory": r"nothing wrong.*It compiles.*Diagnosis: .*Agent: return (-?[\d.]+) .*\nC: return \1 ",
 }
 
 

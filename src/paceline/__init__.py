@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from paceline.envs import WorkerEnvs, check_env, compile_env, make_atari, make_wrapped
     from paceline.errors import PacelineError
     from paceline.experience import Batch, EpisodicReplay, HerReplayBuffer, RandomAccessQueue, Replay, Transition
-    from paceline.experiments import auto, from_config, resume, sweep, tune
+    from paceline.experiments import auto, examine_env, from_config, resume, sweep, tune
     from paceline.policies import (
         BaseFeaturesExtractor,
         FractalPolicy,
@@ -103,6 +103,7 @@ __all__ = [
     "compile_env",
     "engine",
     "evaluate",
+    "examine_env",
     "from_config",
     "grow",
     "make_atari",
@@ -128,7 +129,7 @@ _PACKAGES = (
 
 
 # Here the core is joined to the packages above it.
-extensions.FUNCTIONS.update(common.FUNCTIONS, export_onnx="paceline.policies.export.onnx:export")
+extensions.FUNCTIONS.update(common.FUNCTIONS, export_policy="paceline.policies.export.formats:export")
 extensions.MEMBERS.update(common.MEMBERS)
 extensions.WRAPPERS.update(common.WRAPPERS)
 extensions.WATCHERS.update(common.WATCHERS)

@@ -97,7 +97,7 @@ def adapt_algorithm(cls: type) -> None:
 
 
 @_Replaceable
-def export_onnx(policy: Any, file: Any, deterministic: bool, stats: Any) -> dict[str, Any]:
+def export_policy(policy: Any, file: Any, deterministic: bool, stats: Any) -> dict[str, Any]:
     raise NotImplementedError
 
 

@@ -125,6 +125,13 @@ def category_counts(space: spaces.Discrete | spaces.MultiDiscrete) -> Any:
     return space.n if isinstance(space, spaces.Discrete) else space.nvec
 
 
+def bounds_of(leaf: Any) -> tuple[Any, Any]:
+    """Its lowest and highest values."""
+    if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):
+        return leaf.start, leaf.start + (category_counts(leaf) - 1)
+    return getattr(leaf, "low", 0), getattr(leaf, "high", 1)  # a MultiBinary states none
+
+
 def choice_counts(leaf: Space) -> list[int]:
     """How many values each discrete component can take. A Box has no such components."""
     if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):

@@ -271,7 +271,7 @@ def test_mujoco_on_threads():
 
 class GloballyNoisy(gym.RewardWrapper):
     def reward(self, reward):
-        return reward + np.random.random()  # noqa: NPY002
+        return reward + np.random.random()
 
 
 @pytest.mark.parametrize("is_noisy", [False, True])

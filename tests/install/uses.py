@@ -77,6 +77,21 @@ def log_to_tensorboard():
     assert EventAccumulator(str(next(Path("board").iterdir()))).Reload().Scalars("rollout/ep_rew_mean")
 
 
+def log_to(format):
+    os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", MLFLOW_TRACKING_URI="sqlite:///mlflow.db")
+    os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
+    paceline.A2C("MlpPolicy", "CartPole-v1").learn(10, paceline.RunFolder(f"to-{format}", log_formats=format))
+    assert format in Path(f"to-{format}/trackers.json").read_text()
+
+
+def log_to_mlflow():
+    log_to("mlflow")
+
+
+def log_to_wandb():
+    log_to("wandb")
+
+
 def tune():
     space = {"learning_rate": "log(1e-4, 1e-2)"}
     tuned = paceline.tune("a2c", "CartPole-v1", space=space, trials=2, seeds=1, confirm=1, processes=0, **STUDY)
@@ -114,12 +129,14 @@ FEATURES = {
     "atari": [play_pong, shrink_frames],
     "box2d": [land_on_the_moon],
     "dask": [sweep_on_a_cluster],
+    "mlflow": [log_to_mlflow],
     "mujoco": [hop],
     "onnx": [export],
     "report": [write_a_report, plot_a_monitor],
     "tensorboard": [log_to_tensorboard],
     "tune": [tune],
     "video": [record_a_video],
+    "wandb": [log_to_wandb],
 }
 
 

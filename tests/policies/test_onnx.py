@@ -40,6 +40,19 @@ def test_nested_spaces_memory_masks_and_statistics_act_as_in_predict_without_the
     assert not any(word in stored for word in (b"critic", b"value_net", b"vf_features", b".py"))
 
 
+def test_an_onnx_file_that_would_act_otherwise_is_refused(tmp_path):
+    class Shy(Policy):
+        def act(self, observation, carry, deterministic):
+            return Decision(observation)
+
+        def predict(self, *args):
+            return super().predict(*args)[0] / 2, None
+
+    with pytest.raises(SettingError, match="ONNX model gave other actions than predict"):
+        Shy(Box(-1, 1, (1,)), Box(-1, 1, (1,))).export(tmp_path / "policy.onnx")
+    assert not [*tmp_path.iterdir()]
+
+
 def test_the_command_exports_a_users_extractor(tmp_path, monkeypatch, capsys):
     policy = random_policy("user's extractor")
     policy.save(tmp_path / "policy.zip")

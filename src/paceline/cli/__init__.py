@@ -9,8 +9,10 @@ from typing import Annotated
 
 import typer
 
+from paceline.cli.check import check
 from paceline.cli.compile import compile_kernels
 from paceline.cli.convert import convert
+from paceline.cli.diagnose import diagnose
 from paceline.cli.evaluate import evaluate
 from paceline.cli.export import export
 from paceline.cli.play import play
@@ -30,7 +32,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (train, resume, evaluate, play, sweep, tune, report, convert, export):
+for _command in (check, train, resume, diagnose, evaluate, play, sweep, tune, report, convert, export):
     app.command()(_command)
 app.command(context_settings=PASSES_ARGUMENTS_ON)(run)
 app.command("compile")(compile_kernels)

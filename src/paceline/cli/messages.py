@@ -39,6 +39,8 @@ def report_ending(agent: "Agent", run: Path, modules: list[str]) -> None:
     print(clock.describe_times(), file=sys.stderr)
     if not agent.settings.compile_env and clock.times()["env"] > sum(clock.times().values()) / 2:
         print("The env took most of the time. Try --set compile_env=auto to compile it.", file=sys.stderr)
+    if kinds := [each.kind for each in parts_of(agent).log.checkups.diagnosis.findings]:
+        print(f"The diagnosis found {', '.join(kinds)}. For the cures: {command('diagnose', run)}", file=sys.stderr)
     early = f", because {agent.stop_reason}" if agent.stop_reason else ""
     print(f"Finished after {agent.num_timesteps:,} steps{early}.\nNext: {command('evaluate', run, allow=modules)}")
 

@@ -38,7 +38,9 @@ def train(
     checkpoint_every: options.CheckpointEvery = None,
     record_every: Annotated[str | None, count("Record every Nth training episode.")] = None,
     record_format: Annotated[str | None, typer.Option(metavar="F", help="mp4, gif, ttyrec or ttyrec.bz2.")] = None,
-    log: Annotated[list[str] | None, repeatable("--log", "F", "Log to jsonl or tensorboard too.")] = None,
+    log: Annotated[
+        list[str] | None, repeatable("--log", "F", "Also log to jsonl, tensorboard, mlflow or wandb.")
+    ] = None,
     workers: Annotated[str | None, count("Step the envs in N processes. For slow envs.")] = None,
     worker_timeout: Annotated[float, typer.Option(metavar="SECONDS", help="How long a worker's step may take.")] = 600,
     restart_workers: Annotated[bool, flag("--restart-workers", "Replace a worker that fails, and go on.")] = False,
@@ -57,6 +59,7 @@ def train(
             context, env, minutes, seed, out, options.read_settings(settings, env_args), allow, quiet
         )
 
+    from paceline.experiments.checking import check_before_training
     from paceline.experiments.configs import config_for
     from paceline.experiments.runs import unused_folder
     from paceline.training import Callback, RunFolder
@@ -92,6 +95,8 @@ def train(
     agent = run.make_agent(None if rank else folder.path)
     if ranks > 1 and getattr(agent, "distributed", False) is False:
         raise SettingError("Several ranks can only train PPO or A2C together. For separate runs, use paceline sweep.")
+    if not rank:
+        check_before_training(agent, run.plan(), run.steps)
     if not (quiet or rank):
         start = f"Training {type(agent).__name__} on {run.env} from {base.source_of(run)}"
         print(f"{start}, seed {run.seed}, in {out}", file=sys.stderr)

@@ -1,7 +1,7 @@
 """What `Captured.explain` gives."""
 
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from paceline.engine.codes import Kernel
 from paceline.engine.graph import Graph
@@ -57,6 +57,9 @@ class Report:
     @property
     def fallbacks(self) -> list[Fallback]:
         return [fallback for tape in self.tapes for fallback in tape.fallbacks]
+
+    def _repr_pretty_(self, printer: Any, _: bool) -> None:
+        printer.text(str(self))
 
     def __str__(self) -> str:
         if self.eager_reason:

@@ -152,7 +152,7 @@ class Rollout:
         return estimates
 
     def explained_variance(self) -> float:
-        total = self.annotations["target"][self._slots].var()
+        total = self.annotations["target"][self._slots].var() if len(self._slots) else 0
         return float(1 - self.annotations["advantage"][self._slots].var() / total) if total else math.nan
 
     def epoch(self, batch_size: int) -> Iterator[Batch]:

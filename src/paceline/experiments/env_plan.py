@@ -90,6 +90,10 @@ class EnvPlan:
         with self._hinting():
             return only_env(make_wrapped(self.id, **kwargs))
 
+    def make_unchecked(self) -> gym.Env:
+        """One env without Gymnasium's own checker, which would raise at the first mistake and hide the others."""
+        return wrapping.wrap(self.make_bare(self.kwargs | {"disable_env_checker": True}), self.wrappers)
+
     def make_one(self, recordings: Path | None, index: int, spec: EnvSpec | None = None) -> gym.Env:
         if spec:  # a worker hasn't imported the module that registers it
             ids.register(spec.id)

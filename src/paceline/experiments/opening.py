@@ -16,7 +16,8 @@ from paceline.experiments.env_plan import EnvPlan
 from paceline.policies import Policy, recipes
 from paceline.policies.export.wrapper_statistics import move_into
 from paceline.policies.policy import tells_of_vec_normalize
-from paceline.reporting import tables
+from paceline.reporting import diagnosis, tables
+from paceline.reporting.diagnosis import Diagnosis
 
 WITH_A_POLICY = ("model", "policy", "checkpoint")
 _LARGEST_STATISTICS = 2**20  # bytes; a larger pickle is likelier a replay, and slow to look into
@@ -84,6 +85,15 @@ def _holds_statistics(file: Path) -> bool:
     with contextlib.suppress(PacelineError, OSError):
         return file.stat().st_size <= _LARGEST_STATISTICS and bool(normalization.read(file))
     return False
+
+
+def open_diagnosis(run_or_file: Path) -> Diagnosis:
+    """A run's own file is ahead of its model's copy while it trains."""
+    if (run_or_file / diagnosis.FILE).is_file():
+        return Diagnosis.read(run_or_file / diagnosis.FILE)
+    file = _model_in(run_or_file) if run_or_file.is_dir() else archive.find(run_or_file)
+    with archive.reading(file, "model", "checkpoint") as content:
+        return Diagnosis.from_state(content["checkups"]["diagnosis"]) if "checkups" in content else Diagnosis()
 
 
 def plan_for(file: Path, env: str | None, env_kwargs: dict[str, Any]) -> EnvPlan:

@@ -192,11 +192,11 @@ class Policy(nn.Module, recipes.Recipe):
         archive.write(path, "policy", {"policy": describe_policy(self)})
 
     def export(self, path: str | os.PathLike[str], deterministic: bool = True, stats: Any = None) -> dict[str, Any]:
-        """Writes an ONNX file that acts as `predict` does, and gives a description of its inputs and outputs.
+        """Writes a .onnx, .c or .py file, checked to act as `predict` does. Describes its inputs and outputs.
 
         After training under a `VecNormalize`, `stats` is that wrapper or its file, or False to leave it out.
         """
-        return extensions.export_onnx(
+        return extensions.export_policy(
             self if self._here.is_cpu else copy.deepcopy(self).cpu(), path, deterministic, stats
         )
 
@@ -234,6 +234,11 @@ def in_mode(policy: nn.Module, training: bool) -> Iterator[None]:
 
 def sampling_carry_shapes(policy: Policy) -> dict[str, tuple[int, ...]]:
     return policy.carry_shapes() | policy._learning_carry_shapes()  # noqa: SLF001
+
+
+def decide(policy: Policy, observation: Tree, carry: Carry, deterministic: bool, masks: Any) -> tuple[Tree, Carry]:
+    """What `predict` does, on tensors."""
+    return policy._decide(observation, carry, deterministic, masks)  # noqa: SLF001
 
 
 def seed_predict(policy: Policy, seed: int | np.random.SeedSequence | None, eager: bool = False) -> None:

@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from paceline.reporting.diagnosis import Finding
 from paceline.reporting.episodes import Episode
 from paceline.reporting.logger import Logger
 from paceline.reporting.monitor import Monitor
@@ -16,6 +17,7 @@ __all__ = [
     "ConsoleOutput",
     "CsvOutput",
     "Episode",
+    "Finding",
     "JsonLinesOutput",
     "Logger",
     "Monitor",

@@ -13,7 +13,7 @@ from paceline.extensions import is_a
 from paceline.reporting.media import Media
 
 DEBUG, INFO, WARN, ERROR, DISABLED = 10, 20, 30, 40, 50
-_WRITTEN = ("stdout", "log", "csv", "json", "tensorboard")
+_WRITTEN = ("stdout", "log", "csv", "json", "tensorboard", "mlflow", "wandb")
 """The exclusions of a value that can still be read, though it has been written."""
 
 
@@ -53,7 +53,7 @@ class Logger:
         return self.dir
 
     def record(self, key: str, value: Any, exclude: str | Iterable[str] | None = None) -> None:
-        """`exclude` names formats that are not to get it: stdout, log, csv, json or tensorboard."""
+        """`exclude` names formats that are not to get it: stdout, log, csv, json, tensorboard, mlflow or wandb."""
         self.name_to_value[key := str(key)] = value
         self.name_to_excluded[key] = (exclude,) if isinstance(exclude, str) else tuple(exclude or ())
 

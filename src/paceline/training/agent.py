@@ -25,13 +25,16 @@ from paceline.envs.image_layout import as_given, in_layout
 from paceline.errors import SettingError, SpaceError, suggest
 from paceline.experience import Batch
 from paceline.policies import NetworkPolicy, Policy, recipes
+from paceline.reporting.diagnosis import Finding
 from paceline.reporting.monitor import monitored_envs
+from paceline.reporting.notebooks import Text
 from paceline.reporting.system import get_system_info
 from paceline.spaces import Tree, require_same
 from paceline.training import model_file
 from paceline.training.callbacks.arranging import arrange, folder_among, short_for
 from paceline.training.callbacks.base import Callback
 from paceline.training.clock import Budget, Clock
+from paceline.training.diagnosis.checkups import Checkups
 from paceline.training.feeds.base import Feed
 from paceline.training.kinds import DURATION, MAX_ENVS, NONE, Either, Whole
 from paceline.training.learning import footprint, hardware
@@ -305,12 +308,14 @@ class Agent:
         n_eval_episodes: int = 10,
         out: str | Path | None = None,
         checkpoint_freq: int | None = None,
+        overwrite: bool = False,
     ) -> Self:
         """Trains for `total_timesteps` steps, `total_episodes` or `total_seconds`, whichever comes first.
 
         A budget of steps is rounded up to whole rollouts. With `reset_num_timesteps=False`, counts,
         schedules and open episodes go on from where they are, and the budget is additional; without
-        a budget, the last one is finished. `eval_env` adds an `Evaluator`, and `out` a `RunFolder`.
+        a budget, the last one is finished. `eval_env` adds an `Evaluator`, and `out` a `RunFolder`,
+        which replaces an earlier run there only with `overwrite`.
         """
         log_interval = self.default_log_interval if log_interval == "default" else log_interval
         arguments = {
@@ -321,7 +326,7 @@ class Agent:
             "reset_num_timesteps": reset_num_timesteps,
             "progress_bar": progress_bar,
         }
-        built_in = short_for(progress_bar, eval_env, eval_freq, n_eval_episodes, out, checkpoint_freq)
+        built_in = short_for(progress_bar, eval_env, eval_freq, n_eval_episodes, out, checkpoint_freq, overwrite)
         self._run(arguments, built_in, {"episodes": total_episodes, "seconds": total_seconds})
         return self
 
@@ -348,6 +353,8 @@ class Agent:
             clock.reset()
             parts.log.reset()
         parts.feed.begin(from_zero)
+        if self.settings.diagnostics and not self.team.rank:
+            callbacks.insert(0, Checkups(parts, from_zero))
         updates, session = clock.n_updates, kind(self, parts.feed, parts.log, callbacks, arguments["log_interval"])
         session.folder = folder_among(callbacks)
         with contextlib.ExitStack() as stack:
@@ -399,7 +406,11 @@ class Agent:
     def explain(self) -> str:
         """What runs natively, what goes through PyTorch and why, and where training's time has gone."""
         lines, clock = [str(each.explain()) for each in self._parts.feed.captured_functions()], self._parts.clock
-        return "\n".join([*lines, clock.describe_times()] if any(clock.times().values()) else lines)
+        return Text("\n".join([*lines, clock.describe_times()] if any(clock.times().values()) else lines))
+
+    def diagnose(self) -> list[Finding]:
+        """What may have kept it from learning, as of its last checkup in training. Empty if it looks healthy."""
+        return self._parts.log.checkups.diagnosis.verdict
 
     # Saving and loading
 

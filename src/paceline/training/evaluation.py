@@ -75,6 +75,10 @@ class Evaluation:
             "capped": self.capped,
         }
 
+    def _repr_pretty_(self, printer: Any, _: bool) -> None:
+        """For a notebook, which would otherwise list every episode."""
+        printer.text(str(self))
+
     def __str__(self) -> str:
         if len(self.episodes) == 1:
             text = f"return {self.mean_return:.1f} (1 episode)"

@@ -1,5 +1,6 @@
-"""What an agent reports: its logger, its evaluations, and where they were last written."""
+"""What an agent reports: its logger, its evaluations, its diagnosis, and where they were last written."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,6 +9,7 @@ from paceline import archive
 from paceline.reporting.formats import TensorBoardOutputFormat
 from paceline.reporting.logger import Logger, also_writing_to, mark_as_written, run_folder_in
 from paceline.reporting.outputs import ConsoleOutput
+from paceline.training.diagnosis.record import Record
 from paceline.training.settings import Settings
 
 TRAIN = "train/"
@@ -35,6 +37,10 @@ class Log:
         self.evaluations: list[dict[str, Any]] = []
         """A row for each variant in each evaluation during training."""
         self.best_model: archive.File | None = None
+        self.checkups = Record()
+        """It outlasts a `reset`, as what the agent has learned does."""
+        self.checked_envs: Callable[[], object] = lambda: None
+        """A weak reference to those that the checkups last saw."""
         self.run = RunState()
         self.notes: dict[str, Any] = {}
         """Plain data for the checkpoints of the next or current `learn`."""
@@ -69,7 +75,8 @@ class Log:
         mark_as_written(self.logger, kept)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"evaluations": self.evaluations}
+        return {"evaluations": self.evaluations, "checkups": self.checkups.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.evaluations = list(state["evaluations"])
+        self.checkups = Record.from_state(state["checkups"]) if "checkups" in state else Record()

@@ -14,7 +14,7 @@ from paceline.engine.driver import Routine
 from paceline.engine.driver.stages import Watch, assign, attributes, increment
 from paceline.reporting.episodes import Episode, mean
 from paceline.reporting.logger import mark_as_written
-from paceline.training.callbacks.base import Callback, LiveCallback, listeners
+from paceline.training.callbacks.base import Callback, LiveCallback, QuietCallback, listeners
 from paceline.training.feeds.base import Feed
 from paceline.training.interrupts import deferred_signals
 from paceline.training.learning import footprint
@@ -252,7 +252,7 @@ class Session:
     def _compose(self) -> Routine | None:
         if not (cycle := self._feed.cycle()):
             return None
-        is_heard = self.callbacks or self._log.has_readers
+        is_heard = self._log.has_readers or not all(isinstance(each, QuietCallback) for each in self.callbacks)
         return Routine(
             [
                 Watch(attributes(self._log, "logger")).stage(),

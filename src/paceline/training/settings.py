@@ -41,6 +41,8 @@ class Settings:
     """On a GPU, "auto" is eager. On the CPU, "cuda_graphs" is as "auto"."""
     compile_env: Annotated[bool | str, Either(Choice("auto"), FLAG), FIXED] = False
     """Whether the envs' own source becomes machine code. "auto" goes on in Python if it can't."""
+    diagnostics: kinds.Flag = True
+    """Whether training looks for reasons why it isn't learning, and says what it finds."""
     store_on_device: kinds.FixedFlag = False
     """On a GPU, keeps a copy of the stored observations there, so that batches needn't be sent."""
 

@@ -16,6 +16,7 @@ from paceline.common.adapters.arguments import by_name, in_our_terms
 from paceline.common.overrides import OF_ALGORITHMS, OF_BUFFERS, OF_DISTRIBUTIONS, OF_POLICIES, overridden, patched
 from paceline.policies import Network, recipes
 from paceline.policies.networks.base import policy_of
+from paceline.reporting.notebooks import Text
 from paceline.training import Agent, Callback
 from paceline.training.callbacks.base import as_list
 from paceline.training.parts import Parts, parts_of
@@ -130,7 +131,7 @@ def explain(plain: _Plain, agent: Agent) -> str:
         return plain(agent)
     from paceline.common.subclassing import explaining
 
-    return "\n".join(filter(None, [plain(agent), *explaining.notes_on(agent)]))
+    return Text("\n".join(filter(None, [plain(agent), *explaining.notes_on(agent)])))
 
 
 def assign_to_agent(assign: _Plain, agent: Agent, name: str, value: Any) -> None:

@@ -97,6 +97,16 @@ def floor(x: Array) -> Array:
     return apply(Op.FLOOR, x) if x.dtype.is_floating_point else x
 
 
+@lowers("round.default")
+def nearest_whole(x: Array) -> Array:
+    """From `whole` on a float has no fraction, so adding it rounds to the nearest, and a tie to the even one."""
+    if not x.dtype.is_floating_point:
+        return x
+    whole, size = 1 / torch.finfo(x.dtype).eps, absolute(x)
+    rounded = where(size < whole, (size + whole) - whole, size)
+    return where(x < 0, -rounded, rounded)
+
+
 @lowers("remainder.Scalar")
 def fraction(x: Array, divisor: float) -> Array:
     """As far as `torch.distributions` needs it, to see that a value is whole."""

@@ -11,7 +11,7 @@ from paceline.envs.checking.player import Player, Step
 _ENOUGH_STEPS, _ENOUGH_EPISODES = 300, 5
 _ENDLESS = 1000  # steps; fewer say nothing, however long they took
 _SHORTEST_LIMIT, _REPEATS_OF_A_LIMIT = 5, 3
-_LARGE_OBSERVATION, _LARGE_REWARD = 200, 1000
+_LARGE_OBSERVATION, _LARGE_REWARD, _SMALL_REWARD = 200, 1000, 1e-4
 _MAX_KEPT_SIZE = 1024  # of a part of an observation; a larger one is no vector of features
 
 
@@ -76,6 +76,11 @@ def _check_scales(player: Player, steps: list[Step]) -> None:
             "large reward",
             f"Rewards are typically of size {size:.3g}, and value functions learn best near 1. Scale them in the env, "
             "or give the agent normalize=True.",
+        )
+    if 0 < (size := max(abs(step.reward) for step in steps)) < _SMALL_REWARD:
+        player.findings.advise(
+            "small reward",
+            f"The largest reward is of size {size:.3g}, and value functions learn best near 1. Scale them in the env.",
         )
     formed = [step.parts for step in steps if step.parts]
     for i, (name, leaf) in enumerate(player.layout.leaves.items() if player.layout and formed else ()):

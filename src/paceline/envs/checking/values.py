@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from paceline.envs.checking.findings import Findings, kind_of
+from paceline.spaces import bounds_of
 
 
 def check_observation(value: Any, space: Any, name: str, when: str, findings: Findings) -> bool:
@@ -43,7 +44,7 @@ def check_observation(value: Any, space: Any, name: str, when: str, findings: Fi
         if value.shape != space.shape:
             return wrong("shape", f"has shape {value.shape}, but its space has {space.shape}. Make them the same.")
 
-    array, (low, high) = np.asarray(value), _bounds(space)
+    array, (low, high) = np.asarray(value), bounds_of(space)
     if not (finite := np.isfinite(array)).all():
         wrong("finite", f"holds {_first(array, ~finite)}. Look for a division by zero, an overflow or missing data.")
     elif (outside := _rounded(array, space) < low).any() or (outside := _rounded(array, space) > high).any():
@@ -54,14 +55,6 @@ def check_observation(value: Any, space: Any, name: str, when: str, findings: Fi
 
 def _is_one(value: Any, kind: type) -> bool:
     return isinstance(value[()] if isinstance(value, np.ndarray) else value, kind | np.bool_)
-
-
-def _bounds(space: Any) -> tuple[Any, Any]:
-    if isinstance(space, spaces.Box):
-        return space.low, space.high
-    if isinstance(space, spaces.MultiBinary):
-        return 0, 1
-    return space.start, space.start + ((space.n if isinstance(space, spaces.Discrete) else space.nvec) - 1)
 
 
 def _rounded(array: np.ndarray, space: Any) -> np.ndarray:

@@ -27,6 +27,7 @@ from paceline.experiments.studies.jobs import Job
 from paceline.training import Agent
 from paceline.training.callbacks.run_files import BEST_MODEL, MODEL
 from paceline.training.kinds import DURATION, NONE, Either, Whole
+from paceline.training.parts import parts_of
 from paceline.training.settings import convert
 
 SETTINGS_FILE, _SCORES_FILE, _KIND = "settings.yml", "scores.csv", "run of auto"
@@ -121,7 +122,10 @@ def _carry_out(plan: Plan, folder: StudyFolder, allow: Iterable[str], progress_b
         for name, error in errors.items():
             warnings.warn(f"{name} failed, and is left out. {error}", stacklevel=1)
         display.say(_crown([each for each in plan.candidates if each.name not in errors], folder, plan.judging_seconds))
-    return Agent.load(root / MODEL)
+        winner = Agent.load(root / MODEL)
+        for finding in parts_of(winner).log.checkups.diagnosis.findings:
+            display.say(f"diagnosis: {finding.message}")
+    return winner
 
 
 def _crown(candidates: list[Candidate], folder: StudyFolder, seconds: float) -> str:

@@ -39,7 +39,7 @@ class Facts:
     def __str__(self) -> str:
         how = "in Python" if self.not_compiled else f"compiled, and {self.python_step_seconds * 1e6:,.0f} µs in Python"
         masks = " It has action masks." if self.has_masks else ""
-        sparse = " Many inputs are nearly always zero, so they aren't normalised." if self.is_sparse else ""
+        sparse = " Many inputs are nearly always zero." if self.is_sparse else ""
         return f"A step takes {self.step_seconds * 1e6:,.1f} µs {how}.{masks}{sparse} {self.not_compiled or ''}".strip()
 
 
@@ -71,14 +71,14 @@ def _compile(envs: Envs, has_masks: bool) -> str | None:
     return None
 
 
-def _at_random(envs: Envs, has_masks: bool, seed: int) -> Sampler:
+def at_random(envs: Envs, has_masks: bool, seed: int, history: int | None = 0) -> Sampler:
     policy = RandomPolicy(envs.observation_space, envs.action_space)
-    return Sampler(envs, policy, seed=seed, history=0, use_masking=has_masks)
+    return Sampler(envs, policy, seed=seed, history=history, use_masking=has_masks)
 
 
 def _signals(envs: Envs, has_masks: bool, seed: int, steps: int) -> tuple[bool, bool]:
     """`is_sparse` and `is_shaped`. Divided by its spread, a sparse input is a rare shout that drowns the others."""
-    sampler, layout = _at_random(envs, has_masks, seed), envs.observation_layout
+    sampler, layout = at_random(envs, has_masks, seed), envs.observation_layout
     boxes = [i for i, leaf in enumerate(layout.leaves.values()) if isinstance(leaf, Box)]
     times_set, largest, rewards = np.zeros(()), 0.0, set()
     for _ in range(steps):
@@ -92,7 +92,7 @@ def _signals(envs: Envs, has_masks: bool, seed: int, steps: int) -> tuple[bool, 
 
 def _step_seconds(envs: Envs, has_masks: bool, seed: int) -> float:
     """Under random actions, with the resets. Each round is twice as long, and the first ones only warm up."""
-    sampler, steps = _at_random(envs, has_masks, seed), 1
+    sampler, steps = at_random(envs, has_masks, seed), 1
     while True:
         start, compiling = time.perf_counter(), Compiling.seconds
         sampler.collect(steps)

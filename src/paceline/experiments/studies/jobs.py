@@ -24,6 +24,7 @@ from paceline.experiments.studies.setups import Setup, differences
 from paceline.reporting.tables import read_rows
 from paceline.training import Agent, Callback, RunFolder
 from paceline.training.callbacks.checkpoints import Checkpoints
+from paceline.training.diagnosis.checkups import kept_quiet
 from paceline.training.learning.learner import seed_globally
 from paceline.training.parts import parts_of
 
@@ -79,7 +80,7 @@ class Job:
         """Keeps the share that is done in the file `pulse`, and stops at a checkpoint once that file's folder goes."""
         with warnings.catch_warnings(record=True) as caught:
             try:
-                with Lease(self.folder, pulse) as lease, _threads(options.threads):
+                with Lease(self.folder, pulse) as lease, _threads(options.threads), kept_quiet():
                     outcome = Outcome(self._train(options, lease))
             except Exception as error:
                 is_machines_fault = isinstance(error, LeaseError) or archive.is_disk_fault(error)

@@ -4,22 +4,21 @@ from typing import Any
 
 import torch
 from gymnasium import Space
+from torch import Tensor
 
-from paceline.errors import SpaceError
 from paceline.experience.situation import Situation
-from paceline.policies.actions import DiscreteActions, actions_for, is_bounded, is_discrete
+from paceline.policies.actions import DiscreteActions, actions_for
+from paceline.policies.distributions import Gaussian
 from paceline.policies.policy import Carry, Decision, Policy
 
 
 class RandomPolicy(Policy):
-    """Uniform actions, for a bounded Box, or among the legal ones of a Discrete."""
+    """Uniform actions: among the legal choices, within a Box's bounds, or from -1 to 1 where it lacks one."""
 
     takes_masks = True
 
     def __init__(self, observation_space: Space, action_space: Space) -> None:
         super().__init__(observation_space, action_space)
-        if not (is_discrete(action_space) or is_bounded(action_space)):
-            raise SpaceError(f"Uniform actions need a Discrete or a bounded Box of floats, not {action_space}.")
         self.actions = actions_for(action_space)
 
     def act(self, observation: Any, carry: Carry, deterministic: bool) -> Decision:
@@ -27,4 +26,9 @@ class RandomPolicy(Policy):
         count = len(self._observations.flatten(situation.observation)[0])
         if isinstance(self.actions, DiscreteActions):
             return Decision(self.actions.to_env(self.actions.uniform(count, self.device, situation.action_mask)))
-        return Decision(self.actions.to_env(2 * torch.rand(count, self.actions.size, device=self.device) - 1))
+        blank = torch.zeros(count, self.actions.size, device=self.device)
+        return Decision(self.actions.to_env(self.actions.distribution(blank, _uniform, situation.action_mask).sample()))
+
+
+def _uniform(zeros: Tensor) -> Gaussian:
+    return Gaussian(zeros, zeros, deviation=2 * torch.rand(zeros.shape, device=zeros.device) - 1)

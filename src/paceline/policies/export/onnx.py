@@ -1,40 +1,32 @@
 """A policy as one ONNX file: its `act`, traced, with only what the action depends on."""
 
-import copy
 import json
-import os
 import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
 
-from paceline import archive, extensions
-from paceline.errors import FileError, MissingExtraError, SettingError
+from paceline import archive
+from paceline.errors import MissingExtraError
+from paceline.policies.export import checking
 from paceline.policies.export.tracing import EPISODE_START, MASK, NEXT, STATE, FlatPolicy, trace
-from paceline.policies.export.wrapper_statistics import move_into
 from paceline.policies.policy import Policy
-from paceline.spaces import category_counts
+from paceline.spaces import bounds_of
 from paceline.version import __version__
 
 FORMAT_VERSION = 1
 
 
-def export(
-    policy: Policy, file: str | os.PathLike[str], deterministic: bool = True, stats: Any = None
-) -> dict[str, Any]:
+def export(policy: Policy, path: Path, deterministic: bool) -> dict[str, Any]:
     """Writes the file, and gives the description of its inputs and outputs that it holds as metadata."""
-    path = Path(file)
-    if path.suffix.lower() != ".onnx" or path.is_dir():  # nor can it replace the model that it came from
-        raise FileError(f"{path} can't be the exported file. Give a file's name that ends in .onnx.")
     try:
         from onnxscript import ir, optimizer
     except ImportError as error:
         raise MissingExtraError("Exporting to ONNX", "onnx") from error
 
-    flat = FlatPolicy(_with_statistics(policy, stats), deterministic)
+    flat = FlatPolicy(policy, deterministic)
     model = trace(flat)
     _keep_what_acts(model.graph, flat.action_leaves)
     optimizer.remove_unused_nodes(model)
@@ -44,36 +36,32 @@ def export(
     description = _describe(model.graph, flat)
     model.producer_name, model.producer_version = "paceline", __version__
     model.metadata_props["paceline"] = json.dumps(description, allow_nan=False)
+    content = ir.to_proto(model).SerializeToString()
+    if deterministic:
+        _check(flat, content)
     with archive.atomic_writer(path) as stream:
-        stream.write(ir.to_proto(model).SerializeToString())
+        stream.write(content)
     return description
 
 
-def _with_statistics(policy: Policy, stats: Any) -> Policy:
-    """Neither choice is a safe default: the caller may feed the file raw observations, or normalise them first."""
-    answers = {getattr(part, "was_normalized", False) for part in policy.modules()} if stats is None else set()
-    if True in answers:
-        raise SettingError(
-            "This policy was trained under VecNormalize, whose statistics it doesn't hold. Pass that wrapper or its "
-            "file as stats= to put them in the ONNX file, or stats=False if you will normalise the observations."
-        )
-    if None in answers:
-        warnings.warn(
-            "This policy comes from a file that doesn't tell whether it was trained under VecNormalize. If it was, "
-            "pass the statistics as stats= or --stats. If not, stats=False or --no-stats says so.",
-            stacklevel=1,
-        )
-    if stats is None or stats is False:
-        return policy
-    if isinstance(stats, str | os.PathLike):
-        with archive.reading(stats, "normalization") as content:
-            statistics = content
-    elif (wrapper := extensions.normalization_of(stats)) is not None:
-        statistics = wrapper.state_dict()
-    else:
-        raise SettingError(f"stats must be a VecNormalize, the path of its file, or False, not {stats!r:.100}.")
-    move_into(policy := copy.deepcopy(policy), statistics)
-    return policy
+def _check(flat: FlatPolicy, content: bytes) -> None:
+    try:
+        import onnxruntime
+
+        session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    except Exception as error:  # another runtime may still run it
+        cause = MissingExtraError("Checking it", "onnx") if isinstance(error, ImportError) else error
+        return warnings.warn(f"The file is unchecked. {cause}", stacklevel=1)
+    feed = {name: np.zeros((checking.ROWS, *shape), dtype) for name, (shape, dtype) in flat.input_kinds.items()}
+
+    def exported(parts: list[np.ndarray], masks: Any) -> list[np.ndarray]:
+        feed.update(zip(flat.observation_leaves, parts, strict=True), **{MASK: masks})
+        results = session.run(None, {each.name: feed[each.name] for each in session.get_inputs()})
+        found = {each.name: result for each, result in zip(session.get_outputs(), results, strict=True)}
+        feed.update({name.removeprefix(NEXT): part for name, part in found.items()})
+        return [found[name] for name in flat.action_leaves]
+
+    checking.check(flat.policy, exported, "ONNX model")
 
 
 def _keep_what_acts(graph: Any, actions: Iterable[str]) -> None:
@@ -149,10 +137,7 @@ def _describe(graph: Any, flat: FlatPolicy) -> dict[str, Any]:
 
 
 def _range_of(leaf: Any) -> dict[str, Any]:
-    if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):
-        low, high = leaf.start, leaf.start + category_counts(leaf) - 1
-    else:
-        low, high = getattr(leaf, "low", 0), getattr(leaf, "high", 1)  # a MultiBinary states none
+    low, high = bounds_of(leaf)
     return {"space": type(leaf).__name__, "low": _plain(low), "high": _plain(high)}
 
 

@@ -20,8 +20,8 @@ from torch.overrides import TorchFunctionMode
 from paceline.engine.primitives import require
 from paceline.envs.masks import MaskLayout
 from paceline.errors import PacelineError, SettingError
-from paceline.experience.situation import MASK, Situation
-from paceline.policies.policy import Policy, in_mode
+from paceline.experience.situation import MASK
+from paceline.policies.policy import Policy, decide, in_mode
 from paceline.spaces import Layout
 
 EPISODE_START, STATE, NEXT = "episode_start", "state.", "next_"
@@ -56,9 +56,8 @@ class FlatPolicy(nn.Module):
             name: inputs[STATE + name].masked_fill(inputs[EPISODE_START].reshape(-1, *[1] * len(shape)), 0.0)
             for name, shape in self._carry.items()
         }
-        situation = Situation(observation, inputs[MASK]) if MASK in inputs else observation
         with _symbolic_len(), _WithoutChecks():
-            action, after, _ = self.policy.act(situation, carry, self.deterministic)
+            action, after = decide(self.policy, observation, carry, self.deterministic, inputs.get(MASK))
         parts = zip(self._actions.flatten(action), self.action_leaves.values(), strict=True)
         actions = [part.to(_zeros((), leaf.dtype).dtype) for part, leaf in parts]
         return tuple(part.clone() for part in (*actions, *(after[name] for name in self._carry)))

@@ -1,10 +1,14 @@
 """The statistics of a `VecNormalize`, moved into the policy that was trained under it."""
 
+import copy
+import os
+import warnings
 from typing import Any
 
 import numpy as np
 import torch
 
+from paceline import archive, extensions
 from paceline.errors import SettingError, SpaceError
 from paceline.policies.alterations import note_structure
 from paceline.policies.networks.base import NetworkPolicy
@@ -12,6 +16,33 @@ from paceline.policies.networks.normalizer import Normalizer
 from paceline.policies.policy import Policy
 from paceline.policies.recipes import arguments_of
 from paceline.spaces import Layout
+
+
+def with_statistics(policy: Policy, stats: Any) -> Policy:
+    """Neither choice is a safe default: the caller may feed the file raw observations, or normalise them first."""
+    answers = {getattr(part, "was_normalized", False) for part in policy.modules()} if stats is None else set()
+    if True in answers:
+        raise SettingError(
+            "This policy was trained under VecNormalize, whose statistics it doesn't hold. Pass that wrapper or its "
+            "file as stats= to put them in the exported file, or stats=False if you will normalise the observations."
+        )
+    if None in answers:
+        warnings.warn(
+            "This policy comes from a file that doesn't tell whether it was trained under VecNormalize. If it was, "
+            "pass the statistics as stats= or --stats. If not, stats=False or --no-stats says so.",
+            stacklevel=1,
+        )
+    if stats is None or stats is False:
+        return policy
+    if isinstance(stats, str | os.PathLike):
+        with archive.reading(stats, "normalization") as content:
+            statistics = content
+    elif (wrapper := extensions.normalization_of(stats)) is not None:
+        statistics = wrapper.state_dict()
+    else:
+        raise SettingError(f"stats must be a VecNormalize, the path of its file, or False, not {stats!r:.100}.")
+    move_into(policy := copy.deepcopy(policy), statistics)
+    return policy
 
 
 def move_into(policy: Policy, statistics: dict[str, Any]) -> dict[str, Any]:

@@ -82,6 +82,10 @@ class Normalizer(nn.Module, Recipe):
         return len(self.observations) > 0 or self.returns is not None
 
     @property
+    def normalized_parts(self) -> set[str]:
+        return {name for i, name in enumerate(self._layout.leaves) if str(i) in self.observations}
+
+    @property
     def is_blank(self) -> bool:
         """Whether it has seen nothing yet."""
         return all(each.count < 1 for each in self.modules() if isinstance(each, RunningMoments))

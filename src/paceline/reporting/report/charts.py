@@ -34,6 +34,8 @@ class LineChart(NamedTuple):
     across: str = "Environment steps"
     span: tuple[float, float] | None = None
     """Of the horizontal axis, which otherwise starts at 0."""
+    level: tuple[str, float] | None = None
+    """A value to compare with, and its name."""
 
 
 class BarChart(NamedTuple):

@@ -90,6 +90,10 @@ def _set_ticks(axis: Axis, most: int) -> None:
 def _draw_lines(axes: Axes, chart: LineChart) -> None:
     for line in chart.lines:
         _draw_line(axes, line, chart.marked)
+    if chart.level:
+        name, level = shorten(printable(chart.level[0]), 40), chart.level[1]
+        axes.axhline(level, color=MUTED, linewidth=1, linestyle="--")
+        axes.annotate(name, (1, level), (0, 3), ("axes fraction", "data"), "offset points", ha="right", color=MUTED)
     axes.update_datalim([(0, value) for value in chart.reach])
     _set_ticks(axes.yaxis, 7)
     axes.grid(axis="y")

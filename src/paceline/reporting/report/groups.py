@@ -8,7 +8,7 @@ from typing import Any
 from paceline.reporting.report.runs import Run
 from paceline.reporting.report.text import setting, shorten
 
-_NOT_SETTINGS = ("seed", "run", "layers", "format_version", "verbose", "tensorboard_log", "compile_env")
+_NOT_SETTINGS = ("seed", "run", "layers", "format_version", "verbose", "tensorboard_log", "compile_env", "diagnostics")
 _MAX_SETTINGS_IN_LABEL = 3
 _ALGORITHM_NAMES = {
     "crossq": "CrossQ",

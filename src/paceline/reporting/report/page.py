@@ -4,7 +4,7 @@ import datetime
 from importlib import resources
 from pathlib import Path
 
-from paceline.reporting.report import drawing, listings, recordings
+from paceline.reporting.report import drawing, health, listings, recordings
 from paceline.reporting.report.charts import BarChart, Chart, Line, LineChart, Section, Topic
 from paceline.reporting.report.markup import Html, folded, join, keyed, tag
 from paceline.reporting.report.text import SIGNATURE, counted
@@ -18,7 +18,7 @@ _HEAD = Html(
 )
 
 
-def render_page(sections: list[Section], problems: list[str]) -> bytes:
+def render_page(sections: list[Section], problems: list[str], reload_seconds: int | None = None) -> bytes:
     runs = [run for section in sections for group in section.groups for run in group.runs]
     videos = recordings.choose_videos(runs)
     envs = [section.env for section in sections if not section.across_envs]
@@ -26,6 +26,7 @@ def render_page(sections: list[Section], problems: list[str]) -> bytes:
     written = datetime.datetime.now().astimezone().strftime("%Y-%m-%d %H:%M %Z")
     byline = f"{counted(len(runs), 'run')} · written {written} by Paceline {__version__}"
     body = [tag("header", tag("h1", title), tag("p", byline, class_="caption"))]
+    body.append(health.verdict(runs))
     if len(sections) > 1:
         body.append(tag("nav", *(tag("a", section.env, href=f"#env-{i}") for i, section in enumerate(sections))))
     if problems:
@@ -35,7 +36,8 @@ def render_page(sections: list[Section], problems: list[str]) -> bytes:
             heading = tag("h2", section.env) if len(sections) > 1 else Html()
             body.append(tag("section", heading, _section(section, videos, f"env-{index}"), id=f"env-{index}"))
     style = Html(resources.files(__package__).joinpath("page.css").read_text(encoding="utf-8"))
-    head = tag("head", _HEAD, tag("title", f"{title} · Paceline"), tag("style", style))
+    reload = Html(f'<meta http-equiv="refresh" content="{reload_seconds}">' if reload_seconds else "")
+    head = tag("head", _HEAD, reload, tag("title", f"{title} · Paceline"), tag("style", style))
     return f"<!doctype html>\n{tag('html', head, tag('body', tag('main', *body)), lang='en')}\n".encode()
 
 
@@ -47,6 +49,7 @@ def _section(section: Section, videos: dict[Path, bytes], unique: str) -> Html:
         [
             listings.summary(section),
             *(topics or [tag("p", "Nothing has been logged yet.")]),
+            health.actions_and_inputs(section),
             recordings.show_recordings([run for group in section.groups for run in group.runs], videos),
             listings.networks(section),
             listings.settings(section),

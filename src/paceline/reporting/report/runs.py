@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from paceline.errors import FileError, MissingFileError, SettingError
-from paceline.reporting import tables
+from paceline.reporting import diagnosis, tables
+from paceline.reporting.diagnosis import Diagnosis
 from paceline.reporting.monitor import start_time
 from paceline.reporting.report import old_logs
 from paceline.reporting.report.text import counted, natural_order, setting
@@ -57,6 +58,7 @@ class Run:
     evaluations: dict[str, Columns] = field(default_factory=dict)
     """By variant."""
     results: dict[Condition, Columns] = field(default_factory=dict)
+    diagnosis: Diagnosis | None = None
     problems: list[str] = field(default_factory=list)
     """What was left out, and why."""
 
@@ -119,7 +121,7 @@ def _short_names(folders: list[Path]) -> list[str]:
 def read_run(folder: Path, name: str) -> Run:
     run = Run(folder, name)
 
-    def read(file: str, reader: Callable[[Path], dict[Any, Any]]) -> dict[Any, Any]:
+    def read(file: str, reader: Callable[[Path], Any]) -> Any:
         try:
             return reader(folder / file)
         except FileNotFoundError:
@@ -138,6 +140,7 @@ def read_run(folder: Path, name: str) -> Run:
         "evaluations.npz", lambda path: {"default": old_logs.read_evaluations(path)}
     )
     run.results = read("results.csv", _read_results)
+    run.diagnosis = read(diagnosis.FILE, Diagnosis.read) or None
     if run.params:
         run.results = _without_digests(run.results)
     logged = (read(each.name, tables.read_monitor_header).get("env_id") for each in monitors if run.episodes)

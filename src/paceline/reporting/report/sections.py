@@ -1,5 +1,6 @@
 """Chooses the charts for each env, and says in words what they show."""
 
+import math
 import statistics
 from collections.abc import Callable
 from functools import partial
@@ -86,6 +87,7 @@ def _learning(section: Section) -> Topic:
     for title, column, fallback in _LEARNING:
         read = partial(training_series, window=section.window, column=column, fallback=fallback)
         charts.append(LineChart(title, _lines(section, read, by_episode=True)))
+    charts[0] = charts[0]._replace(level=_baseline(section))
     if len(set(_extent(charts[-1].lines))) == 1:  # every episode has the same length
         charts.pop()
     drawn = _drawable(charts)
@@ -97,6 +99,18 @@ def _learning(section: Section) -> Topic:
     if any(not run.episodes and "rollout/ep_rew_mean" in run.progress for run in runs):
         sentences.append("A run without monitor.csv shows the moving mean that it logged.")
     return Topic("Learning", " ".join([*sentences, _explain(drawn)]).strip(), drawn, large=True)
+
+
+def _baseline(section: Section) -> tuple[str, float] | None:
+    """Only where the runs agree on the task. The random policy goes before the untrained agent."""
+    tasks = {
+        str([run.params.get(key) for key in ("env_kwargs", "env_wrapper")]) for g in section.groups for run in g.runs
+    }
+    known: dict[str, list[float]] = {}
+    for diagnosis in (run.diagnosis for group in section.groups for run in group.runs):
+        if diagnosis and diagnosis.baseline is not None and math.isfinite(diagnosis.baseline):
+            known.setdefault(diagnosis.baseline_name.removeprefix("the "), []).append(diagnosis.baseline)
+    return (min(known), statistics.fmean(known[min(known)])) if known and len(tasks) == 1 else None
 
 
 def _evaluation(section: Section) -> Topic:

@@ -12,14 +12,24 @@ from paceline.training.callbacks.run_folder import RunFolder
 
 
 def short_for(
-    progress_bar: bool, eval_env: Any, eval_freq: int | str, n_eval_episodes: int, out: Any, checkpoint_freq: int | None
+    progress_bar: bool,
+    eval_env: Any,
+    eval_freq: int | str,
+    n_eval_episodes: int,
+    out: Any,
+    checkpoint_freq: int | None,
+    overwrite: bool,
 ) -> list[Callback]:
     """Those that some arguments of `learn` are short for."""
-    if (eval_env is None and (eval_freq, n_eval_episodes) != (10_000, 10)) or (out is None and checkpoint_freq):
-        raise SettingError("eval_freq and n_eval_episodes need eval_env, and checkpoint_freq needs out.")
+    if (eval_env is None and (eval_freq, n_eval_episodes) != (10_000, 10)) or (
+        out is None and (checkpoint_freq or overwrite)
+    ):
+        raise SettingError(
+            "eval_freq and n_eval_episodes need eval_env, and checkpoint_freq needs out, as does overwrite."
+        )
     callbacks: list[Callback] = [Progress()] if progress_bar else []
     callbacks += [] if eval_env is None else [Evaluator(eval_env, eval_freq, n_eval_episodes)]
-    return callbacks + ([] if out is None else [RunFolder(out, checkpoint_freq)])
+    return callbacks + ([] if out is None else [RunFolder(out, checkpoint_freq, overwrite=overwrite)])
 
 
 def folder_among(callbacks: list[Callback]) -> Path | None:

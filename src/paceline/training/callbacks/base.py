@@ -58,6 +58,10 @@ class LiveCallback(Callback[AnyAgent]):
     """Its `on_step` reads what it needs from the sampler's own arrays, so that the step needn't be copied for it."""
 
 
+class QuietCallback(Callback[Any]):
+    """It leaves the logger alone, so the driver needn't come back to Python for its sake after each update."""
+
+
 def as_list(callback: Any) -> list[Any]:
     return [] if callback is None else list(callback) if isinstance(callback, Sequence) else [callback]
 

@@ -8,15 +8,18 @@ from typing import Any
 
 from paceline import archive
 from paceline.errors import FileError
+from paceline.reporting import diagnosis
 from paceline.training.callbacks.checkpoints import Checkpoints
 
-PARAMS, MODEL, BEST_MODEL = "params.json", "model.zip", "best_model.zip"
+PARAMS, MODEL, BEST_MODEL, TRACKERS = "params.json", "model.zip", "best_model.zip", "trackers.json"
 _LOGS = ("progress.csv", "monitor.csv", "evaluations.csv")
 _MARKS = {"results.csv": b"model,env,env_args,variant,", "report.html": b'"generator" content="Paceline report"'}
-"""What other commands add to a run is known by its first bytes."""
+_MARKS |= {diagnosis.FILE: b'"generator": "Paceline diagnosis"', TRACKERS: b'"generator": "Paceline trackers"'}
+"""What a run may or may not have is known by its first bytes."""
 _RECORDING = re.compile(r"episode-\d{6,}(-\d+)?\.(mp4|gif|ttyrec|ttyrec\.bz2)")
 _SUBFOLDERS = ("checkpoints", "recordings", "tensorboard")
 _SET_ASIDE = ".replaced"
+_CURES_FOR_A_RUN = "Resume that run, choose another folder, or replace it with overwrite=True or --overwrite"
 
 
 def files_in_the_way(folder: Path, overwrite: bool, formats: list[str]) -> list[Path]:
@@ -30,13 +33,21 @@ def files_in_the_way(folder: Path, overwrite: bool, formats: list[str]) -> list[
     if not (overwrite and is_run):
         # Links aren't followed, and the checkpoints' folder may be one.
         if checkpoints.by_step() or any(file.is_file() and not file.name.startswith(".") for file in folder.rglob("*")):
-            cure = "Resume that run, choose another folder, or ask to overwrite" if is_run else "Choose an empty one"
+            cure = _CURES_FOR_A_RUN if is_run else "Choose an empty one"
             raise FileError(f"{folder} already holds files. {cure}.")
         return []
     own = _own_files(folder, (options or {}).get("log_formats", []))
     own += [] if options is None else [folder / PARAMS]
     needed = [
-        folder / name for name in (PARAMS, MODEL, BEST_MODEL, *(["progress.jsonl"] if "jsonl" in formats else []))
+        folder / name
+        for name in (
+            PARAMS,
+            MODEL,
+            BEST_MODEL,
+            diagnosis.FILE,
+            TRACKERS,
+            *(["progress.jsonl"] if "jsonl" in formats else []),
+        )
     ]
     for file in [*needed, *checkpoints.by_step().values()]:
         if file.exists() and file not in own:

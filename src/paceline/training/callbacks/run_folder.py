@@ -13,6 +13,7 @@ import numpy as np
 
 from paceline import archive
 from paceline.errors import FileError, SettingError, WorkerError, suggest
+from paceline.reporting import trackers
 from paceline.reporting.episodes import Episode
 from paceline.reporting.log_file import LogFile, is_same_file
 from paceline.reporting.monitor import monitor_header, monitor_row
@@ -22,6 +23,7 @@ from paceline.training.callbacks import run_files, saved_states
 from paceline.training.callbacks.base import Callback
 from paceline.training.callbacks.checkpoints import Checkpoints, has_finite_weights
 from paceline.training.callbacks.params_file import write_params
+from paceline.training.callbacks.tracking import open_trackers
 from paceline.training.kinds import NONE, Either, Whole
 from paceline.training.parts import AgentLike, parts_of, session_of
 from paceline.training.settings import convert
@@ -29,7 +31,7 @@ from paceline.training.settings import convert
 _SECONDS_BETWEEN_CHECKPOINTS = 120
 _MAX_SHARE_OF_TIME = 0.05  # spent on checkpoints that go by the clock
 _MAX_SECONDS_TO_REPEAT = 300  # of training, so that a run is still the same after an exception
-_LOG_FORMATS = ("jsonl", "tensorboard")
+_LOG_FORMATS = ("jsonl", "tensorboard", *trackers.TRACKERS)
 
 
 class RunFolder(Callback[Any]):
@@ -38,7 +40,7 @@ class RunFolder(Callback[Any]):
     Args:
         checkpoint_freq: Steps between checkpoints. By default they come every two minutes.
         keep: How many checkpoints stay.
-        log_formats: Logs besides CSV: "jsonl" and "tensorboard".
+        log_formats: Logs besides CSV: "jsonl", "tensorboard", "mlflow" and "wandb".
         overwrite: Deletes an earlier run's files, where otherwise a folder that holds anything is refused.
     """
 
@@ -64,6 +66,8 @@ class RunFolder(Callback[Any]):
         self._formats = [name.lower() for name in ([log_formats] if isinstance(log_formats, str) else log_formats)]
         for name in set(self._formats) - {*_LOG_FORMATS, "csv"}:
             raise SettingError(f"There is no log format {name!r}. {suggest(name, _LOG_FORMATS)}")
+        for name in trackers.TRACKERS.keys() & self._formats:
+            trackers.require(name)
 
     # Starting
 
@@ -136,6 +140,7 @@ class RunFolder(Callback[Any]):
         if "tensorboard" in self._formats:
             outputs.append(TensorBoardOutput(self.path / "tensorboard", purge_after=parts.clock.steps))
             self._closing.callback(outputs[-1].close)
+        outputs += open_trackers(self.path, self._formats, self._closing)
         for output in outputs:
             parts.log.logger.outputs.append(output)
             self._closing.callback(parts.log.logger.outputs.remove, output)
@@ -154,6 +159,8 @@ class RunFolder(Callback[Any]):
             self._complete_replacement()
         if self.interval is None and time.monotonic() > self._next_by_the_clock:
             session_of(agent).wake(self)
+        if len(parts_of(agent).log.checkups.said) != self._findings_saved:  # for whoever watches the run
+            self._save_diagnosis(agent)
 
     def on_interval(self, agent: AgentLike) -> None:
         if session_of(agent).goes_on():  # or else the last checkpoint follows, after the log's last row
@@ -213,6 +220,13 @@ class RunFolder(Callback[Any]):
     def _save_model(self, agent: AgentLike) -> None:
         self._require_in_place()
         agent.save(self.path / run_files.MODEL)
+        self._save_diagnosis(agent)
+
+    def _save_diagnosis(self, agent: AgentLike) -> None:
+        self._findings_saved = len((record := parts_of(agent).log.checkups).said)
+        if record.diagnosis.steps:
+            self._require_in_place()
+            record.diagnosis.write(self.path)
 
     def _require_in_place(self) -> None:
         if not is_same_file(self.path, self._identity):
