@@ -42,5 +42,5 @@ install-check:
 $(READY): pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Paceline needs Python 3.11 or newer. Try: make PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --editable ".[atari,box2d,dask,gym,mlflow,mujoco,onnx,report,tensorboard,tune,video,wandb,dev]"
+	$(BIN)/pip install --editable ".[atari,box2d,dask,gym,minari,mlflow,mujoco,onnx,pettingzoo,report,tensorboard,tune,video,wandb,dev]"
 	touch $@

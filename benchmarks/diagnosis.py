@@ -81,6 +81,7 @@ SETUPS: dict[str, tuple[Any, str, int, dict[str, Any]]] = {
     "a2c CartPole": (A2C, "CartPole-v1", 30_000, {"n_envs": 8}),
     "dqn CartPole": (DQN, "CartPole-v1", 20_000, Q),
     "sac Pendulum": (SAC, "Pendulum-v1", 16_000, REPLAYS | {"tau": 0.02}),
+    "td3 Pendulum": (TD3, "Pendulum-v1", 16_000, REPLAYS | {"tau": 0.02, "action_noise": NormalActionNoise(0, 0.2)}),
     "td3 Battery": (TD3, "Battery-v0", 10_000, REPLAYS | {"action_noise": NormalActionNoise(0, 0.2)}),
 }
 
@@ -108,7 +109,7 @@ PLANTS = [
     Plant("policy_still", "ppo Battery, a2c CartPole, sac Pendulum", {}, {"learning_rate": 1e-8}),
     Plant("policy_jumps", "ppo CartPole, ppo Pendulum, ppo Acrobot", {}, {"learning_rate": 0.1}),
     Plant("critic_diverges", "dqn CartPole", {}, {"gamma": 1.0, "target_update_interval": 1, "learning_rate": 0.01}),
-    Plant("critic_diverges", "sac Pendulum, td3 Battery", {}, {"gamma": 1.0, "tau": 1.0, "learning_rate": 0.03}),
+    Plant("critic_diverges", "sac Pendulum, td3 Pendulum", {}, {"gamma": 1.0, "tau": 1.0, "learning_rate": 0.03}),
     Plant("critic_explains_nothing", "ppo CartPole, ppo Battery, ppo Pendulum", {}, {"vf_coef": 0}),
     Plant("entropy_collapse", "ppo CartPole, a2c CartPole, ppo Acrobot", {}, {"ent_coef": -5}, {"ent_coef": 0.01}),
     Plant("actions_at_bounds", "ppo Battery, ppo Pendulum", {"reach": 0.01}),

@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from paceline.errors import PacelineError
     from paceline.experience import Batch, EpisodicReplay, HerReplayBuffer, RandomAccessQueue, Replay, Transition
     from paceline.experiments import auto, examine_env, from_config, resume, sweep, tune
+    from paceline.multiagent import Lineup, Match
     from paceline.policies import (
         BaseFeaturesExtractor,
         FractalPolicy,
@@ -81,7 +82,9 @@ __all__ = [
     "Evaluator",
     "FractalPolicy",
     "HerReplayBuffer",
+    "Lineup",
     "MaskablePPO",
+    "Match",
     "NoisyPolicy",
     "NormalActionNoise",
     "OrnsteinUhlenbeckActionNoise",
@@ -124,14 +127,24 @@ _PACKAGES = (
     "policies",
     "training",
     "algorithms",
+    "multiagent",
     "experiments",
 )
 
 
 # Here the core is joined to the packages above it.
-extensions.FUNCTIONS.update(common.FUNCTIONS, export_policy="paceline.policies.export.formats:export")
+extensions.FUNCTIONS.update(
+    common.FUNCTIONS,
+    export_policy="paceline.policies.export.formats:export",
+    batch_games="paceline.multiagent.batch:GameEnvs",
+    fit_to_game="paceline.multiagent.seating:fit_to_game",
+    take_seats="paceline.multiagent.seating:take_seats",
+    pretrain="paceline.imitation.pretraining:pretrain",
+)
 extensions.MEMBERS.update(common.MEMBERS)
-extensions.WRAPPERS.update(common.WRAPPERS)
+extensions.WRAPPERS.update(common.WRAPPERS, play_episodes="paceline.multiagent.matches:play_episodes")
+extensions.WRAPPERS["Agent._opened"] = "paceline.imitation.guidance:open_session"
+extensions.WRAPPERS["OffPolicyAgent.train"] = "paceline.imitation.guidance:train"
 extensions.WATCHERS.update(common.WATCHERS)
 paths.install()
 _submodule_or_sb3_name = paths.submodule_getter(__name__, paths.TOP_LEVEL)

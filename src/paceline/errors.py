@@ -36,6 +36,10 @@ class UnknownSettingError(SettingError, TypeError):
     """A name that is no setting."""
 
 
+class DataError(PacelineError, ValueError):
+    """Demonstrations that don't fit the agent, or leave something in doubt."""
+
+
 class SpaceError(PacelineError, ValueError):
     """A space that isn't supported, or a value that doesn't fit its space."""
 

@@ -101,6 +101,27 @@ def export_policy(policy: Any, file: Any, deterministic: bool, stats: Any) -> di
     raise NotImplementedError
 
 
+@_Replaceable
+def batch_games(envs: list[Any]) -> Any:
+    raise NotImplementedError
+
+
+@_Replaceable
+def fit_to_game(envs: Any, settings: Any, policy: Any) -> tuple[Any, Any]:
+    """A new agent's envs and settings, as they are to be for each other."""
+    return envs, settings
+
+
+@_Replaceable
+def take_seats(envs: Any, learner: Any, saved: dict[str, Any]) -> None:
+    """Gives the envs that a learner is about to train on the company that its settings ask for."""
+
+
+@_Replaceable
+def pretrain(agent: Any, data: Any, options: dict[str, Any]) -> None:
+    raise NotImplementedError
+
+
 def extensible(cls: _Class) -> _Class:
     """Gives a class the members that `MEMBERS` lists for it, and the watcher that `WATCHERS` does."""
     source, names = MEMBERS.get(cls.__name__, ("", []))

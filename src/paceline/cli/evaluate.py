@@ -12,6 +12,9 @@ def evaluate(
     source: options.Source,
     env: options.OtherEnv = None,
     env_args: options.EnvArguments = None,
+    against: Annotated[
+        str | None, typer.Option(metavar="B", help="In a game, play a match against a run, a file or random.")
+    ] = None,
     variants: Annotated[
         list[str] | None, repeatable("--variant", "NAME", "default, stochastic, or one of the policy's own.")
     ] = None,
@@ -43,6 +46,7 @@ def evaluate(
         seed=seed,
         out=out,
         overwrite=overwrite,
+        against=against,
         episodes=episodes,
         max_episode_steps=max_episode_steps,
     )
@@ -50,5 +54,6 @@ def evaluate(
         summaries = {each.condition.variant: each.summary() for each in scores}
         print(json.dumps(next(iter(summaries.values())) | ({"variants": summaries} if variants else {})))
         return
-    for condition, _, evaluation in scores:
-        print(f"{condition.env}{'' if condition.variant == 'default' else f', {condition.variant}'}: {evaluation}")
+    for condition, _, evaluation, rival in scores:
+        variant = "" if condition.variant == "default" else f", {condition.variant}"
+        print(f"{condition.env}{variant}{f', against {rival}' if rival else ''}: {evaluation}")

@@ -45,6 +45,13 @@ def report_ending(agent: "Agent", run: Path, modules: list[str]) -> None:
     print(f"Finished after {agent.num_timesteps:,} steps{early}.\nNext: {command('evaluate', run, allow=modules)}")
 
 
+def cloning(agent: "Agent") -> str:
+    done = {key.removeprefix("pretrain/"): value for key, value in agent.logger.name_to_value.items()}
+    return "Cloned {transitions:,} transitions in {epochs} passes, to a held-out loss of {held_out_loss:.3g}.".format(
+        **done
+    )
+
+
 def report_auto_ending(run: Path, modules: list[str]) -> None:
     print(f"Finished. The best policy is {run / 'model.zip'}, and its settings are {run / 'settings.yml'}.")
     print(f"Next: {command('evaluate', run, allow=modules)}")

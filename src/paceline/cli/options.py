@@ -34,7 +34,11 @@ Algorithm = Annotated[
     ),
 ]
 Env = Annotated[
-    str | None, typer.Argument(metavar="ENV", help="A Gymnasium id, such as CartPole-v1 or my_module:MyEnv-v0.")
+    str | None,
+    typer.Argument(
+        metavar="ENV",
+        help="An id, such as CartPole-v1, my_module:MyEnv-v0 or classic/connect_four-v3, or my_module:function.",
+    ),
 ]
 Steps = Annotated[str | None, count("Steps over all envs, such as 1e6. Default: the preset's, or 1e5.")]
 Minutes = Annotated[str | None, typer.Option(metavar="M", help="Train for this long. Schedules follow the time.")]
@@ -74,12 +78,15 @@ def read_settings(settings: list[str] | None, env_args: list[str] | None = None)
 
 def import_modules(allow: list[str] | None, *envs: str | None) -> list[str]:
     """Those of `--allow` and of `module:Env` ids. They may be in the current folder, though never ahead of packages."""
+    from paceline.envs import ids
+
     sys.path.append(os.getcwd())
     allowed = [_import(name) for name in allow or []]
     of_envs = [env.partition(":")[0] for env in envs if env and ":" in env]
     for module in of_envs:
         with contextlib.suppress(ImportError, TypeError, ValueError):  # making the env reports it
             importlib.import_module(module)
+    ids.ALLOWED.update(allowed + of_envs)
     return list(dict.fromkeys(allowed + of_envs))
 
 

@@ -29,6 +29,12 @@ def train(
     ] = None,
     env_args: options.EnvArguments = None,
     preset: options.Preset = None,
+    demonstrations: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Clone these first: an .npz, a replay, or a Minari dataset's id.")
+    ] = None,
+    offline: Annotated[
+        bool, flag("--offline", "Learn from the demonstrations alone. A step is then an update.")
+    ] = False,
     eval_every: Annotated[str | None, count("Evaluate every N steps, or as in 30s, and keep the best model.")] = None,
     eval_episodes: options.EvalEpisodes = "10",
     stop_at_return: Annotated[
@@ -59,10 +65,12 @@ def train(
             context, env, minutes, seed, out, options.read_settings(settings, env_args), allow, quiet
         )
 
+    from paceline.algorithms import ALGORITHMS
     from paceline.experiments.checking import check_before_training
     from paceline.experiments.configs import config_for
     from paceline.experiments.runs import unused_folder
     from paceline.training import Callback, RunFolder
+    from paceline.training.callbacks.run_files import files_in_the_way
     from paceline.training.learning.team import launched_ranks
 
     if eval_every is None and (stop_at_return is not None or patience is not None):
@@ -72,7 +80,7 @@ def train(
     modules = options.import_modules(allow, env)
     base = config_for(config, algorithm, env)
     run = base.run(
-        options.read_settings(settings, env_args),
+        options.read_settings(settings, env_args) | ({"offline": True} if offline else {}),
         preset,
         steps=steps,
         episodes=episodes,
@@ -86,6 +94,8 @@ def train(
             "record_format": record_format,
         },
     )
+    if run.settings.get("offline") and not (demonstrations and "offline" in ALGORITHMS[run.algorithm].Settings.kinds()):
+        raise SettingError("Learning offline needs --demonstrations, and an off-policy algorithm such as td3 or dqn.")
     out = out or unused_folder(run.algorithm, run.env)
     folder = RunFolder(out, checkpoint_every, log_formats=log or (), overwrite=overwrite)
     callbacks: list[Callback] = []
@@ -95,7 +105,12 @@ def train(
     agent = run.make_agent(None if rank else folder.path)
     if ranks > 1 and getattr(agent, "distributed", False) is False:
         raise SettingError("Several ranks can only train PPO or A2C together. For separate runs, use paceline sweep.")
-    if not rank:
+    if demonstrations:
+        files_in_the_way(folder.path, overwrite, [each.lower() for each in log or ()])  # before the wait
+        agent.pretrain(demonstrations)
+        if not (quiet or rank):
+            print(messages.cloning(agent), file=sys.stderr)
+    if not (rank or run.settings.get("offline")):
         check_before_training(agent, run.plan(), run.steps)
     if not (quiet or rank):
         start = f"Training {type(agent).__name__} on {run.env} from {base.source_of(run)}"

@@ -9,6 +9,7 @@ from gymnasium.vector import SyncVectorEnv, VectorEnv
 
 from paceline import extensions
 from paceline.envs import ids
+from paceline.envs.game import Game
 from paceline.envs.old_gym import as_gymnasium
 from paceline.envs.protocol import Envs
 from paceline.envs.serial import SerialEnvs
@@ -35,16 +36,14 @@ def make_envs(env: EnvLike, n_envs: int | None = None, **env_kwargs: Any) -> Env
             raise SettingError(f"n_envs must be at least 1, not {n_envs}.")
         first = make_one(env, env_kwargs)
         if isinstance(first, gym.Env):
-            return SerialEnvs([first, *(make_one(env, env_kwargs) for _ in range((n_envs or 1) - 1))])
+            return _batch([first, *(make_one(env, env_kwargs) for _ in range((n_envs or 1) - 1))])
         envs = _adapt(first)
     elif env_kwargs:
         raise SettingError(f"Arguments for the env ({', '.join(env_kwargs)}) need an id or a factory, not an env.")
     else:
         envs = _adapt(env)
-    if n_envs not in (None, envs.num_envs):
-        raise SettingError(
-            f"n_envs is {n_envs}, but {envs.name} is a batch of {envs.num_envs}. Pass an id or a factory."
-        )
+    if n_envs not in (None, envs.copies):
+        raise SettingError(f"n_envs is {n_envs}, but {envs.name} is a batch of {envs.copies}. Pass an id or a factory.")
     return envs
 
 
@@ -62,9 +61,13 @@ def _adapt(env: Any) -> Envs:
     if not envs or not all(isinstance(each, gym.Env) for each in envs):
         raise EnvError(
             f"{env!r:.100} is not an environment. Pass an id, a gymnasium.Env, a function that makes one, "
-            "a gymnasium.vector.VectorEnv or a VecEnv."
+            "a gymnasium.vector.VectorEnv, a VecEnv or a PettingZoo env."
         )
-    return SerialEnvs(envs)
+    return _batch(envs)
+
+
+def _batch(envs: list[gym.Env]) -> Envs:
+    return extensions.batch_games(envs) if isinstance(envs[0].unwrapped, Game) else SerialEnvs(envs)
 
 
 def make_drawable(env_id: str, kwargs: dict[str, Any] | None = None) -> Any:
@@ -82,9 +85,8 @@ def make_one(source: Any, kwargs: dict[str, Any] | None = None) -> Any:
     kwargs = kwargs or {}
     if not isinstance(source, str):
         return as_gymnasium(source(**kwargs))
-    ids.register(source)
     try:
-        return gym.make(source, **kwargs)
+        return gym.make(ids.register(source), **kwargs)
     except gym.error.DependencyNotInstalled as error:
         for extra in ("box2d", "mujoco"):
             if extra in str(error).lower():
@@ -94,6 +96,8 @@ def make_one(source: Any, kwargs: dict[str, Any] | None = None) -> Any:
         hint = suggest(source, gym.registry) or "gymnasium.pprint_registry() lists those that are registered."
         reason = f"There is no environment {source!r}. {hint}" if source not in gym.registry else str(error)
         raise EnvError(reason) from error
+    except MissingExtraError:
+        raise
     except ImportError as error:
         raise EnvError(f"{source} can't be made: {error}") from error
     except TypeError as error:

@@ -1,8 +1,9 @@
-"""Envs that were written for Gymnasium's predecessor."""
+"""Envs that were written for Gymnasium's predecessor, or for PettingZoo."""
 
 import inspect
 from typing import Any
 
+from paceline.envs.game import Game, is_game
 from paceline.errors import MissingExtraError
 
 
@@ -11,7 +12,9 @@ def is_for_old_gym(env: Any) -> bool:
 
 
 def as_gymnasium(env: Any) -> Any:
-    """Anything other than an env for the old `gym` stays as it is."""
+    """Anything else stays as it is."""
+    if is_game(env):
+        return Game(env)
     if not is_for_old_gym(env):
         return env
     try:

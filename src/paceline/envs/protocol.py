@@ -38,6 +38,25 @@ class RawSteps(Protocol):
         """Changes drawn arrays in place."""
 
 
+class Company:
+    """Whoever else acts in a batch of envs. Only in a game does anyone."""
+
+    @property
+    def returns_show_progress(self) -> bool:
+        """They don't if the learner's gains are another copy's losses."""
+        return True
+
+    def follow(self, policy: Any, deterministic: bool, use_masking: bool | None, eager: bool) -> None:
+        """Tells it who is about to act in the envs, and how."""
+
+    def statistics(self) -> dict[str, float]:
+        return {}
+
+    def state_dict(self) -> dict[str, Any]:
+        """What outlasts the episodes."""
+        return {}
+
+
 class Envs(ABC):
     """A batch of environments that start their next episode by themselves.
 
@@ -57,7 +76,9 @@ class Envs(ABC):
     _next_seed: int | None = None
 
     def __init__(self, num_envs: int, observation_space: Space, action_space: Space, name: str) -> None:
-        self.num_envs = num_envs
+        self.num_envs = self.copies = num_envs
+        """The copies of the env are fewer if each has several lanes of the batch, as a game has."""
+        self.company = Company()
         self.observation_space, self.action_space = observation_space, action_space
         self.name = name
         self.observation_layout = Layout(observation_space, "observation")
@@ -125,6 +146,10 @@ class Envs(ABC):
     def raw_steps(self) -> RawSteps | None:
         """None unless `normalization` has the last word on what an agent sees."""
         return None
+
+    def fitted_to(self, observation_space: Space) -> "Envs":
+        """For a policy with that space. Itself, unless it has more to show."""
+        return self
 
     def innermost(self) -> "Envs":
         """The batch that steps the envs, below all adapters."""

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from paceline.envs.checking import EnvCheckError, EnvWarning, check_env
+from paceline.envs.game import Game
 from paceline.errors import PacelineError
 from paceline.experiments.automatic import measuring
 from paceline.experiments.env_plan import EnvPlan
@@ -88,6 +89,11 @@ def check_before_training(agent: Agent, plan: EnvPlan, budget: int | None) -> No
 
 
 def _findings(plan: EnvPlan, **limits: Any) -> tuple[list[str], list[str]]:
+    with contextlib.closing(plan.make_unchecked()) as env:
+        if isinstance(env.unwrapped, Game):
+            return [], [
+                "The checker is for one agent. For a game, run pettingzoo.test's api_test or parallel_api_test."
+            ]
     mistakes: list[str] = []
     with warnings.catch_warnings(record=True, action="always") as caught:
         try:

@@ -12,6 +12,7 @@ from paceline import algorithms, archive  # noqa: F401 (a file's algorithm is fo
 from paceline.envs import EnvLike
 from paceline.errors import EnvError, FileError, SettingError
 from paceline.experiments.env_plan import EnvPlan
+from paceline.imitation.offline import WITHOUT_ENV
 from paceline.training import Agent, Callback, Evaluator, Variant, growth, model_file
 from paceline.training.callbacks import saved_states
 from paceline.training.callbacks.base import as_list
@@ -62,9 +63,11 @@ def resume(
             log.run, log.notes = folder.state(), run["notes"]
             _note_tables(log.run, content["tabulated"], overrides)
             callbacks += _evaluator(log.run, run["evaluator"], callbacks, eval_env)
-            plan = None if env is not None else _plan(content["env"], "env", agent.n_envs, run["notes"].get("env", {}))
+            copies, needs_env = parts_of(agent).feed.copies, env is None and not run["notes"].get(WITHOUT_ENV)
+            plan = _plan(content["env"], "env", copies, run["notes"].get("env", {})) if needs_env else None
         saved_states.restore(saved_states.named(callbacks), log.run.unclaimed or [])
-        agent.set_env(plan.make(None if launched_ranks()[0] else folder.path) if plan else env)
+        if plan or env is not None:
+            agent.set_env(plan.make(None if launched_ranks()[0] else folder.path) if plan else env)
         with contextlib.closing(agent.sampler.envs) if plan else contextlib.nullcontext():
             with archive.blaming(file):
                 model_file.restore_wrapper_statistics(agent, content)

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from paceline import archive, engine, extensions
 from paceline.engine.captured import open_tape
+from paceline.envs.game import MASK, OBSERVATION, STATE, without_mask
 from paceline.envs.masks import MaskLayout
 from paceline.errors import FileError, SettingError, SpaceError, suggest
 from paceline.experience.situation import Situation
@@ -26,6 +27,7 @@ from paceline.policies.shortcuts import Shortcut, Shortcuts, is_plain
 from paceline.policies.states import carry_of, state_of
 from paceline.spaces import Layout, Tree, map_tree, turned
 
+_Seed = int | np.random.SeedSequence | engine.Generator | None
 Carry = dict[str, Tensor]
 """What a policy remembers from one step to the next, with a row for each env. Zeros start an episode."""
 
@@ -102,9 +104,9 @@ class Policy(nn.Module, recipes.Recipe):
         """This policy for an env of other spaces, if its weights allow that. Otherwise itself."""
         return self
 
-    def _seed_predict(self, seed: int | np.random.SeedSequence | None, eager: bool = False) -> None:
+    def _seed_predict(self, seed: _Seed, eager: bool = False) -> None:
         """Seeds `predict`, whose random numbers are apart from those of training."""
-        self._generator = engine.Generator(seed)
+        self._generator = seed if isinstance(seed, engine.Generator) else engine.Generator(seed)
         self._decide_captured = engine.capture(self._decide, generator=self._generator, eager=eager)
         self._shortcuts = Shortcuts()
 
@@ -120,6 +122,13 @@ class Policy(nn.Module, recipes.Recipe):
 
         The state is None for a policy that carries nothing. `episode_start` marks the envs whose state to forget.
         """
+        if (
+            type(observation) is dict
+            and MASK in observation
+            and MASK not in getattr(self.observation_space, "spaces", ())
+        ):
+            given = observation[MASK] if self.use_masking else None  # as PettingZoo has it
+            observation, action_masks = without_mask(observation), given if action_masks is None else action_masks
         key = bool(deterministic), action_masks is None
         shortcut = None if key[1] and self.use_masking else self._shortcuts.get(key)
         if shortcut and (action := shortcut(observation, action_masks)) is not None:
@@ -170,6 +179,8 @@ class Policy(nn.Module, recipes.Recipe):
     def _as_batch(self, observation: Tree) -> tuple[Tree, bool]:
         """As `Layout.as_batch`. Images may be in the other layout, and the critic's keys may be missing."""
         layout, space = self._observations, self.observation_space
+        if self.critic_only_keys == (STATE,) and not isinstance(observation, dict):
+            observation = {OBSERVATION: observation}
         if self.critic_only_keys and isinstance(observation, dict) and set(self.critic_only_keys) - observation.keys():
             seen = Dict([(key, part) for key, part in space.items() if key not in self.critic_only_keys])  # type: ignore[attr-defined]
             batch, was_batch = _fitted(Layout(seen, "observation"), observation)
@@ -221,7 +232,7 @@ class Policy(nn.Module, recipes.Recipe):
 def in_mode(policy: nn.Module, training: bool) -> Iterator[None]:
     """Train or eval mode for the block, after which every part is as it was."""
     before = [(module, module.training) for module in policy.modules()]
-    getattr(policy, "set_training_mode", policy.train)(training)
+    (getattr(policy, "set_training_mode", policy.train) if isinstance(policy, Policy) else policy.train)(training)
     try:
         yield
     finally:
@@ -241,7 +252,7 @@ def decide(policy: Policy, observation: Tree, carry: Carry, deterministic: bool,
     return policy._decide(observation, carry, deterministic, masks)  # noqa: SLF001
 
 
-def seed_predict(policy: Policy, seed: int | np.random.SeedSequence | None, eager: bool = False) -> None:
+def seed_predict(policy: Policy, seed: _Seed, eager: bool = False) -> None:
     policy._seed_predict(seed, eager)  # noqa: SLF001
 
 

@@ -92,7 +92,7 @@ class Agent:
 
     Args:
         policy: "MlpPolicy", "MultiInputPolicy", "CnnPolicy", a subclass of the algorithm's policy, or such a policy.
-        env: An id, a Gymnasium env, a function that makes one, a Gymnasium vector env or a VecEnv.
+        env: An id, a Gymnasium env, a function that makes one, a Gymnasium vector env, a VecEnv or a game.
         n_envs: How many envs to make from an id or a function.
         observation_space, action_space: In place of `env`, for an agent that learns from stored experience.
     """
@@ -169,7 +169,7 @@ class Agent:
         n_envs = convert("n_envs", n_envs, Either(NONE, Whole(1, MAX_ENVS)))
         checked = self.Settings.create(type(self).__name__, settings)
         entropy = seed_globally(checked.seed)
-        envs = None if env is None else monitored_envs(env, n_envs)
+        envs, checked = extensions.fit_to_game(None if env is None else monitored_envs(env, n_envs), checked, policy)
         known = envs or (policy if isinstance(policy, Policy) else None)
         if observation_space is None or action_space is None:
             if known is None or observation_space is not action_space:
@@ -217,7 +217,7 @@ class Agent:
 
     def __repr__(self) -> str:
         env, policy = self.envs.name if self.envs else "no env", self._parts.learner.blueprint.policy_name
-        settings = describe({"n_envs": self.n_envs} | self.settings.changed())
+        settings = describe({"n_envs": self._parts.feed.copies} | self.settings.changed())
         weights = sum(each.numel() for each in self.policy.parameters() if each.requires_grad)
         return (
             f"<{type(self).__name__}({policy}, {env}, {settings}): {weights:,} weights, {self.num_timesteps:,} steps>"
@@ -278,7 +278,8 @@ class Agent:
             if env is as_given(self.envs).vec_env:
                 return
             raise SettingError("Other envs always start with a reset. Leave out force_reset=False.")
-        envs = in_layout(monitored_envs(env, self.n_envs if isinstance(env, str) else None), self.observation_space)
+        copies = self._parts.feed.copies if isinstance(env, str) else None
+        envs = in_layout(monitored_envs(env, copies), self.observation_space)
         require_same("env's observation", envs.observation_space, self.observation_space)
         require_same("env's action", envs.action_space, self.action_space)
         _fit_to_normalization(self.policy, envs)
@@ -336,6 +337,7 @@ class Agent:
         with self._opened(Session, arguments, built_in, totals) as session:
             session.run()
 
+    @extensions.wrapped
     @contextlib.contextmanager
     def _opened(
         self, kind: type[Session], arguments: dict[str, Any], built_in: list[Callback], totals: dict[str, Any]
@@ -384,6 +386,28 @@ class Agent:
             math.inf if episodes is None else done.episodes + convert("total_episodes", episodes, Whole(0)),
             math.inf if seconds is None else done.seconds + convert("total_seconds", seconds, DURATION),
         )
+
+    def pretrain(
+        self,
+        data: Any,
+        *,
+        epochs: int = 50,
+        held_out: float = 0.1,
+        patience: int = 5,
+        batch_size: int = 256,
+        learning_rate: float = 1e-3,
+        critic_updates: int = 2000,
+    ) -> Self:
+        """Fits the normaliser, clones the actions and warms up the critic. `learn` then keeps near the clone at first.
+
+        Args:
+            data: A `Sampler`'s list of transitions, a `Replay`, a dict of arrays, a Minari dataset, or a file or id.
+            epochs: At most so many passes over the data, each of at least 100 updates.
+            held_out, patience: Cloning stops after `patience` passes without a gain on this share of the data.
+        """
+        options = {"epochs": epochs, "held_out": held_out, "patience": patience, "batch_size": batch_size}
+        extensions.pretrain(self, data, options | {"learning_rate": learning_rate, "critic_updates": critic_updates})
+        return self
 
     def stop(self, reason: str = "a callback") -> None:
         """Ends `learn` after the current step, and any update that it completes."""

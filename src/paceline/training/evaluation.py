@@ -10,7 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from paceline import extensions
 from paceline.envs import EnvLike, Envs, make_envs
+from paceline.errors import SettingError
 from paceline.experience.memory import require_memory
 from paceline.policies import Policy
 from paceline.reporting.confidence import confidence_interval
@@ -100,6 +102,7 @@ def evaluate(
     max_episode_steps: int = MAX_EPISODE_STEPS,
     render: bool = False,
     use_masking: bool | None = None,
+    against: Any = None,
 ) -> Evaluation:
     """Plays `episodes` with an agent or anything that a `Sampler` takes. Nothing about the policy changes.
 
@@ -107,6 +110,9 @@ def evaluate(
     `seed`, the global generators are seeded too, and put back afterwards. `render` calls the first
     env's `render` after each step. A policy that learned under action masks gets them, unless
     `use_masking` says otherwise.
+
+    In a game the policy has every seat, or one side `against` "random" or another player, which gives a `Match`.
+    For an agent that learns by self-play, that is "random" by default.
     """
     episodes = convert("episodes", episodes, Whole(1))
     max_episode_steps = convert("max_episode_steps", max_episode_steps, Whole(1))
@@ -121,7 +127,9 @@ def evaluate(
         sampler = Sampler(
             envs, actor, seed=seed, deterministic=deterministic, history=0, use_masking=use_masking, eager=eager
         )
-        return play_episodes(sampler, episodes, max_episode_steps, envs.method("render") if render else None)
+        if against is None and getattr(policy, "self_play", False) is not False:
+            against = "random"
+        return play_episodes(sampler, episodes, max_episode_steps, envs.method("render") if render else None, against)
 
 
 def actor_of(player: Any) -> tuple[Any, bool]:
@@ -175,9 +183,12 @@ def require_room_for(episodes: int) -> None:
     require_memory(episodes, _BYTES_AN_EPISODE, "episodes", "Evaluate on fewer.")
 
 
+@extensions.wrapped
 def play_episodes(
-    sampler: Sampler, episodes: int, max_episode_steps: int, after_step: Callable[[], Any] | None
+    sampler: Sampler, episodes: int, max_episode_steps: int, after_step: Callable[[], Any] | None, against: Any = None
 ) -> Evaluation:
+    if against is not None:
+        raise SettingError(f"A match needs a PettingZoo game, and {sampler.envs.name} is for one agent.")
     require_room_for(episodes)
     n_envs = sampler.envs.num_envs
     owed = episodes // n_envs + (np.arange(n_envs) < episodes % n_envs)

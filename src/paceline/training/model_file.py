@@ -138,7 +138,8 @@ def restore_replay(agent: AgentLike, content: dict[str, Any]) -> None:
 
 def restore_wrapper_statistics(agent: AgentLike, content: dict[str, Any]) -> None:
     """For a resumed run, whose env has been made anew."""
-    saved, wrapper = content.get("wrapper_statistics"), parts_of(agent).feed.sampler.envs.normalization
+    envs = parts_of(agent).feed.envs
+    saved, wrapper = content.get("wrapper_statistics"), envs and envs.normalization
     if saved and wrapper:
         wrapper.load_state_dict(saved)
     elif saved:

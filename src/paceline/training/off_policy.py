@@ -48,6 +48,8 @@ class OffPolicySettings(Settings):
     """None rises from 0.4 to 1, as in Schaul et al. (2016)."""
     replay_buffer_class: Annotated[type[Replay] | None, _REPLAY_CLASS, FIXED] = None
     replay_buffer_kwargs: Annotated[dict[str, Any] | None, kinds.KWARGS, FIXED] = None
+    offline: kinds.Flag = False
+    """Whether `learn` only updates on what the replay holds, with a cloning term. A step is then one update."""
     optimize_memory_usage: kinds.Flag = False
     """SB3's switch. Here each observation is stored once either way."""
 
@@ -107,6 +109,7 @@ class OffPolicyAgent(Agent):
         self.policy.critic.optimizer = self.add_optimizer("critic", lambda: trained_parameters(self.policy))
         self.optimizers.use_rate("critic", "critic_learning_rate")
 
+    @extensions.wrapped
     def train(self, gradient_steps: int = 1, batch_size: int | None = None) -> None:
         """Takes so many updates on what the replay holds, without stepping any env."""
         size = convert("batch_size", self.settings.batch_size if batch_size is None else batch_size, Whole(1))

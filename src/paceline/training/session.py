@@ -321,6 +321,7 @@ class Session:
         }
         log.record("time/", times | {f"{name}_seconds": round(x, 3) for name, x in clock.times().items()})
         log.record("rollout/", clock.means() | self._agent.rollout_statistics())
+        log.record("", sampler.envs.company.statistics())
         log.record("info/", {key: mean(values) for key, values in infos.items()})
         self.record_training()
         log.dump(clock.steps)

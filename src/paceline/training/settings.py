@@ -43,6 +43,11 @@ class Settings:
     """Whether the envs' own source becomes machine code. "auto" goes on in Python if it can't."""
     diagnostics: kinds.Flag = True
     """Whether training looks for reasons why it isn't learning, and says what it finds."""
+    self_play: Annotated[bool | dict[str, Any], Either(FLAG, Instance(dict, "a dict of options")), FIXED] = False
+    """In a game, whether the other side is played by past policies."""
+    cloning_weight: kinds.Weight = 1.0
+    cloning_half_life: kinds.Count = 10_000
+    """After `pretrain`, the policy is held near the clone, by a term that halves in so many steps."""
     store_on_device: kinds.FixedFlag = False
     """On a GPU, keeps a copy of the stored observations there, so that batches needn't be sent."""
 

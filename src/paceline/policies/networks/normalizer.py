@@ -15,6 +15,7 @@ from paceline.spaces import Layout, Tree, is_image
 
 # VecNormalize's prior, a ten-thousandth of an observation at 0, would swamp the variance of a value like 1e9 ± 1.
 _NO_PRIOR = 1e-30
+_COUNTLESS, _ROUNDING = 1e60, 1e-20
 _CHUNK = 4096  # stored observations that are read at a time
 
 
@@ -40,6 +41,11 @@ class RunningMoments(nn.Module):
         before = (values - self.mean) * weights
         self.mean += before.sum(0) / self.count
         self.var += (before * (values - self.mean) - self.var * weights).sum(0) / self.count
+
+    def freeze(self) -> None:
+        """By a count that no further values can move. What never varied isn't magnified, in case it later does."""
+        self.var.copy_(torch.where(self.var > _ROUNDING * self.mean.square() + _NO_PRIOR**0.5, self.var, 1.0))
+        self.count.fill_(_COUNTLESS)
 
 
 class Normalizer(nn.Module, Recipe):

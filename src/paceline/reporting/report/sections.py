@@ -149,7 +149,10 @@ def _conditions(section: Section, groups: list[Group]) -> Topic:
 def _logs(section: Section) -> list[Topic]:
     keys = dict.fromkeys(key for group in section.groups for run in group.runs for key in run.progress)
     losses = [key for key in keys if key.startswith("train/") and "loss" in key]
-    shown = {*losses, "train/n_updates", *(fallback for *_, fallback in _LEARNING)}
+    ratings = {
+        key: key.partition("/")[2].replace("_", " ").capitalize() for key in keys if key.startswith("self_play/")
+    }
+    shown = {*losses, *ratings, "train/n_updates", *(fallback for *_, fallback in _LEARNING)}
     details = [key for key in keys if key not in shown and not key.startswith(("time/", "eval/"))]
 
     def topic(title: str, titles: dict[str, str], remark: str = "", folded: bool = False) -> Topic:
@@ -161,6 +164,7 @@ def _logs(section: Section) -> list[Topic]:
     spare = len(details) - _MAX_DETAILS
     remark = f"progress.csv has {counted(spare, 'more column')}." if spare > 0 else ""
     return [
+        topic("Self-play", ratings, "Of the exploring policy, in its latest games. A win scores 1, and a draw 0.5."),
         topic("Losses", {key: key for key in losses}),
         topic("Speed", _SPEEDS),
         topic("Other logged values", {key: key for key in details[:_MAX_DETAILS]}, remark, folded=True),

@@ -10,9 +10,10 @@ from typing import Any
 
 from paceline import archive
 from paceline.envs import EnvLike, Envs, make_envs
+from paceline.envs.image_layout import in_layout
 from paceline.errors import SettingError
 from paceline.policies import Policy, recipes
-from paceline.spaces import in_image_layout, require_same
+from paceline.spaces import require_same
 from paceline.training.callbacks.base import Callback
 from paceline.training.evaluation import (
     MAX_EPISODE_STEPS,
@@ -217,7 +218,7 @@ class Evaluator(Callback[Any]):
 
     def _env_recipe(self, name: str) -> dict[str, Any] | None:
         envs = self._envs.get(name)
-        return envs.recipe | {"n_envs": envs.num_envs} if envs and envs.recipe else None
+        return envs.recipe | {"n_envs": envs.copies} if envs and envs.recipe else None
 
 
 def _open_envs(parts: Parts, variant: Variant, closing: contextlib.ExitStack) -> Envs:
@@ -232,7 +233,7 @@ def _open_envs(parts: Parts, variant: Variant, closing: contextlib.ExitStack) ->
     _share_normalization(parts, envs)
     if not callable(variant.policy):
         policy = parts.learner.policy.fitted_to(envs.observation_space, envs.action_space)
-        observed = in_image_layout(envs.observation_space, policy.observation_space)
+        observed = in_layout(envs, policy.observation_space).observation_space
         require_same("evaluation env's observation", observed, policy.observation_space)
         require_same("evaluation env's action", envs.action_space, policy.action_space)
     return envs

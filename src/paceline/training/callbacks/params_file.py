@@ -29,7 +29,7 @@ def write_params(path: Path, agent: AgentLike, run_options: dict[str, Any]) -> N
         "episodes": None,
         **{name: limit for name, limit in vars(parts.clock.budget).items() if limit < math.inf},
         "policy": learner.blueprint.policy_name,
-        "n_envs": envs.num_envs,
+        "n_envs": envs.copies,
         **vars(learner.settings),
         "run": run_options,
         "layers": _layers(learner.policy),

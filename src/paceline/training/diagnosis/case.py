@@ -93,6 +93,8 @@ class Case:
 
     @cached_property
     def baselines(self) -> dict[str, Returns]:
+        if not self.parts.feed.sampler.envs.company.returns_show_progress:
+            return {}
         first = self._windows[0] if self.record.is_from_scratch and self._windows else Returns()
         found = {"the random policy": self.record.random, "the untrained agent": first}
         return {name: each for name, each in found.items() if each.episodes >= _FEWEST_EPISODES}
@@ -104,7 +106,8 @@ class Case:
     @cached_property
     def unbeaten(self) -> str | None:
         """A baseline over which the latest episodes show no gain, late in training."""
-        if not self.is_late or self.recent.episodes < _FEWEST_EPISODES:
+        has_learned_long = self.record.steps >= 1.6 * getattr(self.parts.learner.settings, "learning_starts", 0)
+        if not (self.is_late and has_learned_long) or self.recent.episodes < _FEWEST_EPISODES:
             return None
         return next((name for name, each in self.baselines.items() if not self.recent.exceeds(each, 2)), None)
 

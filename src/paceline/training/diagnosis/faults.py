@@ -166,13 +166,11 @@ def policy_still(case: Case) -> str | None:
     readings = case.record.readings
     if case.is_late and not case.parts.clock.n_updates:
         return f"There was no update in {case.record.steps:,} steps. Lower learning_starts or n_steps, or train longer."
-    if not case.unbeaten:
-        return None
-    if (travel := _travel(case)) < 1e-3:
+    if case.is_late and (case.record.is_from_scratch or case.unbeaten) and (travel := _travel(case)) < 1e-3:
         rate = case.parts.learner.numbers["learning_rate"]
         evidence = f"The networks' biases have moved by only {travel:.1g} in {readings[-1].updates:,} updates"
         return f"{evidence}. Raise learning_rate, which is now {rate:.2g}, to 3e-4 or so."
-    if (kl := max((each.means.get("approx_kl", -1) for each in readings), default=-1)) >= 0 and kl < 2e-5:
+    if case.unbeaten and 0 <= (kl := max(each.means.get("approx_kl", -1) for each in readings)) < 2e-5:
         return f"No update has moved the policy by a KL of over {kl:.1g}. Raise learning_rate, clip_range or target_kl."
     return None
 
@@ -186,7 +184,7 @@ def _travel(case: Case) -> float:
 def policy_jumps(case: Case) -> str | None:
     readings, cure = case.record.readings, "Lower learning_rate to 3e-4 or less"
     kls = sorted(each.means["approx_kl"] for each in readings if "approx_kl" in each.means)
-    if len(kls) >= 3 and (kls[-1] > 0.3 if case.is_struggling else statistics.median(kls) > 0.5):
+    if len(kls) >= 3 and (kls[-1] > (0.3 if case.is_struggling else 5) or statistics.median(kls) > 0.5):
         evidence = f"Updates have moved the policy by a KL of up to {kls[-1]:.2g}, where 0.01 to 0.05 is usual"
         return f"{evidence}. {cure}, or set target_kl=0.03."
     if case.is_struggling and (travel := _travel(case)) > 0.7:
@@ -224,7 +222,7 @@ def critic_explains_nothing(case: Case) -> str | None:
     known = [each.explained_variance for each in case.record.readings if not math.isnan(each.explained_variance)]
     if not case.is_late or len(known) < 5 or case.record.endings.length == 1:
         return None
-    is_idle = statistics.median(map(abs, known)) < 0.03 and max(known) < 0.1
+    is_idle = statistics.median(known) < 0.03 and max(known) < 0.1
     if is_idle if not case.unbeaten else abs(statistics.median(known[-5:])) < 0.03:
         return (
             f"The critic explains {statistics.median(known[-5:]):z.0%} of the variance of its targets, so advantages "
@@ -238,7 +236,11 @@ def _is_constant(case: Case) -> bool:
     actions, seen = case.recent_actions, case.record.inputs
     if not case.is_late or len(actions) < _SAMPLES or (seen.low == seen.high).all():
         return False
-    return bool((actions == actions[-1]).all(axis=1).mean() >= 0.99)
+    low, high = case.actions.bounds
+    sides = np.where(case.actions.are_quantities, np.trunc(4 * (actions - low) / (high - low) - 2).clip(-1, 1), actions)
+    usual = np.median(sides, axis=0)
+    is_decided = (usual != 0) | ~case.actions.are_quantities  # for a quantity, the one thing is an outer quarter
+    return bool(is_decided.all() and (sides == usual).all(axis=1).mean() >= 0.97)
 
 
 @_fault
@@ -247,9 +249,10 @@ def entropy_collapse(case: Case) -> str | None:
     explores_by = (
         "exploration_final_eps" if hasattr(case.parts.learner.settings, "exploration_final_eps") else "ent_coef"
     )
+    is_harmful = case.is_struggling or case.parts.learner.numbers.get("ent_coef", 0) < 0
     if not are_quantities.any() and _is_constant(case):
-        evidence = "The policy takes the same action at 99% of its steps or more"
-    elif case.is_struggling and entropy < (-2.5 * are_quantities.sum() if are_quantities.any() else 0.03):
+        evidence = "The policy takes the same action at 97% of its steps or more"
+    elif is_harmful and entropy < (-2.5 * are_quantities.sum() if are_quantities.any() else 0.1):
         evidence = f"The policy's entropy is down to {entropy:.2g}"
     else:
         return None
@@ -260,10 +263,11 @@ def entropy_collapse(case: Case) -> str | None:
 @_fault
 def actions_at_bounds(case: Case) -> str | None:
     (low, high), actions = case.actions.bounds, case.recent_actions
-    if len(actions) < _SAMPLES or not (case.is_struggling or _is_constant(case)):
+    if len(actions) < _SAMPLES or not case.is_late:
         return None
     shares = (np.abs((actions - low) / (high - low) - 0.5) > 0.4).mean(axis=0)
-    if (stuck := case.actions.are_quantities & (shares > 0.85)).any():
+    is_harmful = (case.is_struggling or _is_constant(case)) | (case.is_on_policy & (high - low < 0.3))
+    if (stuck := case.actions.are_quantities & is_harmful & (shares > 0.75)).any():
         return (
             f"Of the latest values of {_named(case.actions.names, stuck)}, {shares[stuck].min():.0%} lie at the "
             f"bounds, where a small change has no effect. {_RESCALE} If it has those, set normalize=True and lower "
@@ -275,11 +279,11 @@ def actions_at_bounds(case: Case) -> str | None:
 @_fault
 def action_scale(case: Case) -> str | None:
     (low, high), actions = case.actions.bounds, case.recent_actions
-    if len(actions) < _SAMPLES or not case.unbeaten:
+    if len(actions) < _SAMPLES or not case.is_late:
         return None
     shares = np.ptp(actions, axis=0) / (high - low)
     are_wide = case.actions.are_quantities & (high - low > 20) & (low == -high)
-    if (narrow := are_wide & (shares > 0) & (shares < 0.1)).any():
+    if (narrow := are_wide & (shares > 0) & (shares < (0.1 if case.unbeaten else 0.02))).any():
         names = _named(case.actions.names, narrow)
         return f"The latest values of {names} cover only {shares[narrow].max():.1%} of the range. {_RESCALE}"
     return None
@@ -287,10 +291,11 @@ def action_scale(case: Case) -> str | None:
 
 @_fault
 def dead_units(case: Case) -> str | None:
-    moving = [each for each in case.latest if each.travel > 1e-7]
-    if len(moving) < 2 or not (case.is_struggling or _is_constant(case)) or _travel(case) < 1e-3:
+    is_harmful = case.is_struggling or _is_constant(case)
+    moving = [each for each in case.latest if each.travel > (1e-7 if is_harmful else 1e-3)]
+    if len(moving) < 2 or not case.is_late or _travel(case) < 1e-3:
         return None
-    if (last := min(moving, key=lambda each: each.dead_share)).dead_share >= 0.9:
+    if (last := min(moving, key=lambda each: each.dead_share)).dead_share >= (0.9 if is_harmful else 1):
         return (
             f"{last.dead_share:.0%} of the units of {last.dead_layer} get no gradient. Lower learning_rate and set "
             "normalize=True, or set policy_kwargs' activation_fn to LeakyReLU."

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from paceline import archive, engine
+from paceline import archive, engine, extensions
 from paceline.engine.driver import Routine, Stage
 from paceline.engine.driver.stages import Read, Watch, attributes
 from paceline.envs import Envs
@@ -43,6 +43,8 @@ class Feed:
 
     def __init__(self, algorithm: Configurable, learner: Learner, clock: Clock, n_envs: int) -> None:
         self._algorithm, self.learner, self.clock, self.n_envs = algorithm, learner, clock, n_envs
+        self.copies = n_envs
+        """Of the env. In a game each may have several of the `n_envs` lanes."""
         self._sampler: Any = None
         """Within `learn` there always is one."""
         self._loaded: dict[str, Any] = {}
@@ -64,12 +66,14 @@ class Feed:
     def connect(self, envs: Envs) -> None:
         """Samples from `envs` from now on. What a user has put on the last sampler moves to the new one."""
         self.compile(envs)
+        company = self.envs.company.state_dict() if self.envs else self._loaded.get("company")
+        extensions.take_seats(envs, self.learner, company or {})
         old, new = self._sampler, AgentSampler(envs, self.learner, self.clock)
         new.processor = self._loaded_processor() if old is None or old.processor is None else old.processor
         new.on_episode_start = old.on_episode_start if old else None
         if old and old.has_users_policy:
             new.policy = old.policy
-        self._sampler, self.n_envs = new, envs.num_envs
+        self._sampler, self.n_envs, self.copies = new, envs.num_envs, envs.copies
         self._interrupt()
 
     def compile(self, envs: Envs) -> None:
@@ -80,6 +84,7 @@ class Feed:
 
     def disconnect(self) -> None:
         """Lets go of the envs, without closing them."""
+        self._loaded |= {"company": self.envs.company.state_dict()} if self.envs else {}
         self._sampler, self.clock.rollout = None, None
 
     def check_policy(self, policy: Any) -> None:
@@ -204,13 +209,14 @@ class Feed:
     def state_dict(self) -> dict[str, Any]:
         """A loaded agent that hasn't trained yet is still where it was saved."""
         sampler, loaded = self._sampler, self._loaded
+        counts = {"n_envs": self.n_envs, "copies": self.copies}
         if sampler is None:
-            return {"n_envs": self.n_envs, "env": None, "position": None, "wrapper_statistics": None} | loaded
+            return counts | {"env": None, "position": None, "wrapper_statistics": None} | loaded
         if sampler.has_users_policy:
             recipes.warn_of_unsaved(["sampler.policy"], "Assign it again after loading.")
         normalization = sampler.envs.normalization
-        return {
-            "n_envs": self.n_envs,
+        return counts | {
+            "company": sampler.envs.company.state_dict(),
             "env": recipes.encode(sampler.envs.recipe),
             "position": loaded.get("position") or self._position(),
             "wrapper_statistics": normalization and normalization.state_dict(),
@@ -218,7 +224,10 @@ class Feed:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._loaded = {name: state.get(name) for name in ("env", "position", "wrapper_statistics", "processor")}
+        names = "env", "position", "wrapper_statistics", "processor", "company"
+        self._loaded = {name: state.get(name) for name in names}
+        if state["n_envs"] == self.n_envs:
+            self.copies = min(int(state.get("copies", self.n_envs)), self.n_envs)
 
     def _loaded_processor(self) -> StepProcessor | None:
         if not (saved := self._loaded.pop("processor", None)):

@@ -28,7 +28,14 @@ class AddedLosses:
 
     def add(self, name: str, function: Callable[[Batch], Tensor], optimizer: str, is_from_setup: bool) -> None:
         term = _Term(name, function, optimizer, is_from_setup, torch.zeros((), device=self._device))
-        self._terms = *(each for each in self._terms if each.name != name), term
+        self.remove(name)
+        self._terms += (term,)
+
+    def get(self, name: str) -> Callable[[Batch], Tensor] | None:
+        return next((each.function for each in self._terms if each.name == name), None)
+
+    def remove(self, name: str) -> None:
+        self._terms = tuple(each for each in self._terms if each.name != name)
 
     def added_to(self, loss: Tensor, batch: Batch, optimizer: str) -> Tensor:
         """`loss` plus the terms for the optimiser of that name."""

@@ -148,7 +148,13 @@ class Sampler:
             self._masks = None
         self._actor = make_actor(policy, envs, self._live, self._deterministic, **self._capture_options)
         self._policy = policy
+        self.lead()
         self._connect()
+
+    def lead(self) -> None:
+        """In a game, has the seats that share this sampler's policy act by it. Another sampler may have led since."""
+        eager = bool(self._capture_options["eager"])
+        self.envs.company.follow(self._policy, self._deterministic, self._masks is not None, eager)
 
     @property
     def info_interval(self) -> int | None:
@@ -241,6 +247,7 @@ class Sampler:
 
     def _reset_now(self) -> None:
         self._cut()
+        self.lead()
         self.envs.reset(self._env_seed)
         self._returns[:], self._lengths[:] = 0, 0
         self._ended.clear()
