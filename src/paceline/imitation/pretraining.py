@@ -37,7 +37,7 @@ _SHORTEST_SEQUENCE = 64
 _UPDATES_A_TARGET = 25
 _HOLDING = 30.0
 """The share of the cloning term while an off-policy critic warms up."""
-_LEAST_EXPLORATION, _LEAST_STD = 0.25, 0.05
+_LEAST_EXPLORATION, _LEAST_STD = 0.5, 0.05
 
 
 @dataclass(frozen=True)

@@ -109,7 +109,12 @@ class Case:
         has_learned_long = self.record.steps >= 1.6 * getattr(self.parts.learner.settings, "learning_starts", 0)
         if not (self.is_late and has_learned_long) or self.recent.episodes < _FEWEST_EPISODES:
             return None
-        return next((name for name, each in self.baselines.items() if not self.recent.exceeds(each, 2)), None)
+        return next((name for name, each in self.baselines.items() if not self._beats(each)), None)
+
+    def _beats(self, baseline: Returns) -> bool:
+        """Where exploration alone often succeeds, what is gained is that the policy always does."""
+        is_steadier = self.recent.variance < baseline.variance / 100
+        return self.recent.exceeds(baseline, 1 if is_steadier else 2)
 
     @cached_property
     def lost_best(self) -> Returns | None:
