@@ -34,7 +34,7 @@ def offline(seed: int, _: list[str]) -> None:
     print(f"{len(logs):,} transitions. The last policy: {score(logger, env, 20):.0f}.", flush=True)
     agent = paceline.TD3("MlpPolicy", **spaces, learning_rate=3e-4, **small).pretrain(logs)
     print(f"The clone: {score(agent, env, 20):.0f}.", flush=True)
-    agent.learn(50_000, eval_env=env, eval_freq=10_000, n_eval_episodes=5)
+    agent.learn(30_000, eval_env=env, eval_freq=10_000, n_eval_episodes=5)
     print("Along the way:", [round(row["mean_return"]) for row in agent.evaluations])
     print(f"After {agent.num_timesteps:,} updates offline, in {agent.seconds:.0f} s: {score(agent, env, 20):.0f}.")
 

@@ -11,7 +11,6 @@ import time
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from learning import EVALUATION_SEED
 
@@ -28,17 +27,6 @@ def make_spread() -> Any:
     from mpe2 import simple_spread_v4
 
     return simple_spread_v4.parallel_env(N=AGENTS, local_ratio=0.5, max_cycles=25, continuous_actions=True)
-
-
-def env_alone(steps: int = 5000) -> float:
-    """Agents' steps a second, with `state` and without any learning."""
-    env, start = make_spread(), time.process_time()
-    actions = dict.fromkeys(env.possible_agents, np.full(5, 0.5, np.float32))
-    for step in range(steps):
-        env.reset() if step % 25 == 0 else None
-        env.step(actions)
-        env.state()
-    return AGENTS * steps / (time.process_time() - start)
 
 
 def sb3_speed(steps: int = 48_000) -> float:
@@ -58,10 +46,9 @@ def spread(seed: int, steps: int = 1_000_000) -> None:
     agent = paceline.PPO("MlpPolicy", make_spread, n_envs=GAMES, policy_kwargs=networks, seed=seed, **settings)
     start = time.process_time()
     speed = agent.learn(steps).num_timesteps / (time.process_time() - start)
-    print(
-        f"After {steps:,} steps: {paceline.evaluate(agent, make_spread, 300, seed=EVALUATION_SEED)}\n{agent.explain()}"
-    )
-    print(f"Steps a second: {speed:,.0f}. The env alone: {env_alone():,.0f}. SB3 with SuperSuit: {sb3_speed():,.0f}.")
+    print(f"After {steps:,} steps: {paceline.evaluate(agent, make_spread, 300, seed=EVALUATION_SEED)}")
+    print(agent.explain().splitlines()[-1])
+    print(f"Steps a second: {speed:,.0f}. SB3 with SuperSuit: {sb3_speed():,.0f}.")
 
 
 def connect_four(seed: int) -> None:

@@ -1,6 +1,7 @@
-"""Learns Connect Four by self-play, and then meets two players: python examples/self_play.py [SECONDS]"""
+"""Learns Connect Four by self-play for a minute, and then meets two players.
 
-import sys
+python examples/self_play.py
+"""
 
 import numpy as np
 import torch
@@ -25,7 +26,7 @@ LINES = np.array(
 def tactician(boards: np.ndarray, action_masks: np.ndarray) -> np.ndarray:
     """Wins if it can, blocks if it must, and else moves at random. A board's first plane has its own pieces."""
     landing = (ROWS - 1 - boards.sum(axis=(1, 3))) * COLUMNS + np.arange(COLUMNS)
-    is_on_line = (LINES == landing[:, :, None, None]).any(axis=3)
+    is_on_line = (landing[:, :, None, None] == LINES).any(axis=3)
     has_three = boards.reshape(len(boards), -1, 2)[:, LINES].sum(axis=2) == 3
     completes = (is_on_line[..., None] & has_three[:, None]).any(axis=2)
     return np.argmax(action_masks * (1 + completes @ [4, 2] + np.random.random(action_masks.shape)), axis=1)
@@ -75,7 +76,11 @@ def train(seconds: float, seed: int = 0) -> paceline.PPO:
     return agent.learn(total_seconds=seconds)
 
 
+def main(seconds: float = 60, episodes: int = 200) -> None:
+    agent = train(seconds)
+    print("Against random play:", paceline.evaluate(agent, GAME, episodes, against="random"))
+    print("Against the tactician:", paceline.evaluate(agent, GAME, episodes, against=tactician))
+
+
 if __name__ == "__main__":
-    agent = train(float(sys.argv[1]) if len(sys.argv) > 1 else 60)
-    print("Against random play:", paceline.evaluate(agent, GAME, 100, against="random"))
-    print("Against the tactician:", paceline.evaluate(agent, GAME, 100, against=tactician))
+    main()

@@ -8,14 +8,17 @@ from pathlib import Path
 import pytest
 
 EXAMPLES = sorted((Path(__file__).parents[1] / "examples").glob("*.py"))
-TINY = {"steps": 200, "trials": 1, "seeds": 1, "episodes": 1, "processes": 0}
+TINY = {"steps": 200, "trials": 1, "seeds": 1, "episodes": 1, "processes": 0, "seconds": 0.1}
 NEEDS = {
     "compare_mujoco": ["mujoco", "matplotlib"],
     "from_sb3": ["stable_baselines3", "onnxruntime", "onnxscript"],
     "inventory": ["optuna"],
+    "self_play": ["pettingzoo"],
 }
 PRINTS = {
     "compare_mujoco": r"beats A2C: [01]\.\d\d.*\nWrote report\.html",
+    "demonstrations": r"Controller: return -.*Clone: return -.*Fine-tuned: return -.*logs alone: return -",
+    "self_play": r"Against random play: won \d.*Against the tactician: won \d",
     "from_sb3": r"return -\d+ .*Eval at .*pendulum\.onnx",
     "new_algorithm": r"Munchausen\.update: 1 captures, 0 eager calls.*return \d+\.\d ± .* of 10 episodes",
     # The exported policy earns what the agent did in the same episode.

@@ -65,6 +65,12 @@ def test_masks_in_the_info_are_found():
     assert [(each.has_masks, each.time_limit) for each in facts] == [(True, 200), (False, 100)]
 
 
+def test_an_env_with_mixed_actions_is_measured():
+    actions = spaces.Dict(amount=UNIT, gears=spaces.MultiDiscrete([2, 3]))
+    gym.register("tests/Mixed-v0", lambda: Sampled(UNIT, actions))
+    assert measuring.measure(EnvPlan("tests/Mixed-v0"), 0, may_compile=False).action_space == actions
+
+
 def test_sparse_inputs_and_shaped_rewards_are_found():
     facts = [measuring.measure(EnvPlan(name), 0, may_compile=False) for name in ("Pendulum-v1", "FrozenLake-v1")]
     assert [(each.is_sparse, each.is_shaped) for each in facts] == [(False, True), (False, False)]

@@ -6,9 +6,11 @@ from pathlib import Path
 import pytest
 
 import paceline
+from paceline.experiments.opening import open_diagnosis
 from paceline.experiments.studies.dispatch import Dispatcher
 from paceline.pools import InlinePool
 from paceline.reporting.tables import read_numbers, read_table
+from paceline.training.callbacks import tracking
 
 TINY = {"engine": "eager", "n_steps": 8, "policy_kwargs": {"net_arch": []}}
 STUDY = {"steps": 16, "eval_every": 16, "eval_episodes": 1, "settings": TINY, "preset": False, "processes": 0}
@@ -38,6 +40,21 @@ def test_a_run_resumes_with_its_logs_and_its_callbacks_state(unpack):
     assert all(old.items() <= new.items() for old, new in zip(rows, after, strict=False))
     assert read_table(run / "progress.csv")[0]["note|text"] == '=row 1; "a", b'
     assert read_numbers(run / "evaluations.csv")["step"] == [16, 32, 48]
+
+
+def test_self_play_resumes_with_its_pool(unpack):
+    run = unpack("game")
+    assert open_diagnosis(run).steps == 70
+    assert tracking._ids_in(run / "trackers.json") == {"wandb": "a1b2c3d4"}
+    league = paceline.resume(run, total_timesteps=71).envs.company.state_dict()
+    assert (league["rating"], [name for name, _ in league["ratings"]]) == (pytest.approx(1201, abs=1), ["#60", "#80"])
+
+
+def test_a_pretrained_model_goes_on_near_its_clone():
+    agent = paceline.A2C.load(Path(__file__).with_name("model-2-pretrained.zip"), "CartPole-v1")
+    clone = agent.variables["clone"].clone()
+    assert agent.learn(490, reset_num_timesteps=False).variables["clone"].equal(clone)
+    assert agent.variables["cloning_share"][0].item() == pytest.approx(0.5**0.1)
 
 
 def test_a_run_can_be_overwritten_whole(unpack):

@@ -125,13 +125,29 @@ def sweep_on_a_cluster():
     assert result.score > 5
 
 
+def look_for_a_dataset():
+    os.environ["MINARI_DATASETS_PATH"] = os.getcwd()
+    try:
+        paceline.PPO("MlpPolicy", "CartPole-v1").pretrain("pole/rule-v0")
+    except FileNotFoundError as error:
+        complaint = str(error)
+    assert "minari download pole/rule-v0" in complaint
+
+
+def play_games():
+    for game in ("classic/connect_four-v3", "mpe/simple_spread-v4"):
+        assert paceline.A2C("MlpPolicy", game).learn(30).n_updates
+
+
 FEATURES = {
     "atari": [play_pong, shrink_frames],
     "box2d": [land_on_the_moon],
     "dask": [sweep_on_a_cluster],
+    "minari": [look_for_a_dataset],
     "mlflow": [log_to_mlflow],
     "mujoco": [hop],
     "onnx": [export],
+    "pettingzoo": [play_games],
     "report": [write_a_report, plot_a_monitor],
     "tensorboard": [log_to_tensorboard],
     "tune": [tune],

@@ -206,6 +206,7 @@ def test_the_commands_take_a_game(paceline, tmp_path):  # noqa: F811
     assert ", against random: won " in paceline(f"evaluate run --allow {HERE}")[1]
     match = json.loads(paceline(f"evaluate run --against run/best_model.zip --allow {HERE} --json --out run")[1])
     assert (match["wins"] + match["losses"], match["against"].split()[0]) == (100, "best_model")
+    assert "workers can't step" in paceline(f"{train} --workers 1")[2]
     assert "move 1" in paceline(f"play run --episodes 1 --speed inf --allow {HERE}")[1]
     assert "The checker is for one agent" in paceline(f"check {HERE}:Nim")[1]
 

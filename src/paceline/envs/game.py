@@ -158,7 +158,7 @@ class Game(gym.Env):
         """Ask after a reset, since an env that declares none may still have a `state`."""
         try:
             state = self.env.state()
-        except NotImplementedError:
+        except (NotImplementedError, TypeError):  # some keep their own data under that name
             return None
         declared = getattr(self.env, "state_space", None)
         return spaces.Box(-np.inf, np.inf, np.shape(state)) if declared is None else declared

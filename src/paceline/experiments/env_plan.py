@@ -12,6 +12,7 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
 from paceline.envs import Envs, WorkerEnvs, atari, ids, make_envs, wrapping
+from paceline.envs.game import Game
 from paceline.envs.recipe import require_no_import
 from paceline.envs.wrapped import make_wrapped
 from paceline.errors import EnvError
@@ -83,6 +84,8 @@ class EnvPlan:
         if not self.workers:
             return make_envs([first, *makers[1:]])
         first.close()
+        if isinstance(first.unwrapped, Game):
+            raise EnvError(f"{self.id} is a game for several agents, which workers can't step. Leave them out.")
         return WorkerEnvs(makers, None, self.workers, timeout=self.worker_timeout, restart=self.restart_workers)
 
     def make_bare(self, kwargs: dict[str, Any]) -> gym.Env:

@@ -63,9 +63,14 @@ class Family:
         return self.error(policy, observation, action)
 
     def strength(self, agent: Any, batch: Batch) -> Tensor | float:
-        """What brings the term to the scale of the algorithm's own loss. TD3+BC divides that loss by it instead."""
+        """What brings the term to the scale of the algorithm's own loss. TD3+BC divides that loss by it instead.
+
+        The floor is the size of the data's own returns. Without it, overestimates that carry negative values toward 0
+        would weaken the term just when it is needed.
+        """
+        floor = agent.rewards(batch).mean().abs() / (1 - batch.discount.mean()).clamp(min=0.01)
         with in_mode(agent.policy.critic, training=False):
-            return self._values(agent.policy, batch).abs().mean() / _ALPHA
+            return torch.maximum(self._values(agent.policy, batch).abs().mean(), floor) / _ALPHA
 
     def _values(self, policy: Any, batch: Batch) -> Tensor:
         return policy.critic(batch.observation, self.shown(policy, batch))[0]
@@ -83,6 +88,10 @@ class _Embedded(Family):
 class _Soft(Family):
     def choice(self, policy: Any, observation: Tree) -> Tensor:
         return policy.actor(observation, True)
+
+    def error(self, policy: Any, observation: Tree, action: Tensor) -> Tensor:
+        """Of a sample, or the policy could reach actions that the data lacks by its spread alone."""
+        return (policy.actor(observation, False) - action).square().mean(dim=1)
 
     def cloning_loss(self, policy: Any, batch: Batch) -> Tensor:
         if policy.sde or not hasattr(policy.actor, "distribution"):

@@ -69,7 +69,7 @@ def pretrain(agent: Agent, data: Any, given: dict[str, Any]) -> None:
     if isinstance(agent, OffPolicyAgent) and fills_replay and data is not agent.replay_buffer:
         _fill_replay(agent.replay_buffer, shown)
     parts.learner.notice_changes()
-    parts.feed.sync()
+    parts.feed.follow_policy()  # a rollout under way is of another policy
     guidance.forget(agent)
     course = _Course(agent, shown, options)
     try:

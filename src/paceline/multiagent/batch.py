@@ -4,7 +4,6 @@ In a parallel game each agent has a lane, which idles while that agent is away. 
 one seat, and a step lasts from its move to its next turn. Players make the other seats' moves within that step.
 """
 
-import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -48,17 +47,15 @@ class GameEnvs(Envs):
         self._finals: list[Any] = [None] * self.num_envs
         """What each lane's last move led to."""
 
-    @functools.cached_property
-    def _preview(self) -> tuple[bool, Space | None]:
-        """Whether there are masks, and the state's space. An env may show neither before it has been reset."""
-        game = self._tables[0].game
-        if not game.returns:
+    def _started_game(self) -> Game:
+        """An env may show neither its masks nor its state before a reset."""
+        if not (game := self._tables[0].game).returns:
             game.reset()
-        return any(sight.mask is not None for sight in game.due.values()), game.state_space()
+        return game
 
     @property
     def has_masks(self) -> bool:
-        return self._preview[0]
+        return any(sight.mask is not None for sight, *_ in self._started_game().outcomes.values())
 
     def fitted_to(self, observation_space: Space) -> Envs:
         has_state = [
@@ -67,7 +64,7 @@ class GameEnvs(Envs):
         return self.with_state() if has_state == [True, False] else self
 
     def with_state(self) -> Envs:
-        if (space := self._preview[1]) is None:
+        if (space := self._started_game().state_space()) is None:
             raise SpaceError(f'{self.name} has no state() to give as "state". Leave that out of critic_only_keys.')
         if len(self._shown) == 1:
             layout = Layout(space, STATE)
@@ -79,7 +76,6 @@ class GameEnvs(Envs):
         return view
 
     def _reset(self, seed: int | None) -> None:
-        self._preview  # noqa: B018 (it would disturb a game later)
         if seed is not None:
             self.company.generator.load_state_dict(engine.Generator(seed).state_dict())
         for table in self._tables:
@@ -187,7 +183,6 @@ class GameEnvs(Envs):
         return [part[table.lanes] for part in self.observation_layout.flatten(self.observation)]
 
     def restore(self, states: list[Any]) -> list[bool]:
-        self._preview  # noqa: B018
         self.company.generator.load_state_dict(map_tree(torch.as_tensor, states[0]["players"]))
         repeated = []
         for table in self._tables:

@@ -57,7 +57,6 @@ def play_episodes(
         return not owed.any()
 
     sampler.reset()
-    sampler.lead()
     with games.company.watching(against, max_episode_steps) as results:
         sampler.collect(on_step=count)
     sampler.reset()  # its open games have these rivals

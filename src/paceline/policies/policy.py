@@ -122,13 +122,8 @@ class Policy(nn.Module, recipes.Recipe):
 
         The state is None for a policy that carries nothing. `episode_start` marks the envs whose state to forget.
         """
-        if (
-            type(observation) is dict
-            and MASK in observation
-            and MASK not in getattr(self.observation_space, "spaces", ())
-        ):
-            given = observation[MASK] if self.use_masking else None  # as PettingZoo has it
-            observation, action_masks = without_mask(observation), given if action_masks is None else action_masks
+        if type(observation) is dict and MASK in observation:
+            observation, action_masks = self._from_pettingzoo(observation, action_masks)
         key = bool(deterministic), action_masks is None
         shortcut = None if key[1] and self.use_masking else self._shortcuts.get(key)
         if shortcut and (action := shortcut(observation, action_masks)) is not None:
@@ -160,6 +155,13 @@ class Policy(nn.Module, recipes.Recipe):
         arrays = (part.numpy().astype(leaf.dtype, copy=False) for part, leaf in pairs)
         action = self._actions.nest(arrays if was_batch else (array.squeeze(0) for array in arrays))
         return action, state_of({name: after[name].numpy() for name in shapes})
+
+    def _from_pettingzoo(self, parts: dict[str, Any], action_masks: Any) -> tuple[Tree, Any]:
+        """Its observations hold the mask, which is no part of the policy's space."""
+        keys = getattr(self.observation_space, "spaces", ())
+        if action_masks is None and self.use_masking and MASK not in keys:
+            action_masks = parts[MASK]
+        return parts if MASK in keys or OBSERVATION in keys else without_mask(parts), action_masks
 
     def _decide(self, observation: Tree, carry: Carry, deterministic: bool, masks: Tensor | None) -> tuple[Tree, Carry]:
         with torch.no_grad():

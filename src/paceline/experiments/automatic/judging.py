@@ -16,6 +16,7 @@ def judge(files: list[Path], setup: Setup, seed: int, seconds: float) -> dict[Pa
     """In rounds that double in length, each from a seed of its own. The best comes first; copies are left out."""
     policies = _distinct({file: Policy.load(file) for file in files})
     played: dict[Path, list] = {file: [] for file in policies}
+    rival = "random" if setup.settings.get("self_play", False) is not False else None
     with contextlib.closing(setup.run(seed).plan().for_evaluation().make()) as envs:
         samplers = {file: Sampler(envs, each, deterministic=True, history=0) for file, each in policies.items()}
         for sampler in samplers.values():
@@ -27,7 +28,7 @@ def judge(files: list[Path], setup: Setup, seed: int, seconds: float) -> dict[Pa
                 with global_generators_set_aside(seed):
                     envs.seed_next_reset(seed)
                     sampler.reset()
-                    played[file] += play_episodes(sampler, count, setup.max_episode_steps, None).episodes
+                    played[file] += play_episodes(sampler, count, setup.max_episode_steps, None, rival).episodes
             now = time.monotonic()
             affordable = int(count * (deadline - now) / (now - start))
             count = min(2 * count, affordable, _MOST_EPISODES - len(played[files[0]]))

@@ -148,10 +148,10 @@ class Sampler:
             self._masks = None
         self._actor = make_actor(policy, envs, self._live, self._deterministic, **self._capture_options)
         self._policy = policy
-        self.lead()
+        self._lead()
         self._connect()
 
-    def lead(self) -> None:
+    def _lead(self) -> None:
         """In a game, has the seats that share this sampler's policy act by it. Another sampler may have led since."""
         eager = bool(self._capture_options["eager"])
         self.envs.company.follow(self._policy, self._deterministic, self._masks is not None, eager)
@@ -247,7 +247,7 @@ class Sampler:
 
     def _reset_now(self) -> None:
         self._cut()
-        self.lead()
+        self._lead()
         self.envs.reset(self._env_seed)
         self._returns[:], self._lengths[:] = 0, 0
         self._ended.clear()
