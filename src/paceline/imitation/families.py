@@ -93,6 +93,10 @@ class _Soft(Family):
         """Of a sample, or the policy could reach actions that the data lacks by its spread alone."""
         return (policy.actor(observation, False) - action).square().mean(dim=1)
 
+    def strength(self, agent: Any, batch: Batch) -> Tensor | float:
+        """Without TD3's smoothed targets, a critic overrates unseen actions sooner."""
+        return _ALPHA * super().strength(agent, batch)
+
     def cloning_loss(self, policy: Any, batch: Batch) -> Tensor:
         if policy.sde or not hasattr(policy.actor, "distribution"):
             return super().cloning_loss(policy, batch)
