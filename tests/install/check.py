@@ -97,10 +97,10 @@ class Environment:
 
 
 def readme_example():
-    """The README's first Python block, and the arguments of its first use of each command."""
+    """The README's first Python block, and the arguments of its first use of each command, but for auto."""
     text = (ROOT / "README.md").read_text(encoding="utf-8")
     commands = {}
-    for line in re.findall(r"^paceline (.*)", text, re.M):
+    for line in re.findall(r"^paceline (?!train auto)(.*)", text, re.M):
         arguments = shlex.split(line, comments=True)
         commands.setdefault(arguments[0], arguments)
     return re.search(r"^```python\n(.*?)^```", text, re.S | re.M)[1], commands
