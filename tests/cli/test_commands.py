@@ -156,7 +156,7 @@ def test_a_recorded_run_resumes_and_is_overwritten_only_when_asked(paceline, tmp
 def test_recording_makes_only_one_env_more_than_it_needs(paceline, monkeypatch):
     made, make = [], gym.make
     monkeypatch.setattr(gym, "make", lambda *args, **kwargs: made.append(kwargs) or make(*args, **kwargs))
-    options = "--set n_envs=3 --set engine=eager --record-every 1 --record-format ttyrec"
+    options = "--set n_envs=3 --set diagnostics=false --set engine=eager --record-every 1 --record-format ttyrec"
     assert paceline(f"train a2c FrozenLake-v1 --steps 15 {options}")[0] == 0
     assert made == [{}, *[{"render_mode": "ansi"}] * 3]  # the first tells which modes there are
 

@@ -67,7 +67,9 @@ def test_masks_in_the_info_are_found():
 
 def test_an_env_with_mixed_actions_is_measured():
     actions = spaces.Dict(amount=UNIT, gears=spaces.MultiDiscrete([2, 3]))
-    gym.register("tests/Mixed-v0", lambda: Sampled(UNIT, actions))
+    gym.register(
+        "tests/Mixed-v0", lambda: gym.wrappers.TransformAction(Sampled(UNIT, UNIT), lambda x: x["amount"], actions)
+    )
     assert measuring.measure(EnvPlan("tests/Mixed-v0"), 0, may_compile=False).action_space == actions
 
 

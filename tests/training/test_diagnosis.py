@@ -128,6 +128,12 @@ def test_findings_are_saved_and_not_said_again_and_belong_to_their_env(caplog):
     assert kinds(loaded.learn(500)) == []
 
 
+def test_an_agent_that_starts_out_perfect_has_no_finding():
+    library.Sampler(Signs, lambda x: (x[:, 0] > 0).astype(int), data := []).collect(50)
+    agent = small(A2C, lambda: gym.wrappers.TransformReward(Signs(), lambda _: 1.0), n_envs=8)
+    assert agent.pretrain(data, epochs=1, critic_updates=0).learn(STEPS).diagnose() == []
+
+
 def test_what_vec_normalize_scales_is_no_fault():
     env = VecNormalize(make_vec_env(Signs, 2, env_kwargs={"gain": 3e4, "pay": 6e4}))
     assert kinds(small(DQN, env).learn(600)) == []

@@ -89,15 +89,13 @@ def check_before_training(agent: Agent, plan: EnvPlan, budget: int | None) -> No
 
 
 def _findings(plan: EnvPlan, **limits: Any) -> tuple[list[str], list[str]]:
-    with contextlib.closing(plan.make_unchecked()) as env:
-        if isinstance(env.unwrapped, Game):
-            return [], [
-                "The checker is for one agent. For a game, run pettingzoo.test's api_test or parallel_api_test."
-            ]
+    if isinstance((made := [plan.make_unchecked()])[0].unwrapped, Game):
+        made[0].close()
+        return [], ["The checker is for one agent. For a game, run pettingzoo.test's api_test or parallel_api_test."]
     mistakes: list[str] = []
     with warnings.catch_warnings(record=True, action="always") as caught:
         try:
-            check_env(plan.make_unchecked, **limits)
+            check_env(lambda: made.pop() if made else plan.make_unchecked(), **limits)
         except EnvCheckError as error:
             mistakes = error.mistakes
     return mistakes, [str(each.message) for each in caught if each.category is EnvWarning]

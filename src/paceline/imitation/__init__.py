@@ -1,1 +1,1 @@
-"""Learning from demonstrations and logs: cloning them, keeping near the clone, and learning from them alone."""
+"""Internal. Learning from demonstrations and logs: cloning, keeping near the clone, and learning offline."""

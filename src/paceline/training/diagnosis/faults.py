@@ -128,7 +128,7 @@ def no_reward(case: Case) -> str | None:
         return None
     is_raw = not math.isnan(case.reward_factor)
     is_flat = returns.count >= 3 and returns.low == returns.high and (rewards.low == rewards.high or not is_raw)
-    if is_flat or rewards.largest == returns.largest == 0:
+    if (is_flat and case.record.is_from_scratch) or rewards.largest == returns.largest == 0:
         ending = f", and every episode a return of {returns.low:.5g}" if returns.count else ""
         return (
             f"In {case.record.steps:,} steps, every step that was looked at had the same reward{ending}. The agent has "
@@ -220,9 +220,11 @@ def critic_diverges(case: Case) -> str | None:
 @_fault
 def critic_explains_nothing(case: Case) -> str | None:
     known = [each.explained_variance for each in case.record.readings if not math.isnan(each.explained_variance)]
-    if not case.is_late or len(known) < 5 or case.record.endings.length == 1:
+    may_be_perfect = not case.record.is_from_scratch and case.recent.episodes and not case.recent.variance
+    if not case.is_late or len(known) < 5 or case.record.endings.length == 1 or may_be_perfect:
         return None
-    is_idle = statistics.median(known) < 0.03 and max(known) < 0.1
+    is_untrained = all(each.dead_share == 1 and "value" in each.dead_layer for each in case.latest)
+    is_idle = (is_untrained or statistics.median(map(abs, known)) < 0.03) and max(known) < 0.1
     if is_idle if not case.unbeaten else abs(statistics.median(known[-5:])) < 0.03:
         return (
             f"The critic explains {statistics.median(known[-5:]):z.0%} of the variance of its targets, so advantages "
