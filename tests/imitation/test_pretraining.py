@@ -125,7 +125,7 @@ class Cue(gym.Env):
         )
 
 
-@pytest.mark.parametrize("cls", [PPO, DQN, pytest.param(PQN, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("cls", [PPO, *(pytest.param(each, marks=pytest.mark.slow) for each in (DQN, PQN))])
 def test_masks_dicts_and_memory(cls):
     data = shown(env := Cue(), lambda _, action_masks: [env.cue], use_masking=True)
     agent = small(
@@ -152,7 +152,9 @@ class StopAt(library.Callback):
         agent.stop()
 
 
-@pytest.mark.parametrize(("cls", "is_offline"), [(A2C, False), (DQN, False), (DQN, True)])
+@pytest.mark.parametrize(
+    ("cls", "is_offline"), [(A2C, False), pytest.param(DQN, False, marks=pytest.mark.slow), (DQN, True)]
+)
 def test_a_resumed_run_is_the_unbroken_one(cls, is_offline, tmp_path):
     def pretrained():
         place = {"env": None, "observation_space": Echo.observation_space, "action_space": TWO}

@@ -125,9 +125,9 @@ LEAGUE = {"self_play": {"snapshot_every": 100, "pool_size": 2}}
             Nim,
             LEAGUE | {"policy_kwargs": {"memory": "gru", "lstm_hidden_size": 4}, "n_steps": 8, "batch_size": 24},
         ),
-        (DQN, Nim, LEAGUE),
+        pytest.param(DQN, Nim, LEAGUE, marks=pytest.mark.slow),
         (A2C, functools.partial(Signals, 7), LEAGUE | MAPPO | {"normalize": True}),
-        (A2C, Shifts, {}),
+        pytest.param(A2C, Shifts, {}, marks=pytest.mark.slow),
     ],
 )
 def test_a_resumed_run_is_the_unbroken_one(cls, game, settings, tmp_path):
