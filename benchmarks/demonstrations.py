@@ -23,13 +23,10 @@ def score(policy: Any, env: Any, episodes: int) -> float:
 def offline(seed: int, _: list[str]) -> None:
     """The logs are all that a SAC agent did until its returns reached 1,000, which is a third of a good policy's."""
     env, small = "Hopper-v5", {"policy_kwargs": {"net_arch": [128, 128]}, "normalize": True, "seed": seed}
-    logger = paceline.SAC(
-        "MlpPolicy", env, n_envs=4, learning_rate=1e-3, n_steps=3, tau=0.01, ent_coef="auto_0.1", **small
-    )
-    while (
-        logger.learn(5000, reset_num_timesteps=False) and np.mean([x["r"] for x in logger.ep_info_buffer][-20:]) < 1000
-    ):
-        pass
+    quick = {"n_envs": 4, "learning_rate": 1e-3, "n_steps": 3, "tau": 0.01, "ent_coef": "auto_0.1"}
+    logger = paceline.SAC("MlpPolicy", env, **quick, **small).learn(5000, reset_num_timesteps=False)
+    while np.mean([episode["r"] for episode in logger.ep_info_buffer][-20:]) < 1000:
+        logger.learn(5000, reset_num_timesteps=False)
     logs, spaces = logger.replay_buffer, {name: getattr(logger, name) for name in ("observation_space", "action_space")}
     print(f"{len(logs):,} transitions. The last policy: {score(logger, env, 20):.0f}.", flush=True)
     agent = paceline.TD3("MlpPolicy", **spaces, learning_rate=3e-4, **small).pretrain(logs)
