@@ -32,6 +32,7 @@ def test_on_cuda(scenario):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="PyTorch allows one kind of accelerator")
+@pytest.mark.slow
 def test_on_the_simulated_device():
     subprocess.run([sys.executable, "-m", scenarios.__name__], cwd=Path(__file__).parents[2], check=True, timeout=300)
 

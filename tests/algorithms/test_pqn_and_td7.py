@@ -60,6 +60,7 @@ def test_pqn_learns_from_the_memory_that_it_acted_with():
     np.testing.assert_allclose(agent.rollout.annotations["value"][:8], expected[8:], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_td7_finds_the_value_of_a_time_out_and_the_best_action():
     agent = make(TD7, Steady(UNIT), gamma=0.8, learning_rate=Schedule.linear(0.01)).learn(1500)
     policy, x = agent.policy, torch.ones(1, 1)
@@ -82,6 +83,7 @@ def test_td7_keeps_the_policy_of_its_best_episode():
 
 
 @pytest.mark.parametrize("cls", [PQN, TD7, CrossQ], ids=name_of)
+@pytest.mark.thinned(3)
 def test_it_runs_on_the_tape_and_resumes_bit_for_bit(cls, tmp_path):
     class Stopper(Callback):
         interval = 70

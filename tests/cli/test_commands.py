@@ -208,6 +208,7 @@ def test_a_model_of_an_unregistered_env_asks_for_one(paceline):
     assert "observation space" in paceline("evaluate model.zip --env CartPole-v1")[2]
 
 
+@pytest.mark.slow
 def test_a_users_module_is_imported_only_when_allowed(tmp_path):
     (tmp_path / "my_env.py").write_text(MY_ENV)
     options = "--steps 10 --out run --env-arg pay=2.5 --allow my_env --set policy_kwargs.features_extractor_class=Same"

@@ -40,6 +40,7 @@ def python(*arguments, cwd):
     return subprocess.run([sys.executable, *arguments], cwd=cwd, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_a_program_and_every_kind_of_child_get_paceline(tmp_path):
     (tmp_path / "train.py").write_text(PROGRAM)
     done = python("-m", "paceline", "run", "train.py", "--help", "-m", "a b", cwd=tmp_path)

@@ -104,7 +104,7 @@ DIFFERENTIABLE = {
 FORWARD_ONLY = {
     "eq ne lt le gt ge": lambda x, y: (x == y, x != y, x < y, x <= 0, x > 1, x >= y),
     "isnan isinf": lambda x, y: (x.isnan(), x.isinf(), x.isfinite()),
-    "floor round sign": lambda x, y: (x.floor(), x.round(), (x.floor() + 0.5).round(), x.sign()),
+    "floor round.default sign": lambda x, y: (x.floor(), x.round(), (x.floor() + 0.5).round(), x.sign()),
     "remainder.Scalar": lambda x, y: x % 1,
     "logical_and logical_or": lambda x, y: (x.logical_and(y), x.logical_or(y)),
     "logical_xor logical_not": lambda x, y: (x.logical_xor(y), x.logical_not()),

@@ -116,6 +116,7 @@ def test_gymnasiums_own_source_gives_the_same_bits(name):
 
 
 @pytest.mark.parametrize("mode", AutoresetMode)
+@pytest.mark.thinned(2)
 def test_nested_spaces_infos_and_generators_in_each_autoreset_mode(mode):
     def make():
         env = Depot()

@@ -45,7 +45,7 @@ def is_gone(pid):
     return True
 
 
-@pytest.mark.thinned(2)
+@pytest.mark.slow
 def test_studies_outlive_a_worker_and_notice_a_lost_scheduler(cluster):
     address, nodes = cluster
     sockets = [each for node in nodes for each in psutil.Process(node.pid).net_connections()]

@@ -2,6 +2,7 @@ import functools
 import json
 import runpy
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -126,7 +127,7 @@ LEAGUE = {"self_play": {"snapshot_every": 100, "pool_size": 2}}
             LEAGUE | {"policy_kwargs": {"memory": "gru", "lstm_hidden_size": 4}, "n_steps": 8, "batch_size": 24},
         ),
         pytest.param(DQN, Nim, LEAGUE, marks=pytest.mark.slow),
-        (A2C, functools.partial(Signals, 7), LEAGUE | MAPPO | {"normalize": True}),
+        pytest.param(A2C, functools.partial(Signals, 7), LEAGUE | MAPPO | {"normalize": True}, marks=pytest.mark.slow),
         pytest.param(A2C, Shifts, {}, marks=pytest.mark.slow),
     ],
 )
@@ -188,6 +189,7 @@ class Vanishing(Shifts):
         (lambda: evaluate(zeros, "CartPole-v1", against="random"), SettingError, "needs a PettingZoo game"),
         (lambda: evaluate(zeros, Ledger, against=small(A2C, Nim)), SpaceError, "seat's observation"),
         (lambda: library.make_wrapped(f"{HERE}:Signals", frame_stack=2), SettingError, "PettingZoo's wrappers"),
+        (lambda: gym.register("tests/Nim-v0", lambda: Nim()) or small(A2C, "tests/Nim-v0"), EnvError, "module:name"),
         (lambda: library.make_wrapped(f"{HERE}:Box"), EnvError, "no environment"),
     ],
 )

@@ -240,6 +240,7 @@ class TestLiveAndDamagedRuns:
         assert len(caught) == 3
         assert all(each in page.text for each in ("not valid JSON", "'about 2'", "no finite return", "Training return"))
 
+    @pytest.mark.slow
     def test_a_million_episodes_give_a_small_page(self, tmp_path):
         rows = "".join(f"{each}.5,10,1.25\n" for each in range(1000)) * 1000
         make_run(tmp_path / "a", files={"monitor.csv": f"#{{}}\nr,l,t\n{rows}12.5,1"})

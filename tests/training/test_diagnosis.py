@@ -102,6 +102,7 @@ def test_a_healthy_run_has_no_finding(cls, env, settings, caplog):
         ("no_gain", PPO, {"deaf": True}, {}, "of the untrained agent"),
     ],
 )
+@pytest.mark.thinned(2)
 def test_a_fault_is_named_once_with_its_evidence(kind, cls, env, settings, evidence, caplog):
     found = {each.kind: each.message for each in trained(cls, env, **settings).diagnose()}
     assert evidence in found[kind]

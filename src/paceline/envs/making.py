@@ -101,6 +101,9 @@ def make_one(source: Any, kwargs: dict[str, Any] | None = None) -> Any:
     except ImportError as error:
         raise EnvError(f"{source} can't be made: {error}") from error
     except TypeError as error:
+        if "must inherit from the gymnasium.Env" in str(error):
+            cure = "If it is PettingZoo's, name its class or function as module:name, or use pettingzoo.register."
+            raise EnvError(f"{source} is registered with Gymnasium, and makes no gymnasium.Env. {cure}") from error
         if not kwargs:
             raise
         raise EnvError(

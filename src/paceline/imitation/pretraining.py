@@ -122,16 +122,11 @@ def _temper_exploration(agent: Any, shown: Demonstrations) -> None:
 def _warm_up_q(agent: Any, updates: int) -> None:
     """By the algorithm's own updates, with the actor held in place, and targets that follow far sooner than usual."""
     policy = agent.policy
-    pairs = [
-        (getattr(policy, x), getattr(policy, f"{x}_target", None))
-        for x in ("actor", "critic", "q_net")
-        if hasattr(policy, x)
-    ]
+    followed = [name for name in ("actor", "critic", "q_net") if getattr(policy, f"{name}_target", None) is not None]
     guidance.begin(agent, _HOLDING)
     for done in range(0, updates + 1, _UPDATES_A_TARGET):
-        for online, target in () if done and isinstance(policy, TD7Policy) else pairs:
-            if target is not None:
-                engine.polyak_update(online, target, 1.0)
+        for name in () if done and isinstance(policy, TD7Policy) else followed:  # TD7's go with its embeddings
+            engine.polyak_update(getattr(policy, name), getattr(policy, f"{name}_target"), 1.0)
         agent.train(min(_UPDATES_A_TARGET, updates - done), agent.batch_size)
     agent.metrics.drain()
 

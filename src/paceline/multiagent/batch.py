@@ -4,6 +4,7 @@ In a parallel game each agent has a lane, which idles while that agent is away. 
 one seat, and a step lasts from its move to its next turn. Players make the other seats' moves within that step.
 """
 
+import copy
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -119,11 +120,7 @@ class GameEnvs(Envs):
         for agent in table.waiting & outcomes.keys():
             lane = table.lane_of[agent]
             sight, self.reward[lane], self.terminated[lane], self.truncated[lane] = outcomes[agent]
-            self._finals[lane] = (
-                sight._replace(mask=map_tree(np.copy, sight.mask))
-                if self.truncated[lane] and sight.mask is not None
-                else sight
-            )
+            self._finals[lane] = sight._replace(mask=copy.deepcopy(sight.mask)) if self.truncated[lane] else sight
             if sight.observation is not None:
                 self._show(sight, lane, is_next=True)
         table.waiting -= outcomes.keys()

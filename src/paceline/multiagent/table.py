@@ -65,11 +65,9 @@ class Table:
         others = self._others
         if agent in others.strangers:
             return others.strangers[agent]
-        return (
-            others.itself
-            if agent in self._side or not others.rivals
-            else others.rivals.players.get(self.rival or "", others.itself)
-        )
+        if others.rivals and agent not in self._side and self.rival in others.rivals.players:
+            return others.rivals.players[self.rival]
+        return others.itself
 
     def play(self, moves: dict[Any, Tree]) -> None:
         ordered = {agent: moves[agent] for agent in self.game.due}
