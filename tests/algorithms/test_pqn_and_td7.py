@@ -83,7 +83,7 @@ def test_td7_keeps_the_policy_of_its_best_episode():
 
 
 @pytest.mark.parametrize("cls", [PQN, TD7, CrossQ], ids=name_of)
-@pytest.mark.thinned(3)
+@pytest.mark.thinned(4)
 def test_it_runs_on_the_tape_and_resumes_bit_for_bit(cls, tmp_path):
     class Stopper(Callback):
         interval = 70

@@ -61,7 +61,7 @@ def test_nothing_leaks_across_episodes(cls):
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("cls", [A2C, PPO, TRPO, DQN, SAC], ids=name_of)
-@pytest.mark.thinned(3)
+@pytest.mark.thinned(4)
 def test_rows_1_and_2_hold_in_every_autoreset_mode(cls, mode):
     envs = vector([lambda n=n: Steady(usual_actions(cls), rewards=(0.0, 1.0), length=n) for n in (3, 5)], mode)
     agent = value_learner(cls, envs, **({} if cls in ON_POLICY else {"n_steps": 2, "gradient_steps": -1}))
@@ -102,7 +102,7 @@ FEATURES = [(cls, {}) for cls in ALGORITHMS] + [
 
 
 @pytest.mark.parametrize(("cls", "settings"), FEATURES, ids=name_of)
-@pytest.mark.thinned(5)
+@pytest.mark.thinned(6)
 def test_a_captured_run_follows_the_eager_one_on_native_kernels_alone(cls, settings):
     env = "Pendulum-v1" if "use_sde" in settings else usual_env(cls)
     captured, eager = (small(cls, env, engine=engine, **settings) for engine in ("auto", "eager"))

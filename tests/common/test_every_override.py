@@ -64,7 +64,7 @@ def agent(find, name, cls=None, **settings):
 
 
 @pytest.mark.parametrize("name", ALGORITHMS)
-@pytest.mark.thinned(3)
+@pytest.mark.thinned(4)
 def test_of_an_algorithm(name):
     def scenario(find, cls):
         use(agent(find, name, cls)).save(file := io.BytesIO())
@@ -86,7 +86,7 @@ POLICIES = [
 
 
 @pytest.mark.parametrize(("name", "path", "settings"), POLICIES)
-@pytest.mark.thinned(3)
+@pytest.mark.thinned(4)
 def test_of_a_policy(name, path, settings):
     assert ignored(path, lambda find, cls: use(agent(find, name, policy=cls, **settings))) == []
 

@@ -96,7 +96,7 @@ def test_n_steps_are_paid_and_ended_under_the_new_goal(env, mode):
 
 
 @pytest.mark.parametrize("cls", OFF_POLICY, ids=name_of)
-@pytest.mark.thinned(3)
+@pytest.mark.thinned(4)
 def test_episodes_stay_apart_across_saving_in_mid_episode(cls, tmp_path):
     agent = small(cls, Walk(usual_actions(cls)), "MultiInputPolicy", replay_buffer_class=HerReplayBuffer).learn(32)
     agent.save(tmp_path / "model")

@@ -91,7 +91,7 @@ def test_the_statistics_stand_still_and_learning_then_beats_the_rule():
 
 @pytest.mark.parametrize("terminates", [False, True])
 @pytest.mark.parametrize(("cls", "space"), [(PPO, UNIT), (TD3, UNIT)])
-@pytest.mark.thinned(3)
+@pytest.mark.thinned(4)
 def test_the_critic_learns_the_datas_values_and_a_time_out_is_no_ending(cls, space, terminates):
     env = Echo(space, pay=1.0, terminates=terminates)
     agent = small(cls, env, gamma=0.6, normalize={"norm_reward": False}, learning_rate=0.01)

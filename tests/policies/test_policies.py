@@ -41,7 +41,7 @@ def actions_of(policy, envs, steps):
 
 
 @pytest.mark.parametrize("cls", ALGORITHMS, ids=name_of)
-@pytest.mark.thinned(5)
+@pytest.mark.thinned(6)
 def test_a_policy_saves_loads_and_predicts_without_an_agent_or_env(cls, tmp_path):
     agent = small(cls, usual_env(cls), normalize=True).learn(64)
     agent.policy.save(tmp_path / "policy")

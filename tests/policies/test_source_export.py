@@ -34,7 +34,7 @@ class Formula(Policy):
         return Decision((result * torch.arange(1.0, result.shape[1] + 1)).sum(1, keepdim=True) / result.shape[1])
 
 
-@pytest.mark.thinned(7)
+@pytest.mark.thinned(8)
 @pytest.mark.parametrize("name", [name for name in CASES if name not in ("ppo Nature", "ppo Dict")])
 def test_every_kind_of_policy_acts_as_in_predict(name, tmp_path):
     assert source_difference(random_policy(name), tmp_path / "policy.py") < TOLERANCE

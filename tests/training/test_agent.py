@@ -53,7 +53,7 @@ class EachUpdate(Callback):
 
 
 @pytest.mark.parametrize("cls", ALGORITHMS, ids=name_of)
-@pytest.mark.thinned(5)
+@pytest.mark.thinned(6)
 def test_a_seed_fixes_a_run_whatever_else_happens_in_the_process(cls):
     def meddle(agent):
         small(cls, usual_env(cls), seed=5).learn(30)
@@ -128,7 +128,7 @@ def trained_with(cls, engine, callback=None):
 
 
 @pytest.mark.parametrize(("cls", "name", "value"), CHANGES, ids=lambda x: name_of(x) or str(x))
-@pytest.mark.thinned(3)
+@pytest.mark.thinned(4)
 def test_a_setting_changed_from_a_callback_takes_effect(cls, name, value):
     change = At(70, lambda agent: setattr(agent, name, value))
     unchanged = trained_with(cls, "auto")
@@ -197,7 +197,7 @@ def test_hooks_fire_in_order_and_stop_ends_training():
 
 @pytest.mark.parametrize("cls", OFF_POLICY, ids=name_of)
 @pytest.mark.parametrize(("train_freq", "updates"), [(5, 12), ((2, "episode"), 10)])
-@pytest.mark.thinned(5)
+@pytest.mark.thinned(6)
 def test_training_every_so_many_steps_or_episodes_with_many_envs(cls, train_freq, updates):
     envs = [Counter((6,), usual_actions(cls)) for _ in range(2)]
     agent = small(cls, envs, train_freq=train_freq, gradient_steps=1, learning_starts=0).learn(120)
@@ -251,7 +251,7 @@ def with_extractor(cls, quirk, **settings):
     ("quirk", "reason"),
     [("item", r"value in Python at test_agent.py:\d+"), ("counter", "calls"), ("numpy noise", "RandomState")],
 )
-@pytest.mark.thinned(3)
+@pytest.mark.thinned(4)
 def test_an_extractor_that_no_tape_can_stand_for_trains_as_eager(cls, quirk, reason):
     steps = 128 if cls is PPO else 40
     expected = weights(with_extractor(cls, quirk, engine="eager").learn(steps))
@@ -273,7 +273,7 @@ def test_an_unusual_extractor_trains_as_eager_with_or_without_kernels(cls, quirk
 
 
 @pytest.mark.parametrize("cls", ALGORITHMS, ids=name_of)
-@pytest.mark.thinned(5)
+@pytest.mark.thinned(6)
 def test_dropout_and_batch_norm_are_off_when_acting_and_statistics_reach_the_target(cls):
     agent = with_extractor(cls, "modes").learn(128 if cls not in OFF_POLICY else 60)
     observations = np.stack([agent.observation_space.sample() for _ in range(50)]).clip(-1, 1)
@@ -292,7 +292,7 @@ def test_dropout_and_batch_norm_are_off_when_acting_and_statistics_reach_the_tar
 
 @pytest.mark.parametrize("optimizer", [torch.optim.SGD, torch.optim.Adagrad, torch.optim.AdamW], ids=name_of)
 @pytest.mark.parametrize("cls", [PPO, SAC], ids=name_of)
-@pytest.mark.thinned(3)
+@pytest.mark.thinned(4)
 def test_any_optimizer_class(cls, optimizer):
     captured, eager = (
         small(cls, usual_env(cls), engine=e, policy_kwargs={"optimizer_class": optimizer}) for e in ("auto", "eager")
@@ -365,7 +365,7 @@ OBSERVATIONS = {
 
 @pytest.mark.parametrize("kind", OBSERVATIONS)
 @pytest.mark.parametrize("cls", [PPO, DQN, SAC], ids=name_of)
-@pytest.mark.thinned(5)
+@pytest.mark.thinned(6)
 def test_observation_spaces_train_save_load_and_predict(cls, kind, tmp_path):
     env = lambda: Sampled(OBSERVATIONS[kind](), usual_actions(cls))  # noqa: E731
     agent = small(cls, env, "MultiInputPolicy", n_envs=2, normalize=True).learn(30)

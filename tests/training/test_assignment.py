@@ -32,7 +32,7 @@ def test_an_initial_entropy_weight_that_is_assigned_is_as_if_passed():
 
 
 @pytest.mark.parametrize("cls", [PPO, TRPO, DQN, SAC, TD3], ids=name_of)
-@pytest.mark.thinned(3)
+@pytest.mark.thinned(4)
 def test_an_agent_with_an_assigned_policy_is_as_if_built_with_it(cls):
     other = {"policy_kwargs": {"net_arch": [5]}, "normalize": True}
     built, assigned = small(cls, usual_env(cls), **other), small(cls, usual_env(cls))

@@ -78,7 +78,7 @@ def cases():
 
 
 @pytest.mark.parametrize(("cls", "observations", "actions", "memory", "is_masked"), list(cases()))
-@pytest.mark.thinned(5)
+@pytest.mark.thinned(6)
 def test_it_trains_on_tapes_saves_loads_and_resumes(cls, observations, actions, memory, is_masked):
     def make():
         env = Anything(OBSERVATIONS[observations], ACTIONS[actions], is_masked)

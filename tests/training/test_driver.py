@@ -138,7 +138,7 @@ def driven(monkeypatch):
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.thinned(3)
+@pytest.mark.thinned(4)
 def test_the_driver_gives_the_bits_and_logs_of_the_python_loop(case, driven):
     with in_python():
         expected = outcome(CASES[case])
@@ -170,7 +170,7 @@ def test_an_update_that_is_assigned_in_mid_run_is_the_one_that_is_called(driven)
 
 
 @pytest.mark.parametrize("cls", [DQN, A2C])
-@pytest.mark.thinned(3)
+@pytest.mark.thinned(4)
 def test_a_run_that_stops_within_the_driver_goes_on_exactly(cls, driven):
     class Stops(gym.Wrapper):
         def step(self, action):

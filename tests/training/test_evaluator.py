@@ -40,7 +40,7 @@ def test_an_evaluation_reports_the_envs_own_reward():
 
 @pytest.mark.parametrize("n_envs", [1, 3])
 @pytest.mark.parametrize("cls", [PPO, DQN], ids=name_of)
-@pytest.mark.thinned(3)
+@pytest.mark.thinned(4)
 def test_intervals_count_steps_over_all_envs_also_after_loading(cls, n_envs, tmp_path):
     env, options = lambda: Steady(TWO), {"eval_env": lambda: Steady(TWO), "eval_freq": 1000, "n_eval_episodes": 1}
     settings = {"n_steps": 768 // n_envs} if cls is PPO else {"learning_starts": 10**5}

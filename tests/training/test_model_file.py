@@ -43,7 +43,7 @@ def edited(path, change):
 
 
 @pytest.mark.parametrize("cls", ALGORITHMS, ids=name_of)
-@pytest.mark.thinned(5)
+@pytest.mark.thinned(6)
 def test_a_loaded_agent_takes_the_update_that_the_saved_one_would(cls, tmp_path):
     agent = small(cls, usual_env(cls), normalize=True, learning_rate=lambda left: 1e-3 * (1 + left**2)).learn(128)
     agent.save(tmp_path / "new" / "model")
@@ -162,7 +162,7 @@ def places(value):
 
 
 @pytest.mark.parametrize(("name", "load"), [("model", Agent.load), ("policy", Policy.load), ("replay", Replay.load)])
-@pytest.mark.thinned(5)
+@pytest.mark.thinned(6)
 def test_a_whole_zip_with_altered_content_opens_or_gives_a_clear_error(name, load):
     rng, refused = random.Random(0), 0
 

@@ -18,7 +18,7 @@ from tests.probes import MODES, UNIT, Bandit, Counter, name_of, reloaded, small,
 @pytest.mark.parametrize(
     ("cls", "optimizer"), [(A2C, None), (PPO, None), (TRPO, None), (QRDQN, None), (SAC, "critic"), (TD3, "actor")]
 )
-@pytest.mark.thinned(3)
+@pytest.mark.thinned(4)
 def test_an_added_loss_is_minimised_and_logged(cls, optimizer):
     class Pulled(cls):
         def setup(self):

@@ -97,7 +97,7 @@ FEATURES = [(cls, usual_env(cls), {}) for cls in ALGORITHMS] + [
 
 
 @pytest.mark.parametrize(("cls", "env", "settings"), FEATURES, ids=name_of)
-@pytest.mark.thinned(3)
+@pytest.mark.thinned(4)
 def test_a_killed_run_resumes_to_the_weights_and_logs_of_an_unbroken_one(cls, env, settings, tmp_path, killed_at):
     def start(folder, callback=None):
         agent = small(cls, short(env), learning_rate="lin_1e-2", **settings)

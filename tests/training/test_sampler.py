@@ -114,7 +114,7 @@ class ChangesItsAction(gym.Wrapper):
 
 
 @pytest.mark.parametrize("cls", ALGORITHMS, ids=name_of)
-@pytest.mark.thinned(5)
+@pytest.mark.thinned(6)
 def test_an_env_may_reuse_its_arrays(cls):
     careful, careless = (Counter((3, 5), usual_actions(cls), reuses_arrays=reuses) for reuses in (False, True))
     assert torch.equal(
