@@ -173,11 +173,12 @@ def _checked(name: str, column: Any, leaf: Any) -> np.ndarray:
             row, *place = np.unravel_index(is_good.argmin(), is_good.shape)
             _refuse_row(row, name, f"has {array[row, *place]}{f' at {[*map(int, place)]}' if place else ''}, {cause}")
 
+    is_whole = np.dtype(leaf.dtype).kind != "f"
     if array.dtype.kind == "f":
         require(np.abs(array) <= np.float64(_LARGEST), "which is no finite number")
-    if is_whole := np.dtype(leaf.dtype).kind != "f":
-        require(array % 1 == 0, "which is no whole number") if array.dtype.kind == "f" else None
-    else:
+        if is_whole:
+            require(array % 1 == 0, "which is no whole number")
+    if not is_whole:
         low, high = low - _ROUNDING * np.abs(low), high + _ROUNDING * np.abs(high)
     outside = "which is neither 0 nor 1" if leaf is _FLAG else f"outside its space, {leaf}"
     require((array >= low) & (array <= high), outside if is_whole else f"{outside}. Clip it, or widen the space")

@@ -52,8 +52,6 @@ class Rivals:
     def state_dict(self) -> dict[str, Any]:
         return {}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None: ...
-
 
 class Others(Company):
     """Without `rivals`, all `members` are one side, and the learner's policy plays for each."""
